@@ -1,0 +1,21 @@
+"""The errors that commands report as one message, with exit status 2."""
+
+from importlib.util import find_spec
+
+
+class UnsupportedModelError(ValueError):
+    """The model, or this way of calling it, cannot be made exactly softmax_1."""
+
+
+class InputError(ValueError):
+    """A file, a folder, a model name or an option cannot be used."""
+
+
+def first_line(error: BaseException) -> str:
+    """Other libraries' messages run to paragraphs; the cause is at the top."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require_extra(package: str, extra: str, purpose: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(f'{purpose} needs {package}. In the ghostprefix folder, run: pip install ".[{extra}]"')

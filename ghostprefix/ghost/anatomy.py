@@ -1,0 +1,109 @@
+"""Find a model's decoder layers and their attention, from its structure and not from its name."""
+
+import inspect
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from torch import nn
+from transformers import PreTrainedModel
+
+CACHE_NAMES = ("cache", "past_key_values", "layer_past", "past_key_value", "cache_params")
+_SOFTMAX_NAMES = {"softmax", "scaled_dot_product_attention", "eager_attention_forward"}
+# What a layer only hands on to its attention. Any other input might be combined with the tokens.
+_PLAIN_INPUTS = {
+    *CACHE_NAMES,
+    *"""hidden_states attention_mask position_ids position_embeddings cache_position use_cache head_mask
+    layer_head_mask output_attentions encoder_hidden_states encoder_attention_mask kwargs""".split(),
+}
+
+
+@dataclass
+class Layer:
+    name: str
+    module: nn.Module
+    attentions: dict[str, nn.Module]  # by their path within the layer
+
+    @property
+    def takes_ghost_row(self) -> bool:
+        """Whether attention is all that looks across tokens. If not, the row enters at the attention.
+
+        A recurrent or convolutional mixer would carry the row into real tokens, and a router would count it.
+        """
+        parameters = parameters_of(self.module)
+        if not self.attentions or parameters[0] != "hidden_states" or not set(parameters) <= _PLAIN_INPUTS:
+            return False
+        return not any(
+            re.search("expert|router|moe", f"{path} {type(module).__name__}", re.IGNORECASE)
+            or (cache_name_of(module) and path not in self.attentions)
+            for path, module in self.module.named_modules()
+            if path
+        )
+
+
+@dataclass
+class Backbone:
+    """A transformers model that runs decoder layers, and the paths of the lists that hold them."""
+
+    module: PreTrainedModel
+    stacks: dict[str, list[Layer]]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for stack in self.stacks.values() for layer in stack]
+
+
+@cache
+def _parameters(cls: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(cls.forward).parameters)[1:]
+
+
+def parameters_of(module: nn.Module) -> list[str]:
+    return _parameters(type(module))
+
+
+def cache_name_of(module: nn.Module) -> str | None:
+    return next((name for name in CACHE_NAMES if name in parameters_of(module)), None)
+
+
+@cache
+def _computes_softmax(cls: type[nn.Module]) -> bool:
+    methods = (inspect.unwrap(m) for base in cls.__mro__ for m in vars(base).values() if inspect.isfunction(m))
+    return any(_SOFTMAX_NAMES.intersection(method.__code__.co_names) for method in methods)
+
+
+def _is_attention(module: nn.Module) -> bool:
+    named = re.search("Attention|Attn|MLA", type(module).__name__)
+    return bool(named) and _computes_softmax(type(module))
+
+
+def _attentions_in(layer: nn.Module) -> dict[str, nn.Module]:
+    return {path: module for path, module in layer.named_modules() if path and _is_attention(module)}
+
+
+def find_backbones(model: nn.Module) -> list[Backbone]:
+    """Look through heads and wrappers (PEFT, DDP, `torch.compile`) for lists of layers that attend."""
+    backbones: dict[int, Backbone] = {}
+
+    def visit(module: nn.Module, name: str, owner: PreTrainedModel | None, path: str) -> None:
+        if isinstance(module, PreTrainedModel):
+            owner, path = module, ""
+        if isinstance(module, nn.ModuleList) and owner is not None:
+            layers = [Layer(f"{name}.{i}", layer, _attentions_in(layer)) for i, layer in enumerate(module)]
+            if any(layer.attentions for layer in layers):
+                backbones.setdefault(id(owner), Backbone(owner, {})).stacks[path] = layers
+            return
+        for child_name, child in module.named_children():
+            visit(child, f"{name}.{child_name}".lstrip("."), owner, f"{path}.{child_name}".lstrip("."))
+
+    visit(model, "", None, "")
+    return list(backbones.values())
+
+
+def layers_of(model: nn.Module) -> list[Layer]:
+    return [layer for backbone in find_backbones(model) for layer in backbone.layers]
+
+
+def transformers_models_in(model: nn.Module) -> list[PreTrainedModel]:
+    """Outermost first."""
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]

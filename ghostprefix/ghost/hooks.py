@@ -1,0 +1,98 @@
+"""A pair of forward hooks that can be paused, removed, copied and pickled with its module."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+ATTRIBUTE = "_ghostprefix_hooks"
+_this_thread = threading.local()
+_pausing = threading.Lock()
+
+
+class Hooks:
+    """Holds no reference to its module, so a copy of the module gets independent hooks."""
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+        self.pauses = 0  # over all threads; spares the usual call a thread-local lookup
+        self.handles: list[RemovableHandle] = []
+
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        raise NotImplementedError
+
+    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        raise NotImplementedError
+
+    def attach(self, module: nn.Module) -> None:
+        vars(module).setdefault(ATTRIBUTE, []).append(self)
+        self.handles.append(module.register_forward_pre_hook(self._before, with_kwargs=True))
+        # First in line, so that other hooks see outputs of the stock shape.
+        self.handles.append(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
+
+    def is_paused(self) -> bool:
+        return self.pauses > 0 and any(self is other for other in getattr(_this_thread, "paused", ()))
+
+    def _before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        return None if self.is_paused() else self.before(module, args, kwargs)
+
+    def _after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        return None if self.is_paused() else self.after(module, args, kwargs, output)
+
+
+def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
+    modules = model.modules() if recurse else [model]
+    return [hooks for module in modules for hooks in vars(module).get(ATTRIBUTE, ())]
+
+
+def remove_hooks(model: nn.Module) -> None:
+    for module in model.modules():
+        for hooks in vars(module).pop(ATTRIBUTE, ()):
+            for handle in hooks.handles:
+                handle.remove()
+
+
+@contextmanager
+def paused(all_hooks: list[Hooks]) -> Iterator[None]:
+    """Pause hooks in this thread alone: another thread must not get stock softmax unasked."""
+    outer = getattr(_this_thread, "paused", ())
+    _count_pause(all_hooks, +1)
+    try:
+        _this_thread.paused = (*outer, *all_hooks)
+        # Checkpointing reruns layers during backward, which on a GPU would be another thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _this_thread.paused = outer
+        _count_pause(all_hooks, -1)
+
+
+def _count_pause(all_hooks: list[Hooks], change: int) -> None:
+    with _pausing:
+        for hooks in all_hooks:
+            hooks.pauses += change
+
+
+class Call:
+    """A forward call's arguments by name, whether they came by position or by keyword."""
+
+    def __init__(self, positions: dict[str, int], args: Args, kwargs: Kwargs) -> None:
+        self.positions, self.args, self.kwargs = positions, args, kwargs
+
+    def __getitem__(self, name: str) -> Any:
+        index = self.positions.get(name, len(self.args))
+        return self.args[index] if index < len(self.args) else self.kwargs.get(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        index = self.positions.get(name, len(self.args))
+        if index < len(self.args):
+            self.args = (*self.args[:index], value, *self.args[index + 1 :])
+        else:
+            self.kwargs[name] = value

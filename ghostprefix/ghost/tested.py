@@ -1,0 +1,1 @@
+def tested_types(): return {"llama"}

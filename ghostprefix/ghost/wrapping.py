@@ -1,0 +1,119 @@
+"""Attach the ghost to a model, pause it, and take it off."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from ..errors import InputError
+from .anatomy import Layer, cache_name_of, find_backbones, parameters_of, transformers_models_in
+from .guard import ATTENTION_PATHS, Guard
+from .hooks import hooks_in, paused, remove_hooks
+from .record import Record, is_count, record_in, start_recording, stop_recording
+from .slot import Rows, Slot
+from .support import check_support
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def wrap(model: Model, *, n: int | None = None, allow_untested: bool = False) -> Model:
+    """Make every attention head of `model` compute softmax_n, in place, and return the model.
+
+    `n` is the number of ghosts: by default what the model already has or was saved with, or else 1.
+    `allow_untested` accepts a model type or custom code that has not been tested; run `verify` on it first.
+    Raises `UnsupportedModelError`, and changes nothing, if the result would not be exact.
+    """
+    record = requested_record(model, n, allow_untested)
+    attach(model, record.n, allow_untested=record.allow_untested)
+    start_recording(model, record)
+    return model
+
+
+def unwrap(model: Model) -> Model:
+    """Make `model` exactly the stock model again, in place, and return it."""
+    detach(model)
+    stop_recording(model)
+    return model
+
+
+def is_wrapped(model: nn.Module) -> bool:
+    """Whether `model` has the ghost. `disabled` does not change the answer."""
+    return ghost_count(model) > 0
+
+
+@contextmanager
+def disabled(model: Model) -> Iterator[Model]:
+    """Run stock softmax inside the block. It nests, and like `torch.no_grad` it affects this thread alone."""
+    with paused(hooks_in(model)):
+        yield model
+
+
+def requested_record(model: nn.Module, n: int | None, allow_untested: bool = False) -> Record:
+    if n is not None and not is_count(n):
+        raise InputError(f"n must be a whole number of ghosts, 1 or more, not {n!r}.")
+    current = ghost_count(model)
+    if current and n not in (None, current):
+        raise InputError(f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}.")
+    known = _recorded(model) or Record()
+    return Record(n or current or known.n, allow_untested or known.allow_untested)
+
+
+def ghost_count(model: nn.Module) -> int:
+    return next((hooks.n for hooks in hooks_in(model)), 0)
+
+
+def attach(model: nn.Module, n: int, *, allow_untested: bool) -> None:
+    """The hooks alone, without the record. Layers that already have theirs keep them."""
+    backbones = find_backbones(model)
+    check_support(model, backbones, allow_untested=allow_untested)
+    was_wrapped = is_wrapped(model)
+    try:
+        for backbone in backbones:
+            for layer in backbone.layers:
+                _attach_to_layer(layer, n)
+            if not any(isinstance(hooks, Guard) for hooks in hooks_in(backbone.module)):
+                Guard(n, backbone).attach(backbone.module)
+    except BaseException:
+        if not was_wrapped:
+            detach(model)
+        raise
+
+
+def detach(model: nn.Module) -> None:
+    for module in model.modules():
+        if slot := next((hooks for hooks in hooks_in(module, recurse=False) if isinstance(hooks, Slot)), None):
+            _resize_causal_buffer(module, -slot.n)
+        vars(module).pop(ATTENTION_PATHS, None)
+    remove_hooks(model)
+
+
+def _attach_to_layer(layer: Layer, n: int) -> None:
+    if ATTENTION_PATHS not in vars(layer.module) and layer.takes_ghost_row:
+        Rows(n).attach(layer.module)
+    has_own_rows = not hooks_in(layer.module, recurse=False)
+    for attention in layer.attentions.values():
+        if not hooks_in(attention, recurse=False):
+            if has_own_rows:
+                Rows(n).attach(attention)
+            parameters, cache_name = parameters_of(attention), str(cache_name_of(attention))
+            Slot(n, parameters=parameters, cache_name=cache_name, has_own_rows=has_own_rows).attach(attention)
+            _resize_causal_buffer(attention, n)
+    vars(layer.module)[ATTENTION_PATHS] = [path.split(".") for path in layer.attentions]
+
+
+def _resize_causal_buffer(attention: nn.Module, change: int) -> None:
+    """Some attention keeps a causal triangle as large as the context, which the ghost would overflow."""
+    for name in attention._non_persistent_buffers_set:
+        buffer = attention._buffers[name]
+        if buffer is not None and buffer.dtype == torch.bool and buffer.ndim == 4:
+            size = buffer.shape[-1] + change
+            attention._buffers[name] = buffer.new_ones((1, 1, size, size)).tril()
+
+
+def _recorded(model: nn.Module) -> Record | None:
+    for inner in transformers_models_in(model):
+        if record := getattr(vars(inner).get("save_pretrained"), "record", None) or record_in(inner.config):
+            return record
+    return None

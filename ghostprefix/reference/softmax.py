@@ -1,0 +1,20 @@
+import torch
+from torch import Tensor
+
+
+def softmax_one(x: Tensor, dim: int = -1) -> Tensor:
+    """`exp(x_i) / (1 + sum_j exp(x_j))` along `dim`. A row of `-inf` gives zeros."""
+    return softmax_n(x, dim, 1)
+
+
+def softmax_n(x: Tensor, dim: int, n: int) -> Tensor:
+    if not x.is_floating_point():
+        raise TypeError(f"softmax_one needs a floating-point tensor, not {x.dtype}.")
+    if x.numel() == 0:
+        return x.clone()
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = wide.clamp(max=torch.finfo(wide.dtype).max)  # a half-precision score may have overflowed
+    # Unlike softmax this is not shift-invariant, so n is scaled with the shift, which must not be negative.
+    shift = wide.detach().amax(dim, keepdim=True).clamp(min=0)
+    numerator = (wide - shift).exp()
+    return (numerator / (n * (-shift).exp() + numerator.sum(dim, keepdim=True))).to(x.dtype)

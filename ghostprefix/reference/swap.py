@@ -1,0 +1,78 @@
+"""Swap the softmax inside a model's own eager attention, which keeps its scaling, capping and masks."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..errors import UnsupportedModelError
+from .softmax import softmax_n
+
+# Gets the attention module's name, its scores and its weights.
+Observer = Callable[[str, Tensor, Tensor], None]
+
+
+class _Swap(TorchFunctionMode):
+    def __init__(self, n: int, observer: Observer | None) -> None:
+        super().__init__()
+        self.n, self.observer = n, observer
+        self.running: list[str] = []
+        self.thread = threading.get_ident()
+
+    def enter(self, name: str) -> None:
+        if threading.get_ident() == self.thread:
+            self.running.append(name)
+
+    def leave(self) -> None:
+        if threading.get_ident() == self.thread:
+            self.running.pop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            raise UnsupportedModelError("this model has no eager attention, so its softmax is out of reach.")
+        # Scores are [B, H, Q, K], or [B * H, Q, K] inside attention. Routers have fewer axes.
+        if func not in (F.softmax, torch.softmax, Tensor.softmax) or args[0].ndim < (3 if self.running else 4):
+            return func(*args, **kwargs)
+        scores = args[0]
+        if self.n:
+            dim = args[1] if len(args) > 1 else kwargs["dim"]
+            weights = softmax_n(scores.to(kwargs.get("dtype") or scores.dtype), dim, self.n)
+        else:
+            weights = func(*args, **kwargs)
+        if self.observer:
+            self.observer(self.running[-1] if self.running else "", scores, weights)
+        return weights
+
+
+@contextmanager
+def implementation(model: nn.Module, **choices: str) -> Iterator[None]:
+    """Choose back ends for the block, such as `attn="eager"` and `experts="eager"`."""
+    configs = {id(m.config): m.config for m in model.modules() if "config" in vars(m)}
+    with ExitStack() as undo:
+        for config in configs.values():
+            for kind, choice in choices.items():
+                if hasattr(config, name := f"_{kind}_implementation_internal"):
+                    undo.callback(setattr, config, name, getattr(config, name))
+                    setattr(config, name, choice)
+        yield
+
+
+@contextmanager
+def explicit_softmax(model: nn.Module, n: int = 1, observer: Observer | None = None) -> Iterator[None]:
+    """Inside the block, `model` attends with explicit softmax_n. With `n=0` its softmax is only observed."""
+    swap = _Swap(n, observer)
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if re.search("Attention|Attn|MLA", type(module).__name__):
+                stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: swap.enter(name)))
+                stack.enter_context(module.register_forward_hook(lambda *_: swap.leave(), always_call=True))
+        stack.enter_context(implementation(model, attn="eager"))
+        stack.enter_context(swap)
+        yield

@@ -1,0 +1,53 @@
+"""Say that a model will not fit before the system runs out of memory."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ..errors import InputError
+from ..ghost.anatomy import transformers_models_in
+
+GIB = 2**30
+
+
+def available_memory(device: torch.device) -> int | None:
+    """In bytes, or None where we cannot tell."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = _number_in("/proc/meminfo", r"MemAvailable:\s+(\d+) kB")
+    if device.type != "cpu" or free is None:
+        return None
+    # A container's limit may be below the machine's.
+    limit = _number_in("/sys/fs/cgroup/memory.max", r"(\d+)")
+    used = _number_in("/sys/fs/cgroup/memory.stat", r"\banon (\d+)") or 0
+    return free * 1024 if limit is None else min(free * 1024, limit - used)
+
+
+def _number_in(path: str, pattern: str) -> int | None:
+    match = re.search(pattern, Path(path).read_text()) if Path(path).is_file() else None
+    return int(match[1]) if match else None
+
+
+def working_memory(model: nn.Module, tokens: int) -> int:
+    """An estimate of what the checks need beside the weights: float64 activations, kept for backward."""
+    config = transformers_models_in(model)[0].config.get_text_config()
+    per_layer = 32 * config.hidden_size + 8 * config.num_attention_heads * tokens
+    activations = tokens * (config.num_hidden_layers * per_layer + 8 * config.vocab_size)
+    # Linear layers and embeddings are widened a block at a time, and stacked experts one at a time.
+    whole = (
+        p.shape[-2:].numel()
+        for module in model.modules()
+        if not isinstance(module, nn.Linear | nn.Embedding)
+        for p in module.parameters(recurse=False)
+    )
+    return 8 * (activations + 3 * max(whole, default=0))
+
+
+def require_memory(needed: int, device: torch.device, *, advice: str) -> None:
+    available = available_memory(device)
+    if available is not None and needed > available:
+        raise InputError(
+            f"this needs about {needed / GIB:.1f} GiB more on {device}, and {available / GIB:.1f} GiB is free. {advice}"
+        )

@@ -1,0 +1,65 @@
+"""What `verify` found."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison. It passes if `error` is within `tolerance`, except the control, which must exceed it."""
+
+    name: str
+    error: float
+    tolerance: float
+    passed: bool
+    detail: str = ""
+
+
+CONTROL = "control: stock softmax"
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    n: int
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def verdict(self) -> str:
+        """One of "passed", "failed" and "inconclusive"."""
+        failed = [check for check in self.checks if not check.passed]
+        if not failed:
+            return "passed"
+        only_control = all(check.name == CONTROL and math.isfinite(check.error) for check in failed)
+        return "inconclusive" if only_control else "failed"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values. A number that is not finite becomes None."""
+        checks = [
+            {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in vars(check).items()}
+            for check in self.checks
+        ]
+        return {"passed": self.passed, "verdict": self.verdict, "model": self.model, "n": self.n, "checks": checks}
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        width = max(len(check.name) for check in self.checks)
+        lines = [f"{self.model} against explicit softmax_{self.n}", f"{'check':{width}}  {'error':>7}  {'limit':>9}"]
+        for check in self.checks:
+            relation = ">" if check.name == CONTROL else "<="
+            result = "ok" if check.passed else "FAIL"
+            limit = f"{relation} {check.tolerance:.0e}"
+            lines.append(f"{check.name:{width}}  {check.error:7.1e}  {limit:>9}  {result}  {check.detail}".rstrip())
+        summary = {
+            "passed": "PASSED",
+            "failed": "FAILED",
+            "inconclusive": "INCONCLUSIVE: on this input, stock softmax would have passed too",
+        }
+        return "\n".join([*lines, summary[self.verdict]])
