@@ -19,11 +19,25 @@ from .errors import InputError, UnsupportedModelError, first_line, require_extra
 from .ghost import wrap
 from .ghost.record import KEY, Record, record_in
 
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
-_HEADS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
+_HUB_OPTIONS = (
+    "revision",
+    "token",
+    "cache_dir",
+    "subfolder",
+    "local_files_only",
+    "force_download",
+    "proxies",
+)
+_HEADS = {
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+    "QuestionAnswering": "QUESTION_ANS",
+}
 
 
-def load(name_or_path: str | PathLike[str], *, n: int | None = None, allow_untested: bool = False, **kwargs: Any) -> Any:
+def load(
+    name_or_path: str | PathLike[str], *, n: int | None = None, allow_untested: bool = False, **kwargs: Any
+) -> Any:
     """Return the wrapped model at a hub name, a checkpoint folder or an adapter folder.
 
     `n` and `allow_untested` are as in `wrap`, and default to what was saved. Other arguments go to
@@ -51,7 +65,9 @@ class Source:
         with _explained(name):
             adapter_path = _find(name, "adapter_config.json", hub)
             if adapter_path is None:
-                config = AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **hub)
+                config = AutoConfig.from_pretrained(
+                    name, trust_remote_code=options["trust_remote_code"], **hub
+                )
                 return cls(name, config, record_in(config), None, options)
             adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
             if not adapter.get("base_model_name_or_path"):
@@ -65,9 +81,13 @@ class Source:
         options = {**self.options, **overrides}
         with _explained(self.name):
             if self.adapter is None:
-                model, info = self._auto_class().from_pretrained(self.name, output_loading_info=True, **options)
+                model, info = self._auto_class().from_pretrained(
+                    self.name, output_loading_info=True, **options
+                )
                 if missing := sorted(info["missing_keys"]):
-                    raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+                    raise InputError(
+                        f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
+                    )
                 return model
             require_extra("peft", "train", "an adapter folder")
             with warnings.catch_warnings():  # PEFT warns of our record, for those who load it without us
@@ -77,15 +97,21 @@ class Source:
     def skeleton(self) -> Any:
         """The model on the meta device: enough to refuse it or size it."""
         with _explained(self.name), torch.device("meta"):
-            return self._auto_class().from_config(self.config, trust_remote_code=self.options["trust_remote_code"])
+            return self._auto_class().from_config(
+                self.config, trust_remote_code=self.options["trust_remote_code"]
+            )
 
     def wrap(self, model: Any, *, n: int | None = None, allow_untested: bool = False) -> Any:
         record = self.record or Record()
-        return wrap(model, n=record.n if n is None else n, allow_untested=allow_untested or record.allow_untested)
+        return wrap(
+            model, n=record.n if n is None else n, allow_untested=allow_untested or record.allow_untested
+        )
 
     def tokenizer(self) -> Any:
         """None if there is none. An adapter without one uses its base model's."""
-        options = {key: self.options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in self.options}
+        options = {
+            key: self.options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in self.options
+        }
         hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
         with _explained(self.name):
             files = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
@@ -136,7 +162,7 @@ def _record_in_card(name: str, hub: dict[str, Any]) -> Record | None:
     from huggingface_hub import metadata_load
 
     card = _find(name, "README.md", hub)
-    return Record.from_tags((card and metadata_load(card) or {}).get("tags") or [])
+    return Record.from_tags(((card and metadata_load(card)) or {}).get("tags") or [])
 
 
 @contextmanager

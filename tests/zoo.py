@@ -2,10 +2,13 @@
 
 import dataclasses
 import inspect
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # Multimodal wrappers, drafters, byte patchers, aliases, BERT-style encoders, halves of seq2seq models.
@@ -45,10 +48,14 @@ _MIXED = ["sliding_attention", "full_attention"] * 2
 _BLOCKS = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 4, "indexer_compress_ratio": 2}
 _SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
-    "cohere_compass_text": {"layer_types": _MIXED, "rope_parameters": {
-        kind: _ROPE | {"mrope_section": [3, 3, 2]} for kind in _MIXED}},
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
-             "ffn_config": {"ffn_hidden_size": 64}},
+    "cohere_compass_text": {
+        "layer_types": _MIXED,
+        "rope_parameters": {kind: _ROPE | {"mrope_section": [3, 3, 2]} for kind in _MIXED},
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
     "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
@@ -59,8 +66,11 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_hidden_layers": 2},
-    "inkling2_loop_text": {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1,
-                           "loop_layer_index_end": 3},
+    "inkling2_loop_text": {
+        "n_layers_per_attn_res_block": 1,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+    },
     "kolibri1_1": {"index_num_heads": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     "laguna": {"layer_types": _MIXED},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
@@ -68,14 +78,28 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "longcat_flash": {"num_layers": 2, "head_dim": 8},
     "mamba2": {"head_dim": 32},
     "mellum": {"layer_types": _MIXED},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2,
-                           "index_block_size": 2, "index_topk_blocks": 2},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_block_size": 2,
+        "index_topk_blocks": 2,
+    },
     "modernbert-decoder": {"local_attention": 8},
-    "qwen4_exp_text": _BLOCKS, "qwen4_moe_text": _BLOCKS, "qwen4_text": _BLOCKS,
+    "qwen4_exp_text": _BLOCKS,
+    "qwen4_moe_text": _BLOCKS,
+    "qwen4_text": _BLOCKS,
     "xlstm": {"qk_dim_factor": 1.0},
     "zaya": {"num_experts_per_tok": 1},
 }
 _FLOAT32: list[str] = ["inkling2_loop_text", "inkling2_text", "xglm"]  # these fail in float64
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+if IS_TRANSFORMERS_4:
+    _FLOAT32 += ["deepseek_v3", "dots1", "ernie4_5_moe", "glm4_moe", "longcat_flash"]
+
+TEXT = topics["execmodel"] + topics["exceptions"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m['role'] }}\n{{ m['content'] }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 
 
 def config_fields(model_type: str) -> list[str]:
@@ -105,19 +129,21 @@ def _settings(model_type: str) -> dict[str, Any]:
     return settings | _SPECIAL.get(model_type, {})
 
 
-def tiny(model_type: str, **overrides: Any) -> PreTrainedModel:
-    """An eval-mode, eager model whose biases and norm weights are all non-trivial."""
+def tiny(
+    model_type: str, *, backend: str = "eager", head: Any = AutoModelForCausalLM, **overrides: Any
+) -> PreTrainedModel:
+    """An eval-mode model whose biases and norm weights are all non-trivial."""
     config = CONFIG_MAPPING[model_type](**_settings(model_type) | overrides)
-    eager = {"attn_implementation": "eager"}
+    backends = {"attn_implementation": backend}
     if hasattr(config, "_experts_implementation"):
-        eager["experts_implementation"] = "eager"
+        backends["experts_implementation"] = "eager"
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config, **eager).num_parameters()
+        size = head.from_config(config, **backends).num_parameters()
     if size > 20_000_000:
         raise ValueError(f"{model_type} has {size:,} parameters: not tiny")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, **eager)
+        model = head.from_config(config, **backends)
         for name, parameter in model.named_parameters():
             if parameter.ndim < 2 or "bias" in name or "norm" in name.rpartition(".")[0].rpartition(".")[2]:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
@@ -127,3 +153,28 @@ def tiny(model_type: str, **overrides: Any) -> PreTrainedModel:
             if name.endswith("_bias") and buffer.is_floating_point():  # router biases
                 buffer.add_(torch.randn_like(buffer), alpha=0.05)
     return model.to(torch.float32 if model_type in _FLOAT32 else torch.float64).eval()
+
+
+def byte_level_tokenizer() -> PreTrainedTokenizerFast:
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(
+        [TEXT], vocab_size=320, special_tokens=["<pad>", "<s>", "</s>"], show_progress=False
+    )
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    inputs = ["input_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, chat_template=CHAT_TEMPLATE, model_input_names=inputs, **special
+    )
+
+
+def fingerprint(model: torch.nn.Module) -> Any:
+    """All that wrapping or verifying could leave behind."""
+    modules = [
+        (sorted(vars(m)), m.training, list(m._forward_hooks), list(m._forward_pre_hooks))
+        for m in model.modules()
+    ]
+    tensors = [
+        (name, t.dtype, t.shape, hash(tuple(t.flatten().tolist())), t.grad is None, t.requires_grad)
+        for name, t in (*model.named_parameters(), *model.named_buffers())
+    ]
+    return modules, tensors, model.config.to_dict(), model.config._attn_implementation

@@ -14,7 +14,9 @@ from ..verification.memory import require_memory
 
 
 class Loader:
-    def __init__(self, *, revision: str | None, dtype: str, device: str | None, trust_remote_code: bool) -> None:
+    def __init__(
+        self, *, revision: str | None, dtype: str, device: str | None, trust_remote_code: bool
+    ) -> None:
         self.options = {"revision": revision, "trust_remote_code": trust_remote_code}
         self.dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self.device = _usable_device(device)

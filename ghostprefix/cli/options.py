@@ -20,7 +20,9 @@ def loading(command: Command) -> Command:
     for option in (
         click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
         click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]"),
-        click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"),
+        click.option(
+            "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
+        ),
         click.option("--revision", help="A branch, tag or commit on the hub."),
     ):
         command = option(command)

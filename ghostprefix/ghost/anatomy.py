@@ -68,7 +68,9 @@ def cache_name_of(module: nn.Module) -> str | None:
 
 @cache
 def _computes_softmax(cls: type[nn.Module]) -> bool:
-    methods = (inspect.unwrap(m) for base in cls.__mro__ for m in vars(base).values() if inspect.isfunction(m))
+    methods = (
+        inspect.unwrap(m) for base in cls.__mro__ for m in vars(base).values() if inspect.isfunction(m)
+    )
     return any(_SOFTMAX_NAMES.intersection(method.__code__.co_names) for method in methods)
 
 

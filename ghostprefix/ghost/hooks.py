@@ -1,6 +1,7 @@
 """A pair of forward hooks that can be paused, removed, copied and pickled with its module."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,9 @@ class Hooks:
 
     def attach(self, module: nn.Module) -> None:
         vars(module).setdefault(ATTRIBUTE, []).append(self)
+        # torch.compile does not notice new hooks, and would reuse a graph traced from this or any other stock
+        # model. It does notice the type of this dictionary.
+        module._modules = OrderedDict(module._modules)
         self.handles.append(module.register_forward_pre_hook(self._before, with_kwargs=True))
         # First in line, so that other hooks see outputs of the stock shape.
         self.handles.append(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
@@ -55,6 +59,7 @@ def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
 def remove_hooks(model: nn.Module) -> None:
     for module in model.modules():
         for hooks in vars(module).pop(ATTRIBUTE, ()):
+            module._modules = dict(module._modules)
             for handle in hooks.handles:
                 handle.remove()
 
@@ -72,6 +77,16 @@ def paused(all_hooks: list[Hooks]) -> Iterator[None]:
     finally:
         _this_thread.paused = outer
         _count_pause(all_hooks, -1)
+
+
+@contextmanager
+def unpaused() -> Iterator[None]:
+    outer = getattr(_this_thread, "paused", ())
+    try:
+        _this_thread.paused = ()
+        yield
+    finally:
+        _this_thread.paused = outer
 
 
 def _count_pause(all_hooks: list[Hooks], change: int) -> None:

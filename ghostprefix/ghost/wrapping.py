@@ -55,7 +55,9 @@ def requested_record(model: nn.Module, n: int | None, allow_untested: bool = Fal
         raise InputError(f"n must be a whole number of ghosts, 1 or more, not {n!r}.")
     current = ghost_count(model)
     if current and n not in (None, current):
-        raise InputError(f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}.")
+        raise InputError(
+            f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}."
+        )
     known = _recorded(model) or Record()
     return Record(n or current or known.n, allow_untested or known.allow_untested)
 
@@ -83,7 +85,9 @@ def attach(model: nn.Module, n: int, *, allow_untested: bool) -> None:
 
 def detach(model: nn.Module) -> None:
     for module in model.modules():
-        if slot := next((hooks for hooks in hooks_in(module, recurse=False) if isinstance(hooks, Slot)), None):
+        if slot := next(
+            (hooks for hooks in hooks_in(module, recurse=False) if isinstance(hooks, Slot)), None
+        ):
             _resize_causal_buffer(module, -slot.n)
         vars(module).pop(ATTENTION_PATHS, None)
     remove_hooks(model)

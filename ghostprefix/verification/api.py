@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from ..errors import InputError, UnsupportedModelError
 from ..ghost.anatomy import find_backbones, transformers_models_in
+from ..ghost.hooks import unpaused
 from ..ghost.support import check_support
 from ..ghost.wrapping import attach, detach, is_wrapped, requested_record
 from .checks import Checker
@@ -26,7 +27,12 @@ MAX_TOKENS = 512
 
 
 def verify(
-    model: nn.Module, *, tokenizer: Any = None, text: str | None = None, n: int | None = None, progress: bool = False
+    model: nn.Module,
+    *,
+    tokenizer: Any = None,
+    text: str | None = None,
+    n: int | None = None,
+    progress: bool = False,
 ) -> Report:
     """Compare `model` under the ghost with explicit softmax_n, in float64, and return a report with `.passed`.
 
@@ -41,7 +47,9 @@ def verify(
     advice = "Verify on a shorter text, or on another device."
     require_memory(working_memory(model, len(ids)), ids.device, advice=advice)
     with (
-        tqdm(total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True) as bar,
+        tqdm(
+            total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True
+        ) as bar,
         _borrowed(model, count),
     ):
         checks = Checker(_token_level(model), ids.clone(), count, bar.update).all_checks()
@@ -78,9 +86,13 @@ def _input_ids(model: Any, tokenizer: Any, text: str | None) -> Tensor:
     else:
         ids = torch.tensor(tokenizer(text)["input_ids"])
     if not MIN_TOKENS <= len(ids) <= limit:
-        raise InputError(f"the checks need a text of {MIN_TOKENS} to {limit} tokens, and this has {len(ids)}.")
+        raise InputError(
+            f"the checks need a text of {MIN_TOKENS} to {limit} tokens, and this has {len(ids)}."
+        )
     if ids.max() >= len(embeddings):
-        raise InputError(f"the tokenizer gave id {int(ids.max())}, and the model has {len(embeddings)} tokens.")
+        raise InputError(
+            f"the tokenizer gave id {int(ids.max())}, and the model has {len(embeddings)} tokens."
+        )
     return ids.to(embeddings.device)
 
 
@@ -92,6 +104,7 @@ def _borrowed(model: nn.Module, n: int) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(unpaused())
         if not is_wrapped(model):
             undo.callback(detach, model)
             attach(model, n, allow_untested=True)

@@ -15,7 +15,11 @@ GIB = 2**30
 def available_memory(device: torch.device) -> int | None:
     """In bytes, or None where we cannot tell."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
     free = _number_in("/proc/meminfo", r"MemAvailable:\s+(\d+) kB")
     if device.type != "cpu" or free is None:
         return None

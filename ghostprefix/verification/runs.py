@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ghost.anatomy import layers_of
+from ..ghost.anatomy import CACHE_NAMES, layers_of
 
 Inputs = dict[str, Tensor]
 
@@ -60,7 +60,7 @@ def run_cached(model: nn.Module, ids: Tensor) -> Run:
         for chunk in ids[None].split([first, 1, len(ids) - first - 2, 1], 1):
             result = model(input_ids=chunk, use_cache=True, return_dict=True, **cache)
             outputs.append(result[0])
-            cache = {name: result[name] for name in ("cache", "past_key_values") if name in result}
+            cache = next(({name: result[name]} for name in CACHE_NAMES if name in result), {})
     by_layer = {name: _real_tokens(torch.cat(states, -2), None) for name, states in layers.items()}
     return Run(_real_tokens(torch.cat(outputs, 1), None), by_layer)
 
@@ -85,7 +85,9 @@ def _layer_outputs(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
     outputs: dict[str, list[Tensor]] = {}
 
     def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        outputs.setdefault(name, []).append((output if isinstance(output, Tensor) else output[0]).detach().cpu())
+        outputs.setdefault(name, []).append(
+            (output if isinstance(output, Tensor) else output[0]).detach().cpu()
+        )
 
     with ExitStack() as hooks:
         for layer in layers_of(model):

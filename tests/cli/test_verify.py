@@ -1,0 +1,83 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from transformers import BertConfig, BertModel
+
+from ghostprefix.reference import swap
+
+
+def test_built_in_models(cli):
+    assert cli("verify").stdout.endswith("PASSED\n")
+
+
+def test_json(cli, folder):
+    report = json.loads(cli("verify", folder, "--json", "--n", 2, "--text", "Names refer to objects.").stdout)
+    assert (report["passed"], report["n"]) == (True, 2)
+    assert all({"name", "error", "tolerance", "passed"} <= check.keys() for check in report["checks"])
+
+
+def test_a_failure_exits_with_1(cli, folder, monkeypatch):
+    monkeypatch.setattr(swap, "softmax_n", lambda x, dim, n: x.softmax(dim) / 2)
+    assert "first diverges in model.layers.0" in cli("verify", folder, status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("missing", "there is no folder"),
+        ("empty", "holds no model"),
+        ("truncated", "truncated or damaged"),
+        ("no weights", "cannot load"),
+        ("encoder", "encoder-only"),
+        ("remote code", "--trust-remote-code"),
+    ],
+)
+def test_a_bad_model_gets_one_message(cli, folder, tmp_path, fault, cause):
+    path = tmp_path / "model"
+    if fault == "empty":
+        path.mkdir()
+    elif fault == "encoder":
+        BertModel(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9)).save_pretrained(path)
+    elif fault != "missing":
+        weights = shutil.copytree(folder, path) / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:9000])
+        if fault == "no weights":
+            weights.unlink()
+        if fault == "remote code":
+            (path / "mine.py").write_text("raise SystemExit('remote code ran')")
+            (path / "config.json").write_text(
+                '{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}'
+            )
+    message = cli("verify", path, status=2).stderr.splitlines()[-1]
+    assert message.startswith("Error: ") and cause in message
+
+
+def test_a_gated_model_says_how_to_get_in(cli, monkeypatch):
+    def gated(*_, **__):
+        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")
+
+    monkeypatch.setattr("ghostprefix.checkpoint.cached_file", gated)
+    assert "hf auth login" in cli("verify", "some/model", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"), [("--text=a", "6 to 256 tokens"), ("--device=abacus", "--device")]
+)
+def test_a_bad_option_gets_one_message(cli, folder, option, cause):
+    assert cause in cli("verify", folder, option, status=2).stderr
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, ghostprefix.cli as c; c.main(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
+)
+def test_real_weights(cli, hub, name):
+    assert cli("verify", hub(name), "--text", "The cat sat on the old mat.").stdout.endswith("PASSED\n")

@@ -1,0 +1,73 @@
+import os
+
+import pytest
+import torch
+from click.testing import CliRunner
+from transformers import AutoConfig
+
+from ghostprefix.cli import main
+from tests import zoo
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama_biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "gpt2": ("gpt2", {}),
+    "gpt_neox": ("gpt_neox", {}),
+}
+# Tiny models lose more to threads than they gain.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=[f"{family}-{backend}" for family in FAMILIES for backend in ("eager", "sdpa")])
+def stock(request):
+    """Each core family under each back end."""
+    family, backend = request.param.split("-")
+    model_type, settings = FAMILIES[family]
+    return zoo.tiny(model_type, backend=backend, **settings)
+
+
+@pytest.fixture
+def llama():
+    return zoo.tiny("llama", backend="sdpa", attention_bias=True, mlp_bias=True)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A saved float32 LLaMA with a byte-level tokenizer and a chat template. Do not write to it."""
+    path = tmp_path_factory.mktemp("llama")
+    tokenizer = zoo.byte_level_tokenizer()
+    settings = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": 256}
+    zoo.tiny("llama", **settings).float().save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def cli():
+    def invoke(*arguments, status=0):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return invoke
+
+
+@pytest.fixture
+def hub():
+    """Returns the name of a hub model, or skips if it cannot be had. CI must have it."""
+
+    def require(name):
+        try:
+            AutoConfig.from_pretrained(name)
+        except OSError:
+            if os.environ.get("GHOSTPREFIX_REQUIRE_DOWNLOADS"):
+                raise
+            pytest.skip(f"{name} is not cached, and the hub is out of reach")
+        return name
+
+    return require
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
