@@ -77,6 +77,20 @@ class Source:
             record = Record.from_dict(adapter[KEY]) if KEY in adapter else _record_in_card(name, hub)
             return cls(name, base.config, record or base.record, adapter, options)
 
+    @property
+    def location(self) -> str:
+        """The name, in a form that does not depend on the working directory."""
+        return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+
+    @property
+    def saved_n(self) -> int:
+        return self.record.n if self.record else 0
+
+    @property
+    def context(self) -> int | None:
+        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return length if length and length > 0 else None
+
     def stock_model(self, **overrides: Any) -> Any:
         options = {**self.options, **overrides}
         with _explained(self.name):
@@ -88,6 +102,7 @@ class Source:
                     raise InputError(
                         f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
                     )
+                vars(model.config).pop(KEY, None)  # `wrap` brings it back; a stock model must not save it
                 return model
             require_extra("peft", "train", "an adapter folder")
             with warnings.catch_warnings():  # PEFT warns of our record, for those who load it without us
@@ -108,6 +123,11 @@ class Source:
         )
 
     def tokenizer(self) -> Any:
+        if (tokenizer := self.find_tokenizer()) is None:
+            raise InputError(f"{self.name} has no tokenizer. Save one in its folder.")
+        return tokenizer
+
+    def find_tokenizer(self) -> Any:
         """None if there is none. An adapter without one uses its base model's."""
         options = {
             key: self.options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in self.options
@@ -121,7 +141,7 @@ class Source:
             return None
         options.pop("subfolder", None)
         options["revision"] = self.adapter.get("revision")
-        return Source.open(self.adapter["base_model_name_or_path"], **options).tokenizer()
+        return Source.open(self.adapter["base_model_name_or_path"], **options).find_tokenizer()
 
     def _auto_class(self) -> Any:
         architecture = (self.config.architectures or [""])[0]
@@ -175,7 +195,7 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         cause = first_line(error)
         if "trust_remote_code" in str(error):
-            cause = "it runs code of its own. If you trust it, pass --trust-remote-code or trust_remote_code=True."
+            cause = "it runs its own code. To allow that, pass --trust-remote-code or trust_remote_code=True."
         elif "gated" in cause:
             cause = "it is gated. Ask for access on its hub page, then run `hf auth login`."
         elif type(error).__name__ == "SafetensorError":

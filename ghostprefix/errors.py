@@ -1,4 +1,4 @@
-"""The errors that commands report as one message, with exit status 2."""
+"""The errors that commands report as one message, without a traceback."""
 
 from importlib.util import find_spec
 
@@ -9,6 +9,10 @@ class UnsupportedModelError(ValueError):
 
 class InputError(ValueError):
     """A file, a folder, a model name or an option cannot be used."""
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. Commands exit with status 1."""
 
 
 def first_line(error: BaseException) -> str:

@@ -32,9 +32,11 @@ _SIZES: dict[int, str] = {
         zero_expert_num linear_num_value_heads linear_num_heads mamba_n_heads mamba_num_heads rotary_dim
         sliding_window sliding_window_size window_size attention_window_size attention_chunk_size
         chunk_size mamba_chunk_size index_topk keep_window_size""",
-    8: "qk_rope_head_dim qk_nope_head_dim mamba_d_state state_size ssm_state_size hidden_size_per_layer_input",
+    8: """qk_rope_head_dim qk_nope_head_dim mamba_d_state state_size ssm_state_size
+        hidden_size_per_layer_input""",
     16: """head_dim swa_head_dim global_head_dim v_head_dim kv_channels kv_lora_rank q_lora_rank o_lora_rank
-        linear_head_dim linear_key_head_dim linear_value_head_dim index_head_dim indexer_head_dim hc_lowrank""",
+        linear_head_dim linear_key_head_dim linear_value_head_dim index_head_dim indexer_head_dim
+        hc_lowrank""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size mamba_head_dim
         expert_ffn_hidden_size moe_shared_expert_intermediate_size shared_experts_intermediate_size""",
     64: "hidden_size n_embd d_model max_position_embeddings n_positions max_seq_len",

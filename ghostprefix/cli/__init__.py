@@ -1,10 +1,14 @@
 """The command line. Commands import torch only when they run, which keeps `--help` quick."""
 
+import logging
 from typing import Any
 
 import click
 
-from ..errors import InputError, UnsupportedModelError
+from ..errors import InputError, TrainingError, UnsupportedModelError
+from .display import is_first_process
+from .finetune import finetune
+from .generate import generate
 from .verify import verify
 
 
@@ -18,12 +22,24 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (InputError, UnsupportedModelError) as error:
             raise _BadInput(str(error)) from error
+        except TrainingError as error:
+            raise click.ClickException(str(error)) from error
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_first_process():
+            click.echo(record.getMessage(), err=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="ghostprefix")
 def main() -> None:
     """Give a transformers decoder softmax_1 attention with one all-zero prefix token."""
+    log = logging.getLogger("ghostprefix")
+    log.handlers, log.propagate = [_Progress()], False
+    log.setLevel(logging.INFO)
 
 
-main.add_command(verify)
+for command in (verify, finetune, generate):
+    main.add_command(command)

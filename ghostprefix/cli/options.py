@@ -1,22 +1,37 @@
 """Options that commands share."""
 
-import json
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from ..storage import to_json
+
+if TYPE_CHECKING:
+    from ..checkpoint import Source
+    from ..loader import Loader
 
 Command = Callable[..., Any]
 
 n = click.option("--n", type=click.IntRange(min=1), help="Ghosts, for softmax_n.  [default: as saved, or 1]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+seed = click.option("--seed", type=click.IntRange(0, 2**31), default=0)
+output_dir = click.option("-o", "--output-dir", metavar="DIR", help="A new or empty folder for the result.")
+text_column = click.option("--text-column", metavar="NAME", help="Read this column as plain text.")
+ghost = click.option(
+    "--ghost/--no-ghost",
+    "use_ghost",
+    default=None,
+    help="Run with or without the ghost.  [default: as saved]",
+)
 allow_untested = click.option(
     "--allow-untested", is_flag=True, help="Accept an untested model type. Run `verify` on it first."
 )
 
 
 def loading(command: Command) -> Command:
-    """The arguments of `models.Loader`."""
+    """The arguments of `loader`."""
     for option in (
         click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
         click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]"),
@@ -29,5 +44,40 @@ def loading(command: Command) -> Command:
     return command
 
 
+def required_dir(output_dir: str | None) -> str:
+    """Not click's `required`, because a dry run writes nothing."""
+    if not output_dir:
+        raise click.UsageError("Missing option '-o' / '--output-dir'.")
+    return output_dir
+
+
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, allow_nan=False))
+    click.echo(to_json(value))
+
+
+def loader(loading: dict[str, Any]) -> "Loader":
+    import transformers
+
+    from ..loader import Loader
+
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return Loader(**loading)
+
+
+def ghosts(source: "Source", use_ghost: bool | None, n: int | None) -> int:
+    """How many ghosts to run with: as asked, or else as saved."""
+    if use_ghost is False and n:
+        raise click.UsageError("--n and --no-ghost contradict each other.")
+    if use_ghost is None and n is None and not source.saved_n:
+        click.echo(f"{source.name} was not saved with the ghost, so it runs stock softmax.", err=True)
+        return 0
+    return 0 if use_ghost is False else n or source.saved_n or 1
+
+
+def sequence_length(asked: int | None, default: int, *sources: "Source") -> int:
+    context = min((source.context for source in sources if source.context), default=None)
+    if asked and context and asked > context:
+        raise click.UsageError(f"--seq-len {asked} is over the model's context of {context} tokens.")
+    return asked or min(default, context or default)

@@ -24,20 +24,19 @@ def verify(model: str | None, text: str | None, n: int | None, as_json: bool, **
 
     from .. import verification
     from ..verification.builtin import verify_builtin
-    from .models import Loader
 
-    loader = Loader(**loading)
+    loader = options.loader(loading)
     if model is None:
         report = verify_builtin(n=n, dtype=loader.dtype or torch.float32, device=loader.device)
     else:
         source = loader.open(model)
         loader.require_support(source, allow_untested=True)
-        tokenizer = source.tokenizer()
+        tokenizer = source.find_tokenizer()
         if tokenizer is None:
             if text is not None:
                 raise click.UsageError(f"--text needs a tokenizer, and {model} has none.")
             click.echo(f"{model} has no tokenizer, so the input is random tokens.", err=True)
-        wrapped = source.wrap(loader.stock_model(source), n=n, allow_untested=True)
+        wrapped = loader.model(source, n=n or source.saved_n or 1, allow_untested=True)
         report = verification.verify(wrapped, tokenizer=tokenizer, text=text, progress=True)
     if as_json:
         options.print_json(report.to_dict())

@@ -4,6 +4,7 @@ import inspect
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -54,7 +55,7 @@ class Backbone:
 
 
 @cache
-def _parameters(cls: type[nn.Module]) -> list[str]:
+def _parameters(cls: Any) -> list[str]:
     return list(inspect.signature(cls.forward).parameters)[1:]
 
 
@@ -67,7 +68,7 @@ def cache_name_of(module: nn.Module) -> str | None:
 
 
 @cache
-def _computes_softmax(cls: type[nn.Module]) -> bool:
+def _computes_softmax(cls: Any) -> bool:
     methods = (
         inspect.unwrap(m) for base in cls.__mro__ for m in vars(base).values() if inspect.isfunction(m)
     )

@@ -1,4 +1,4 @@
-"""Hooks on the backbone: refuse a model that changed under the ghost, and keep the ghost out of its outputs."""
+"""Hooks on the backbone: refuse a model that changed under the ghost, and trim its recorded outputs."""
 
 from typing import Any
 

@@ -15,8 +15,8 @@ KEY = "ghostprefix"
 FORMAT = 1
 _TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")
 _CARD_NOTE = """\
-> **This model needs ghostprefix's zero token.** Load it with `ghostprefix.load(path)`. Loaded any other way
-> it runs stock softmax, without a warning, and gives different results.
+> **This model needs ghostprefix's zero token.** Load it with `ghostprefix.load(path)`. Loaded any other
+> way it runs stock softmax, without a warning, and gives different results.
 """
 
 

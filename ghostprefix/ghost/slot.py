@@ -134,10 +134,8 @@ class Slot(Hooks):
         weights = output[1] if isinstance(output, tuple) and len(output) > 1 else None
         if weights is None:
             return None
-        if weights.ndim == 3:  # flex attention returns each row's log-sum-exp instead
-            trimmed = weights[..., cache.rows :]
-        else:
-            trimmed = weights[..., cache.rows :, self.n :]
+        # Flex attention returns each row's log-sum-exp instead.
+        trimmed = weights[..., cache.rows :] if weights.ndim == 3 else weights[..., cache.rows :, self.n :]
         if not torch.compiler.is_compiling():
             weights.without_ghost = trimmed  # transformers 4 records weights before any hook runs
         return (output[0], trimmed, *output[2:])

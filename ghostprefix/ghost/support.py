@@ -39,9 +39,9 @@ def check_support(model: nn.Module, backbones: list[Backbone], *, allow_untested
 
 
 def _why_inexact(config: Any, backbones: list[Backbone]) -> str | None:
-    for setting, reason in _REFUSED_SETTINGS.items():
+    for setting, objection in _REFUSED_SETTINGS.items():
         if getattr(config.get_text_config(), setting, False) or getattr(config, setting, False):
-            return reason
+            return objection
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
         return "it is an encoder-only model, and the ghost works in decoder-only models"
     if not backbones:

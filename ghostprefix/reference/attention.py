@@ -48,7 +48,7 @@ def _apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
         size not in (1, full) for size, full in zip(shape, scores.shape, strict=True)
     ):
         raise ValueError(
-            f"a mask of shape {list(mask.shape)} does not fit [batch, heads, queries, keys] = {list(scores.shape)}."
+            f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(scores.shape)}."
         )
     mask = mask.reshape(shape)
     return (

@@ -13,8 +13,8 @@ from ..ghost.anatomy import find_backbones, transformers_models_in
 from ..ghost.hooks import unpaused
 from ..ghost.support import check_support
 from ..ghost.wrapping import attach, detach, is_wrapped, requested_record
+from ..memory import require_memory
 from .checks import Checker
-from .memory import require_memory, working_memory
 from .report import Report
 
 TEXT = (
@@ -34,7 +34,7 @@ def verify(
     n: int | None = None,
     progress: bool = False,
 ) -> Report:
-    """Compare `model` under the ghost with explicit softmax_n, in float64, and return a report with `.passed`.
+    """Compare `model` under the ghost with explicit softmax_n, in float64, and report whether it `.passed`.
 
     The model need not be wrapped, may be of an untested type, and is left as it was. With a `tokenizer` the
     input is `text` or a built-in sentence; without one it is seeded random tokens. `n` is as in `wrap`.
@@ -45,7 +45,7 @@ def verify(
     outermost = transformers_models_in(model)[0]
     ids = _input_ids(outermost, tokenizer, text)
     advice = "Verify on a shorter text, or on another device."
-    require_memory(working_memory(model, len(ids)), ids.device, advice=advice)
+    require_memory(_working_memory(model, len(ids)), ids.device, advice=advice)
     with (
         tqdm(
             total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True
@@ -54,6 +54,21 @@ def verify(
     ):
         checks = Checker(_token_level(model), ids.clone(), count, bar.update).all_checks()
     return Report(outermost.config.name_or_path or outermost.config.model_type, count, tuple(checks))
+
+
+def _working_memory(model: nn.Module, tokens: int) -> int:
+    """An estimate of what the checks need beside the weights: float64 activations, kept for backward."""
+    config = transformers_models_in(model)[0].config.get_text_config()
+    per_layer = 32 * config.hidden_size + 8 * config.num_attention_heads * tokens
+    activations = tokens * (config.num_hidden_layers * per_layer + 8 * config.vocab_size)
+    # Linear layers and embeddings are widened a block at a time, and stacked experts one at a time.
+    whole = (
+        p.shape[-2:].numel()
+        for module in model.modules()
+        if not isinstance(module, nn.Linear | nn.Embedding)
+        for p in module.parameters(recurse=False)
+    )
+    return 8 * (activations + 3 * max(whole, default=0))
 
 
 def _token_level(model: nn.Module) -> nn.Module:

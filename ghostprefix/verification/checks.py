@@ -170,7 +170,7 @@ class Checker:
         with self._float64():
             check = compare("cached decoding", runs.run_cached(self.model, self.ids), expected)
         if not check.passed:
-            # Some stock models decode differently from how they prefill. Then decoding is the fair reference.
+            # Some stock models decode differently from how they prefill, so compare like with like.
             with self._explicit():
                 expected = runs.run_cached(self.model, self.ids)
             with self._float64():

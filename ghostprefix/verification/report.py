@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Check:
-    """One comparison. It passes if `error` is within `tolerance`, except the control, which must exceed it."""
+    """A comparison passes if `error` is within `tolerance`, except the control, which must exceed it."""
 
     name: str
     error: float

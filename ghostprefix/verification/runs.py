@@ -54,7 +54,8 @@ def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = N
 
 def run_cached(model: nn.Module, ids: Tensor) -> Run:
     """A prompt, one token, a second turn, and one more token."""
-    outputs, cache = [], {}
+    outputs = []
+    cache: dict[str, Any] = {}
     first = len(ids) // 2
     with _layer_outputs(model) as layers, torch.no_grad():
         for chunk in ids[None].split([first, 1, len(ids) - first - 2, 1], 1):

@@ -71,7 +71,8 @@ def test_a_bad_option_gets_one_message(cli, folder, option, cause):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, ghostprefix.cli as c; c.main(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
+    code = "import sys, ghostprefix.cli as c; c.main(['-h'], standalone_mode=False)\n"
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import ghostprefix
+from ghostprefix import memory
 from ghostprefix.ghost import backends, slot
 from ghostprefix.reference import swap
-from ghostprefix.verification import checks, memory
+from ghostprefix.verification import checks
 from ghostprefix.verification.float64 import in_float64
 from tests import zoo
 from tests.oracle import error, gradients, tokens

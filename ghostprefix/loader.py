@@ -1,16 +1,15 @@
-"""Load a model as the shared options ask."""
+"""Load a model as the commands' shared options ask."""
 
-import sys
+import os
 from typing import Any
 
 import torch
-import transformers
 
-from ..checkpoint import Source
-from ..errors import InputError, first_line
-from ..ghost.anatomy import find_backbones
-from ..ghost.support import check_support
-from ..verification.memory import require_memory
+from .checkpoint import Source
+from .errors import InputError, first_line
+from .ghost.anatomy import find_backbones
+from .ghost.support import check_support
+from .memory import require_memory
 
 
 class Loader:
@@ -20,9 +19,6 @@ class Loader:
         self.options = {"revision": revision, "trust_remote_code": trust_remote_code}
         self.dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self.device = _usable_device(device)
-        transformers.logging.set_verbosity_error()
-        if not sys.stderr.isatty():
-            transformers.logging.disable_progress_bar()
 
     def open(self, name: str) -> Source:
         return Source.open(name, **self.options)
@@ -33,17 +29,36 @@ class Loader:
         allowed = allow_untested or bool(source.record and source.record.allow_untested)
         check_support(skeleton, find_backbones(skeleton), allow_untested=allowed)
 
-    def stock_model(self, source: Source, *, default_dtype: torch.dtype | None = None, **options: Any) -> Any:
+    def model(
+        self,
+        source: Source,
+        *,
+        n: int,
+        allow_untested: bool = False,
+        default_dtype: torch.dtype | None = None,
+    ) -> Any:
+        """Wrapped with `n` ghosts, or stock if `n` is 0."""
+        if n:
+            self.require_support(source, allow_untested=allow_untested)
         dtype = self.dtype or default_dtype or source.config.dtype or torch.float32
         if not hasattr(source.config, "quantization_config"):
             size = source.skeleton().num_parameters() * dtype.itemsize
             require_memory(size, self.device, advice="Try --dtype bfloat16, or another --device.")
-        return source.stock_model(dtype=dtype, **options).to(self.device)
+        model = source.stock_model(dtype=dtype).to(self.device)
+        return source.wrap(model, n=n, allow_untested=allow_untested) if n else model
+
+    @property
+    def fast_dtype(self) -> torch.dtype | None:
+        """Most CPUs emulate half precision, many times slower than float32."""
+        return torch.float32 if self.device.type == "cpu" else None
 
 
 def _usable_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type == "cuda":  # under torchrun, each process has its own
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index or 0)))
+            torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"cannot use --device {name}: {first_line(error)}") from error

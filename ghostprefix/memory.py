@@ -4,10 +4,8 @@ import re
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from ..errors import InputError
-from ..ghost.anatomy import transformers_models_in
+from .errors import InputError
 
 GIB = 2**30
 
@@ -34,24 +32,10 @@ def _number_in(path: str, pattern: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def working_memory(model: nn.Module, tokens: int) -> int:
-    """An estimate of what the checks need beside the weights: float64 activations, kept for backward."""
-    config = transformers_models_in(model)[0].config.get_text_config()
-    per_layer = 32 * config.hidden_size + 8 * config.num_attention_heads * tokens
-    activations = tokens * (config.num_hidden_layers * per_layer + 8 * config.vocab_size)
-    # Linear layers and embeddings are widened a block at a time, and stacked experts one at a time.
-    whole = (
-        p.shape[-2:].numel()
-        for module in model.modules()
-        if not isinstance(module, nn.Linear | nn.Embedding)
-        for p in module.parameters(recurse=False)
-    )
-    return 8 * (activations + 3 * max(whole, default=0))
-
-
 def require_memory(needed: int, device: torch.device, *, advice: str) -> None:
     available = available_memory(device)
     if available is not None and needed > available:
         raise InputError(
-            f"this needs about {needed / GIB:.1f} GiB more on {device}, and {available / GIB:.1f} GiB is free. {advice}"
+            f"this needs about {needed / GIB:.1f} GiB more on {device}, "
+            f"and {available / GIB:.1f} GiB is free. {advice}"
         )

@@ -1,0 +1,1 @@
+"""Training on transformers' Trainer, in a folder that survives being killed."""

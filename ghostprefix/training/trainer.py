@@ -1,0 +1,117 @@
+"""transformers' Trainer, with complete checkpoints, a stop on a non-finite loss, and progress on stderr."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import PrinterCallback, Trainer, TrainerCallback
+
+from ..data.corpus import Batch, Corpus, collate
+from ..errors import TrainingError
+from ..perplexity import perplexity
+from .folder import RunFolder
+
+log = logging.getLogger(__name__)
+# Gets the model as wrapped for training, and returns the batch's mean loss.
+Objective = Callable[[Any, Batch], Tensor]
+
+
+class Run(Trainer):
+    def __init__(
+        self,
+        model: Any,
+        arguments: Any,
+        folder: RunFolder,
+        *,
+        tokenizer: Any,
+        data: Corpus,
+        held_out: Corpus,
+        objective: Objective | None = None,
+    ) -> None:
+        super().__init__(
+            model, arguments, collate, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer
+        )
+        self.folder, self.held_out, self.objective = folder, held_out, objective
+        if objective is not None:
+            self.model_accepts_loss_kwargs = False  # so that the Trainer averages over accumulated batches
+        self.remove_callback(PrinterCallback)
+        self.add_callback(_Keeper(self))
+        self.add_callback(_Progress())
+
+    def train_or_resume(self, settings: dict[str, Any]) -> None:
+        self.on_first_process(lambda: self.folder.start(settings))
+        checkpoints = self.folder.complete_checkpoints()
+        if checkpoints:
+            log.info("Resuming from %s", checkpoints[-1])
+        self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+
+    def held_out_perplexity(self) -> float:
+        """Every process scores all of it, because a sharded model needs them in step."""
+        with self.accelerator.autocast():
+            return perplexity(
+                self.model_wrapped.eval(), self.held_out.batches(self.args.per_device_train_batch_size)
+            )
+
+    def publish(self, result: dict[str, Any]) -> None:
+        if self.is_fsdp_enabled:
+            self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+        self.save_model(str(self.folder.staging))
+        self.on_first_process(lambda: self.folder.finish(result))
+
+    def on_first_process(self, action: Callable[[], Any]) -> None:
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            action()
+        self.accelerator.wait_for_everyone()
+
+    def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
+        if self.objective is None or return_outputs:
+            return super().compute_loss(model, inputs, return_outputs, **kwargs)
+        return self.objective(model, inputs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self.require_finite(self.accelerator.reduce(loss.clone()).item(), "the loss")
+        return loss
+
+    def require_finite(self, value: float, what: str) -> None:
+        if math.isfinite(value):
+            return
+        step = self.state.global_step
+        self.on_first_process(lambda: self.folder.mark_bad(step))
+        good = self.folder.complete_checkpoints()
+        kept = f"The last good checkpoint is {good[-1]}." if good else "There is no good checkpoint yet."
+        raise TrainingError(f"{what} was {value} after {step} steps. {kept} Try a lower --lr.")
+
+
+class _Keeper(TrainerCallback):
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.run.on_first_process(lambda: self.run.folder.mark_complete(state.global_step))
+
+
+class _Progress(TrainerCallback):
+    """A bar on a terminal, and a line now and then in a log file."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        hidden = None if state.is_world_process_zero else True
+        self.bar = tqdm(
+            desc="train", total=state.max_steps, initial=state.global_step, unit="step", disable=hidden
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" in logs and self.bar.disable:
+            log.info("step %d/%d  loss %.4f", state.global_step, state.max_steps, logs["loss"])
+        elif "loss" in logs:
+            self.bar.set_postfix(loss=f"{logs['loss']:.4f}")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.close()
