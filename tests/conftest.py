@@ -42,6 +42,13 @@ def folder(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "text.txt"
+    path.write_text(zoo.TEXT, encoding="utf-8")
+    return path
+
+
 @pytest.fixture
 def cli():
     def invoke(*arguments, status=0):

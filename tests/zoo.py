@@ -2,14 +2,23 @@
 
 import dataclasses
 import inspect
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ghostprefix.training.tokenizer import save_sentencepiece
 
 # Multimodal wrappers, drafters, byte patchers, aliases, BERT-style encoders, halves of seq2seq models.
 _SKIP = """blt dots3_note emu3 fuyu gemma3 gemma3n gemma4 gemma4_assistant gemma4_unified git got_ocr2
@@ -180,3 +189,10 @@ def fingerprint(model: torch.nn.Module) -> Any:
         for name, t in (*model.named_parameters(), *model.named_buffers())
     ]
     return modules, tensors, model.config.to_dict(), model.config._attn_implementation
+
+
+def sentencepiece_tokenizer(folder: Path) -> Any:
+    """LLaMA's kind: it puts a BOS first. `folder` gets its `tokenizer.model`, and no `tokenizer.json`."""
+    save_sentencepiece(TEXT.splitlines(), 400, folder)
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    return AutoTokenizer.from_pretrained(folder)

@@ -29,7 +29,7 @@ def describe_data(name: str, corpus: Any, *, err: bool = True) -> None:
         return
     summary = corpus.summary()
     extent = " (stopped at the token budget)" if corpus.is_partial else ""
-    counts = ", ".join(f"{summary[unit]:,} {unit}" for unit in ("documents", "tokens", "sequences"))
-    click.echo(f"{name}: {counts}{extent}, read as {'; '.join(summary['read_as'])}", err=err)
+    counts = ", ".join(f"{unit}: {summary[unit]:,}" for unit in ("documents", "tokens", "sequences"))
+    click.echo(f"{name}, read as {'; '.join(summary['read_as'])}\n  {counts}{extent}", err=err)
     for note, count in summary["notes"].items():
         click.echo(f"  {note}: {count:,}", err=err)

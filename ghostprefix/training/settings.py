@@ -18,7 +18,7 @@ _RESERVED = (
     "resume_from_checkpoint",
     "save_only_model",
     "save_total_limit",
-    "overwrite_output_dir",
+    "load_best_model_at_end",
 )
 _LORA_PREFIX = "lora."
 

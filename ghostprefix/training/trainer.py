@@ -91,8 +91,12 @@ class _Keeper(TrainerCallback):
     def __init__(self, run: Run) -> None:
         self.run = run
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save &= state.global_step < state.max_steps
+
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.run.on_first_process(lambda: self.run.folder.mark_complete(state.global_step))
+        if state.global_step < state.max_steps:  # resumed from its last step, the Trainer would take another
+            self.run.on_first_process(lambda: self.run.folder.mark_complete(state.global_step))
 
 
 class _Progress(TrainerCallback):

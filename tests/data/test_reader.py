@@ -1,0 +1,173 @@
+import csv
+import gzip
+import io
+import json
+import re
+
+import pytest
+
+from ghostprefix.data import files
+from ghostprefix.data.documents import Chat, Exchange
+from ghostprefix.data.reader import Reader
+from ghostprefix.errors import InputError
+
+TEXTS = ["Plain.", 'With "quotes", commas; and\ttabs', "Two\nlines", "Ünï 日本語 🙂", "=1+1", "007", "NA"]
+ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+def delimited(delimiter=",", header=("id", "text")):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows([header, *enumerate(TEXTS)])
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, column=None):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Reader(str(tmp_path / name), column)
+
+    return read
+
+
+def texts(reader):
+    return ["".join(document.pieces) for document in reader]
+
+
+FILES = {
+    "lines.jsonl": JSONL,
+    "LINES.JSONL": JSONL.replace('"text"', '" Text"'),
+    "lines.json": JSONL.replace("\n", "\n\n"),
+    "array.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "strings.json": json.dumps(TEXTS),
+    "enveloped.json": json.dumps({"version": 1, "data": ROWS}),
+    "commas.csv": delimited(),
+    "semicolons.CSV": delimited(";", ("ID", "TEXT")),
+    "tabs.tsv": delimited("\t"),
+    "titled.csv": "My text, as exported\n,\n" + delimited() + "\n,\n",
+    "excel.csv": "sep=;\n" + delimited(";"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_as_people_save_them(read, name, encoding, newline):
+    assert texts(read(name, FILES[name].replace("\n", newline).encode(encoding))) == TEXTS
+
+
+def test_gzip_and_bare_quotation_marks_in_tsv(read):
+    assert texts(read("a.jsonl.gz", gzip.compress(JSONL.encode()))) == TEXTS
+    assert texts(read("a.tsv", 'text\n"Well," she said\n5" nail\n')) == ['"Well," she said', '5" nail']
+
+
+def test_json_that_spans_many_reads(read):
+    rows = [{"text": "é\\" * (index * 977), "flag": True} for index in range(1, 40)]
+    assert texts(read("a.json", json.dumps(rows))) == [row["text"] for row in rows]
+
+
+def test_parquet_and_hub(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
+    assert texts(Reader(str(tmp_path / "a.parquet"))) == TEXTS
+    load, asked = datasets.load_dataset, []
+
+    def from_disk(name, subset, *, split, streaming):
+        asked.append((name, subset, split))
+        return load(str(tmp_path), split="train", streaming=streaming)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_disk)
+    assert texts(Reader("some/set:part:test")) == TEXTS
+    assert asked == [("some/set", "part", "test")]
+
+
+def test_a_folder_is_read_in_order_and_counts_what_it_skips(read, tmp_path):
+    (tmp_path / "b").mkdir()
+    for name, content in {
+        "c.py": "three",
+        "b/z.md": "two",
+        "a.txt": "one",
+        ".x": "no",
+        "e.txt": " \n",
+    }.items():
+        read(name, content)
+    read("d.png", b"\x89PNG\0\0\0\rIHDR\0\0")
+    reader = Reader(str(tmp_path))
+    assert texts(reader) == ["one", "two", "three"]
+    assert sorted(reader.notes.values()) == [1, 1, 1]
+
+
+def test_empty_rows_are_counted(read):
+    reader = read("a.jsonl", '{"text": ""}\n{"text": null}\n{"text": "a"}\n{}\nnull')
+    assert (texts(reader), reader.notes) == (["a"], {"empty rows skipped": 4})
+
+
+def test_text_column(read):
+    assert texts(read("a.csv", delimited(header=("text", "Body")), "body")) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": CHAT},
+        {"Messages": json.dumps(CHAT)},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+        {"messages": [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]},
+    ],
+)
+def test_chats(read, row):
+    [document] = read("a.jsonl", json.dumps(row))
+    assert isinstance(document, Chat) and document.messages == CHAT
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "completion"),
+    [
+        ({"prompt": "Hi", "completion": "Hello"}, "Hi", "Hello"),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT[:1], CHAT[1:]),
+        ({"instruction": "Hi", "input": None, "output": "Hello"}, CHAT[:1], CHAT[1:]),
+        (
+            {"instruction": "Say", "instances": [{"input": "Hi", "output": "Hello"}]},
+            [{"role": "user", "content": "Say\n\nHi"}],
+            CHAT[1:],
+        ),
+    ],
+)
+def test_prompts_and_instructions(read, row, prompt, completion):
+    [document] = read("a.jsonl", json.dumps(row))
+    assert isinstance(document, Exchange) and (document.prompt, document.completion) == (prompt, completion)
+
+
+BAD = {
+    "cut.jsonl": ('{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
+    "cut.json": ('[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
+    "number.jsonl": ('{"text": "a"}\n{"text": 7}', "line 2: 'text' must be text"),
+    "unknown.jsonl": ('{"body": "a"}', "line 1: found no known columns among ['body']"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', "line 1: the key 'text' appears twice"),
+    "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: 'text' holds half"),
+    "chat.jsonl": ('{"messages": [{"role": "user"}]}', "line 1: 'messages' must be a list of messages"),
+    "deep.jsonl": ('{"text": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "line 1: this record is nested over"),
+    "deeper.json": ("[" * 1_000_000, "line 1: this record is nested over"),
+    "huge.jsonl": ('{"text": "' + "a" * files.MAX_RECORD + '"}', "line 1: this record is over the limit"),
+    "huge.csv": ('text\n"' + "a\n" * files.MAX_RECORD, "line 2: this record is over the limit"),
+    "ragged.csv": ('text\n"a\nb"\nc, d\n', "line 4: this row has 2 cells"),
+    "open.csv": ('text\na\n"b\nc\n', "line 3: a quotation mark is not closed"),
+    "twice.csv": ("text,Text\na,b\n", "line 2: two columns are named 'text'"),
+    "headless.csv": ("a,b\n", "line 1: found no header"),
+    "latin.txt": ("one\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not UTF-8"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_errors_name_the_file_the_line_and_the_cause(read, name):
+    content, message = BAD[name]
+    with pytest.raises(InputError, match=re.escape(f"{name}, {message}")):
+        list(read(name, content))
+
+
+def test_a_missing_file_is_not_sought_on_the_hub():
+    with pytest.raises(InputError, match="no file or folder"):
+        list(Reader("data/train.jsonl"))
