@@ -111,7 +111,7 @@ class Slot(Hooks):
         rows = ghost_rows(length, self.n)
         cache = GhostCache(backends.unpaged(call[self.cache_name]), self.n, rows)
         call[self.cache_name] = cache
-        if rows and not self.has_own_rows and _token_count(call) != length - rows:
+        if rows and not self.has_own_rows and _token_count(call) not in (None, length - rows):
             raise UnsupportedModelError(
                 f"{type(module).__name__} got no ghost row. Call it through its decoder layer, and when "
                 "checkpointing, run forward and backward on the same side of `disabled` and `wrap`."
@@ -148,4 +148,5 @@ def _token_count(call: Call) -> int | None:
             return call[name].shape[-1]
     if isinstance(call["position_embeddings"], tuple):
         return call["position_embeddings"][0].shape[-2]
-    return None if call["attention_mask"] is None else call["attention_mask"].shape[-2]
+    mask = call["attention_mask"]
+    return mask.shape[-2] if mask is not None and len(mask.shape) == 4 and mask.shape[-2] > 1 else None

@@ -1,0 +1,129 @@
+"""Every decoder in transformers is exact or refused. GHOSTPREFIX_UPDATE_DOCS=1 rewrites the support table."""
+
+import os
+from pathlib import Path
+
+import pytest
+import transformers
+
+import ghostprefix
+from ghostprefix import UnsupportedModelError
+from ghostprefix.ghost import tested
+from ghostprefix.reference.swap import explicit_softmax
+from ghostprefix.verification import runs
+from ghostprefix.verification.float64 import in_float64
+from tests import flash, zoo
+from tests.oracle import TOLERANCE, error, tokens
+
+EXACT = sorted(tested.tested_types() & set(zoo.MODEL_TYPES))
+REQUIRED = """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi phi3 olmo2 granite
+smollm3 deepseek_v3 gpt2 gpt_neox opt falcon""".split()
+DOCS = Path(__file__).parents[2] / "docs/models.md"
+TABLE_VERSION = "5.27"
+is_table_version = pytest.mark.skipif(
+    not transformers.__version__.startswith(f"{TABLE_VERSION}."),
+    reason=f"describes transformers {TABLE_VERSION}",
+)
+
+
+def prefill_and_decode(model):
+    """Longer than the windows of the tiny models, which are 4 tokens."""
+    with in_float64(model):
+        return runs.run(model, runs.plain(tokens(8))).output, runs.run_cached(model, tokens(8)).output
+
+
+@pytest.mark.parametrize(
+    "model_type", [name if name in REQUIRED else pytest.param(name, marks=pytest.mark.slow) for name in EXACT]
+)
+def test_exact(model_type, monkeypatch):
+    model = ghostprefix.wrap(zoo.tiny(model_type), n=1 + len(model_type) % 3)
+    report = ghostprefix.verify(model)
+    assert report.passed, report
+
+    flash.install(monkeypatch)
+    takes_flash = model._supports_flash_attn and not getattr(model.config, "prefix_lm", False)
+    for backend in ["sdpa"] * model._supports_sdpa + ["flash_attention_2"] * takes_flash:
+        other = flash.on_backend(model, backend)
+        with ghostprefix.disabled(model), ghostprefix.disabled(other):
+            if error(prefill_and_decode(other), prefill_and_decode(model)) > 1e-9:
+                assert model_type not in REQUIRED or model_type == "gemma2"  # whose SDPA lacks soft-capping
+                continue  # the stock model's own back ends disagree
+        try:
+            assert error(prefill_and_decode(other), prefill_and_decode(model)) <= 1e-9, backend
+        except UnsupportedModelError:
+            assert backend != "sdpa"
+
+
+def refusal(model_type):
+    model = zoo.tiny(model_type)
+    before = zoo.fingerprint(model)
+    with pytest.raises(UnsupportedModelError) as caught:
+        ghostprefix.wrap(model)
+    assert zoo.fingerprint(model) == before
+    return str(caught.value).removeprefix(f"cannot wrap {model_type}: ")
+
+
+@is_table_version
+def test_all_others_are_refused_as_the_docs_say():
+    assert len(EXACT) >= 105 and set(REQUIRED) <= set(EXACT)
+    by_reason = {}
+    for model_type in sorted(set(zoo.MODEL_TYPES) - set(EXACT)):
+        by_reason.setdefault(refusal(model_type), []).append(model_type)
+    lines = [
+        f"With transformers {TABLE_VERSION}, {len(EXACT)} of {len(zoo.MODEL_TYPES)} decoder types are exact:",
+        "",
+        ", ".join(EXACT),
+        "",
+        "| refused | because |",
+        "|---|---|",
+        *(f"| {', '.join(types)} | {reason} |" for reason, types in by_reason.items()),
+    ]
+    manual, marker, table = DOCS.read_text(encoding="utf-8").partition("<!-- generated -->\n")
+    generated = "\n".join(lines) + "\n"
+    if os.environ.get("GHOSTPREFIX_UPDATE_DOCS"):
+        DOCS.write_text(manual + marker + generated, encoding="utf-8")
+    else:
+        assert table == generated
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
+def test_the_router_does_not_count_the_ghost(model_type):
+    def routing(model):
+        output = model(tokens(2, 7), labels=tokens(2, 7), output_router_logits=True)
+        return output.aux_loss, output.router_logits
+
+    model = zoo.tiny(model_type)
+    with explicit_softmax(model):
+        expected = routing(model)
+    assert error(routing(model), expected) > 0.01
+    assert error(routing(ghostprefix.wrap(model)), expected) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setting"),
+    [("lfm2", {"conv_bias": True}), ("phi", {"qk_layernorm": True}), ("opt", {"layerdrop": 0.5})],
+)
+def test_settings_that_change_the_answer(model_type, setting):
+    assert ghostprefix.verify(ghostprefix.wrap(zoo.tiny(model_type, **setting))).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", EXACT)
+def test_each_boolean_setting_is_exact_or_refused(model_type):
+    config, failures = zoo.tiny(model_type).config, []
+    flags = {name: vars(config).get(name) for name in zoo.config_fields(model_type)}
+    for name in flags.keys() - {"use_cache", "tie_word_embeddings", "return_dict", "output_hidden_states"}:
+        if not isinstance(flags[name], bool):
+            continue
+        try:
+            model = zoo.tiny(model_type, **{name: not flags[name]})
+            prefill_and_decode(model)
+        except Exception:  # the stock model cannot run like this
+            continue
+        try:
+            ghostprefix.wrap(model)(tokens(1, 7))
+        except UnsupportedModelError:
+            continue
+        if not (report := ghostprefix.verify(model)).passed:
+            failures.append(f"{name}\n{report}")
+    assert not failures, "\n".join(failures)
