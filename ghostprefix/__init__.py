@@ -8,6 +8,7 @@ from .errors import UnsupportedModelError
 if TYPE_CHECKING:
     from .checkpoint import load
     from .ghost import disabled, is_wrapped, unwrap, wrap
+    from .measurement import outliers
     from .reference import QuietAttention, softmax_one
     from .verification import verify
 
@@ -17,6 +18,7 @@ __all__ = [
     "disabled",
     "is_wrapped",
     "load",
+    "outliers",
     "softmax_one",
     "unwrap",
     "verify",
@@ -29,6 +31,7 @@ _HOMES = {
     "disabled": "ghost",
     "is_wrapped": "ghost",
     "load": "checkpoint",
+    "outliers": "measurement",
     "softmax_one": "reference",
     "unwrap": "ghost",
     "verify": "verification",

@@ -109,6 +109,11 @@ class Source:
                 warnings.filterwarnings("ignore", message=rf"Unexpected keyword arguments \['{KEY}'\]")
                 return self._auto_peft_class(self.adapter).from_pretrained(self.name, **options)
 
+    def merged(self, model: Any) -> Any:
+        """The model with this source's adapter folded into its weights, if it is of a kind that can be."""
+        can_merge = self.adapter is not None and hasattr(model.base_model, "merge_and_unload")
+        return model.merge_and_unload() if can_merge else model
+
     def skeleton(self) -> Any:
         """The model on the meta device: enough to refuse it or size it."""
         with _explained(self.name), torch.device("meta"):

@@ -13,7 +13,9 @@ from .data.corpus import IGNORED, Batch
 def logits_for(model: Any, batch: Batch) -> Tensor:
     device = next(model.parameters()).device
     inputs = {name: tensor.to(device) for name, tensor in batch.items() if name != "labels"}
-    return model(**inputs, use_cache=False).logits
+    return model(**inputs, use_cache=False).logits[
+        :, -batch["input_ids"].shape[1] :
+    ]  # prompt tuning adds rows
 
 
 @torch.no_grad()

@@ -7,8 +7,10 @@ import click
 
 from ..errors import InputError, TrainingError, UnsupportedModelError
 from .display import is_first_process
+from .experiment import experiment
 from .finetune import finetune
 from .generate import generate
+from .outliers import outliers
 from .verify import verify
 
 
@@ -41,5 +43,5 @@ def main() -> None:
     log.setLevel(logging.INFO)
 
 
-for command in (verify, finetune, generate):
+for command in (verify, finetune, generate, outliers, experiment):
     main.add_command(command)

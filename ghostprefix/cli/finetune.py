@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from ..errors import require_extra
+from ..text import printable
 from . import display, options, training
 
 
@@ -98,7 +99,7 @@ def _show(name: str, corpus: Any, tokenizer: Any, as_json: bool) -> None:
     display.describe_data(name, corpus, err=False)
     for span in example:
         click.echo(f"--- first example, {'learned' if span['learned'] else 'read but not learned'} ---")
-        click.echo(display.printable(span["text"]))
+        click.echo(printable(span["text"]))
 
 
 def _report(result: dict[str, Any], folder: Any, as_json: bool) -> None:

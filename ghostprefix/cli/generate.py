@@ -3,7 +3,8 @@ from typing import Any
 import click
 
 from ..errors import InputError
-from . import display, options
+from ..text import printable
+from . import options
 
 
 @click.command()
@@ -36,7 +37,7 @@ def generate(
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            click.echo(display.printable(text), nl=stream_end)
+            click.echo(printable(text), nl=stream_end)
 
     loader = options.loader(loading)
     source = loader.open(model)

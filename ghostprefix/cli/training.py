@@ -32,7 +32,7 @@ def _positive(ctx: click.Context, parameter: click.Parameter, value: float | Non
     return value
 
 
-def common(*, steps: str, seq_len: str, batch_size: str, lr: str) -> options.Command:
+def common(*, steps: str, seq_len: str, batch_size: str, lr: str, eval_tokens: int = 8192) -> options.Command:
     """The arguments describe each command's defaults."""
     count = click.IntRange(min=1)
     shared = (
@@ -46,7 +46,9 @@ def common(*, steps: str, seq_len: str, batch_size: str, lr: str) -> options.Com
         ),
         click.option("--lr", type=float, callback=_positive, help=f"Peak learning rate.  [default: {lr}]"),
         click.option("--eval-data", metavar="DATA", help="Score on this.  [default: the last 5% of DATA]"),
-        click.option("--eval-tokens", type=count, default=8192, help="Score on about this many at most."),
+        click.option(
+            "--eval-tokens", type=count, default=eval_tokens, help="Score on about this many at most."
+        ),
         click.option("--resume", is_flag=True, help="Continue the run in DIR, if there is one."),
         click.option(
             "--set",
@@ -69,7 +71,7 @@ def common(*, steps: str, seq_len: str, batch_size: str, lr: str) -> options.Com
 
 
 def train_and_held_out(
-    name: str,
+    name: str | None,
     corpus: Any,
     tokenizer: Any,
     seq_len: int,

@@ -48,7 +48,7 @@ class Corpus:
     @classmethod
     def read(
         cls,
-        source: str,
+        source: str | None,
         tokenizer: Any,
         seq_len: int,
         *,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 from ..errors import InputError, first_line, require_extra
@@ -20,13 +21,17 @@ _PIECE = 2**14  # characters
 
 
 class Reader:
-    """`notes` counts all that was left out."""
+    """Without a source, it reads the text that comes with Python. `notes` counts all that was left out."""
 
-    def __init__(self, source: str, text_column: str | None = None) -> None:
+    def __init__(self, source: str | None, text_column: str | None = None) -> None:
         self.source, self.text_column = source, text_column
         self.notes: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[Document]:
+        if self.source is None:
+            # Topics repeat one another's paragraphs, which would leak into held-out text.
+            paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
+            return iter([Text("pydoc_data", "plain text", (f"{part}\n\n" for part in paragraphs))])
         path = Path(self.source)
         hub = _HUB_NAME.fullmatch(self.source)
         if path.is_dir() and self.source:

@@ -65,7 +65,7 @@ def _trainable(model: Any, source: Source, lora: Any) -> Any:
     if source.adapter is not None and lora is not None:
         model.set_adapter(model.active_adapter, inference_mode=False)
     elif source.adapter is not None:
-        model = model.merge_and_unload().requires_grad_()
+        model = source.merged(model).requires_grad_()
     elif lora is not None:
         model = _with_lora(model, source, lora)
     return wrap(model) if is_wrapped(model) else model  # so that the new outer model saves the record

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
-from ghostprefix.cli.display import printable
+from ghostprefix.text import printable
 from tests.oracle import explicit
 
 

@@ -1,0 +1,153 @@
+"""`outliers`: run a model over a corpus, and gather the statistics."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..data.corpus import Batch, Corpus
+from ..errors import InputError, UnsupportedModelError
+from ..ghost.anatomy import Backbone, Layer, find_backbones, transformers_models_in
+from ..ghost.hooks import hooks_in
+from ..perplexity import perplexity
+from ..reference.swap import explicit_softmax
+from . import attention, quantization
+from .activations import BLOCK, FINAL, Activations, kurtosis
+from .tokens import Vocabulary
+
+SEQ_LEN = 256
+TOKENS = 4096
+_TOKENS_A_BATCH = 2048  # of the quantized passes, which round the weights again for each batch
+
+
+def outliers(
+    model: nn.Module,
+    tokenizer: Any,
+    data: str | PathLike[str] | None = None,
+    *,
+    seq_len: int | None = None,
+    tokens: int = TOKENS,
+    text_column: str | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Measure a causal language model as it is, wrapped or not, on about `tokens` tokens of `data`.
+
+    `data` is what the commands read: a file, a folder or a hub data set. By default it is a built-in text.
+    Returns what `ghostprefix outliers --json` prints for one model. The model is left as it was.
+    """
+    config = _backbone(model).module.config
+    context = max(getattr(config, "max_position_embeddings", None) or 0, 0) or math.inf
+    seq_len = int(min(SEQ_LEN, context)) if seq_len is None else seq_len
+    if not 2 <= seq_len <= context or tokens < 1:
+        raise InputError(f"seq_len={seq_len} must be from 2 to {context}, and tokens={tokens} at least 1.")
+    source = None if data is None else str(data)
+    corpus = Corpus.read(source, tokenizer, seq_len, text_column=text_column, max_tokens=tokens)
+    return {**measure(model, tokenizer, corpus, progress=progress), "data": corpus.summary()}
+
+
+@torch.no_grad()
+def measure(model: nn.Module, tokenizer: Any, corpus: Corpus, *, progress: bool = False) -> dict[str, Any]:
+    backbone = _backbone(model)
+    corpus.require_vocabulary(backbone.module.config.vocab_size)
+    n = next((hooks.n for hooks in hooks_in(model) if not hooks.is_paused()), 0)
+    matrices = quantization.matrices_in(backbone.layers)
+    activations, calibration = Activations(), quantization.Calibration(matrices, n)
+    heads = attention.Attention(n, may_have_virtual_tokens=hasattr(model, "peft_config"))
+    bar = tqdm(
+        desc="measure", total=3 * len(corpus), unit="seq", leave=False, disable=None if progress else True
+    )
+
+    def batches(size: int) -> Iterator[Batch]:
+        for batch in corpus.batches(size):
+            activations.ids = batch["input_ids"][0]
+            heads.length = calibration.length = len(activations.ids)
+            yield batch
+            bar.update(len(batch["input_ids"]))
+
+    def quantized(mode: Any) -> float:
+        with mode if matrices else nullcontext():
+            return perplexity(model, batches(math.ceil(_TOKENS_A_BATCH * len(corpus) / corpus.tokens)))
+
+    with bar, _evaluating(model):
+        with activations.watching(backbone), explicit_softmax(model, 0, heads), calibration:
+            scores = {"perplexity": perplexity(model, batches(1))}
+        scores["perplexity_w8a8"] = quantized(quantization.W8A8(matrices, calibration))
+        scores["perplexity_w4"] = quantized(quantization.W4(matrices))
+    decoder = [p for layer in backbone.layers for p in layer.module.parameters() if p.ndim > 1]
+    scores["quantized_share"] = sum(m.numel() for m in matrices) / sum(p.numel() for p in decoder)
+    name = transformers_models_in(model)[0].config.name_or_path or type(model).__name__
+    statistics = _gather(backbone.layers, activations, heads, Vocabulary(tokenizer))
+    return {"name": name, "n": n, "tokens": corpus.tokens, **scores, **statistics}
+
+
+def _backbone(model: nn.Module) -> Backbone:
+    backbones = find_backbones(model)
+    if len(backbones) != 1 or transformers_models_in(model)[0].get_output_embeddings() is None:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} is not a language model with one stack of attention layers and a head."
+        )
+    return backbones[0]
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield
+
+
+def _mean(values: Iterable[float]) -> float:
+    """A constant tensor has no kurtosis, and is left out."""
+    return torch.tensor(list(values), dtype=torch.float64).nanmean().item()
+
+
+def _overall(tensors: list[dict[str, float]]) -> dict[str, float]:
+    summary = {}
+    for suffix in ("", "_without_first"):
+        summary[f"max_inf_norm{suffix}"] = (
+            torch.tensor([t[f"inf_norm{suffix}"] for t in tensors]).max().item()
+        )
+        summary[f"mean_kurtosis{suffix}"] = _mean(t[f"kurtosis{suffix}"] for t in tensors)
+    return summary
+
+
+def _gather(
+    layers: list[Layer], activations: Activations, heads: attention.Attention, vocabulary: Vocabulary
+) -> dict[str, Any]:
+    rows: list[dict[str, Any]] = []
+    weights: list[float] = []
+    for layer in layers:
+        tensors = activations.means(layer.name)
+        plain = (p for p in layer.module.parameters() if p.ndim > 1 and quantization.is_plain(p))
+        excess = [kurtosis(p.float()).item() - 3 for p in plain]
+        weights += excess
+        carriers = vocabulary.describe(activations.on_first[layer.name], activations.on_token[layer.name])
+        row = {
+            "name": layer.name,
+            **_overall(list(tensors.values())),
+            "weight_excess_kurtosis": _mean(excess),
+        }
+        rows.append({**row, "outliers": carriers, "heads": heads.by_head(layer.name), "tensors": tensors})
+    final = activations.means(FINAL)
+    blocks = _overall([row["tensors"][BLOCK] for row in rows])
+    return {
+        **_overall([*(tensor for row in rows for tensor in row["tensors"].values()), *final.values()]),
+        "block_inf_norm": blocks["max_inf_norm"],
+        "block_kurtosis": blocks["mean_kurtosis"],
+        "weight_excess_kurtosis": _mean(weights),
+        **{field: _mean(head for row in rows for head in row["heads"][field]) for field in attention.FIELDS},
+        "outliers": vocabulary.describe(
+            activations.on_first.total(), sum(activations.on_token.values(), Counter())
+        ),
+        "final_norm": next(iter(final.values()), None),
+        "layers": rows,
+    }
