@@ -7,6 +7,7 @@ from .errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from .checkpoint import load
+    from .exporting import export
     from .ghost import disabled, is_wrapped, unwrap, wrap
     from .measurement import outliers
     from .reference import QuietAttention, softmax_one
@@ -16,6 +17,7 @@ __all__ = [
     "QuietAttention",
     "UnsupportedModelError",
     "disabled",
+    "export",
     "is_wrapped",
     "load",
     "outliers",
@@ -29,6 +31,7 @@ __all__ = [
 _HOMES = {
     "QuietAttention": "reference",
     "disabled": "ghost",
+    "export": "exporting",
     "is_wrapped": "ghost",
     "load": "checkpoint",
     "outliers": "measurement",

@@ -18,6 +18,7 @@ from transformers.utils import cached_file
 from .errors import InputError, UnsupportedModelError, first_line, require_extra
 from .ghost import wrap
 from .ghost.record import KEY, Record, record_in
+from .ghost.wrapping import attach, requested_record
 
 _HUB_OPTIONS = (
     "revision",
@@ -75,7 +76,8 @@ class Source:
             shared = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
             base = cls.open(adapter["base_model_name_or_path"], revision=adapter.get("revision"), **shared)
             record = Record.from_dict(adapter[KEY]) if KEY in adapter else _record_in_card(name, hub)
-            return cls(name, base.config, record or base.record, adapter, options)
+            record = base.record if base.is_export or record is None else record
+            return cls(name, base.config, record, adapter, options)
 
     @property
     def location(self) -> str:
@@ -85,6 +87,10 @@ class Source:
     @property
     def saved_n(self) -> int:
         return self.record.n if self.record else 0
+
+    @property
+    def is_export(self) -> bool:
+        return self.record is not None and self.record.token_id is not None
 
     @property
     def context(self) -> int | None:
@@ -102,12 +108,13 @@ class Source:
                     raise InputError(
                         f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
                     )
-                vars(model.config).pop(KEY, None)  # `wrap` brings it back; a stock model must not save it
-                return model
-            require_extra("peft", "train", "an adapter folder")
-            with warnings.catch_warnings():  # PEFT warns of our record, for those who load it without us
-                warnings.filterwarnings("ignore", message=rf"Unexpected keyword arguments \['{KEY}'\]")
-                return self._auto_peft_class(self.adapter).from_pretrained(self.name, **options)
+            else:
+                require_extra("peft", "train", "an adapter folder")
+                with warnings.catch_warnings():  # PEFT warns of our record, for those who load it without us
+                    warnings.filterwarnings("ignore", message=rf"Unexpected keyword arguments \['{KEY}'\]")
+                    model = self._auto_peft_class(self.adapter).from_pretrained(self.name, **options)
+        vars(model.config).pop(KEY, None)  # `wrap` brings it back; a stock model must not save it
+        return model
 
     def merged(self, model: Any) -> Any:
         """The model with this source's adapter folded into its weights, if it is of a kind that can be."""
@@ -121,11 +128,16 @@ class Source:
                 self.config, trust_remote_code=self.options["trust_remote_code"]
             )
 
-    def wrap(self, model: Any, *, n: int | None = None, allow_untested: bool = False) -> Any:
-        record = self.record or Record()
-        return wrap(
-            model, n=record.n if n is None else n, allow_untested=allow_untested or record.allow_untested
-        )
+    def wrap(
+        self, model: Any, *, n: int | None = None, allow_untested: bool = False, by_hooks: bool = False
+    ) -> Any:
+        """`by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input."""
+        if self.record:
+            setattr(model.config, KEY, self.record.to_dict())
+        if by_hooks:
+            record = requested_record(model, n, allow_untested)
+            attach(model, record.n, allow_untested=record.allow_untested)
+        return wrap(model, n=n, allow_untested=allow_untested)
 
     def tokenizer(self) -> Any:
         if (tokenizer := self.find_tokenizer()) is None:

@@ -14,10 +14,12 @@ from .memory import require_memory
 
 class Loader:
     def __init__(
-        self, *, revision: str | None, dtype: str, device: str | None, trust_remote_code: bool
+        self, *, revision: str | None, dtype: torch.dtype | str, device: str | None, trust_remote_code: bool
     ) -> None:
         self.options = {"revision": revision, "trust_remote_code": trust_remote_code}
-        self.dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
+        self.dtype: torch.dtype | None = (
+            None if dtype == "auto" else getattr(torch, str(dtype).removeprefix("torch."))
+        )
         self.device = _usable_device(device)
 
     def open(self, name: str) -> Source:
@@ -37,7 +39,7 @@ class Loader:
         allow_untested: bool = False,
         default_dtype: torch.dtype | None = None,
     ) -> Any:
-        """Wrapped with `n` ghosts, or stock if `n` is 0."""
+        """Wrapped with `n` ghosts, or stock if `n` is 0. Its input must hold no export's ghost token."""
         if n:
             self.require_support(source, allow_untested=allow_untested)
         dtype = self.dtype or default_dtype or source.config.dtype or torch.float32
@@ -45,7 +47,7 @@ class Loader:
             size = source.skeleton().num_parameters() * dtype.itemsize
             require_memory(size, self.device, advice="Try --dtype bfloat16, or another --device.")
         model = source.stock_model(dtype=dtype).to(self.device)
-        return source.wrap(model, n=n, allow_untested=allow_untested) if n else model
+        return source.wrap(model, n=n, allow_untested=allow_untested, by_hooks=True) if n else model
 
     @property
     def fast_dtype(self) -> torch.dtype | None:

@@ -59,7 +59,7 @@ def cli():
     return invoke
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def hub():
     """Returns the name of a hub model, or skips if it cannot be had. CI must have it."""
 

@@ -8,6 +8,7 @@ import click
 from ..errors import InputError, TrainingError, UnsupportedModelError
 from .display import is_first_process
 from .experiment import experiment
+from .export import export
 from .finetune import finetune
 from .generate import generate
 from .outliers import outliers
@@ -43,5 +44,5 @@ def main() -> None:
     log.setLevel(logging.INFO)
 
 
-for command in (verify, finetune, generate, outliers, experiment):
+for command in (verify, finetune, generate, outliers, experiment, export):
     main.add_command(command)

@@ -60,10 +60,8 @@ def finetune(
     loader = options.loader(loading)
     source = loader.open(model)
     ghosts = options.ghosts(source, not no_ghost, n)
-    if lora and no_ghost and source.record:
-        raise click.UsageError(
-            f"{model} needs the ghost, so an adapter on it cannot be a --no-ghost control."
-        )
+    if no_ghost and (source.is_export or (lora and source.record)):
+        raise click.UsageError(f"{model} needs the ghost, so this cannot be a --no-ghost control.")
     seq_len = options.sequence_length(seq_len, 256 if loader.device.type == "cpu" else 1024, source)
     tokenizer = source.tokenizer()
     corpus = Corpus.read(data, tokenizer, seq_len, text_column=text_column)

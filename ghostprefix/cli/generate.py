@@ -64,12 +64,16 @@ def generate(
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> Any:
+    import torch
+
+    from ..ghost.baked import without_ghosts
+
     if chat:
         if not tokenizer.chat_template:
             raise InputError("--chat needs a chat template, and this model has none.")
         messages = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    ids = tokenizer(prompt, add_special_tokens=not chat, return_tensors="pt")["input_ids"]
-    if not ids.numel():
+    ids = without_ghosts(tokenizer, tokenizer(prompt, add_special_tokens=not chat)["input_ids"])
+    if not ids:
         raise InputError("the prompt is empty.")
-    return ids
+    return torch.tensor([ids])

@@ -55,14 +55,18 @@ def print_json(value: Any) -> None:
     click.echo(to_json(value))
 
 
-def loader(loading: dict[str, Any]) -> "Loader":
+def quiet_transformers() -> None:
     import transformers
-
-    from ..loader import Loader
 
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+
+
+def loader(loading: dict[str, Any]) -> "Loader":
+    from ..loader import Loader
+
+    quiet_transformers()
     return Loader(**loading)
 
 

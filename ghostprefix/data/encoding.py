@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..errors import InputError, first_line
+from ..ghost.baked import without_ghosts
 from .documents import Chat, Exchange, Messages, Text
 
 _ANCHOR = "a"
@@ -16,7 +17,7 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.anchor = self._ids(_ANCHOR)
-        with_special = tokenizer(_ANCHOR)["input_ids"]
+        with_special = without_ghosts(tokenizer, tokenizer(_ANCHOR)["input_ids"])
         self.start = with_special[: with_special.index(self.anchor[0])]  # BOS, if the tokenizer adds one
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
@@ -63,7 +64,8 @@ class Encoder:
             ) from error
 
     def _ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return without_ghosts(self.tokenizer, ids)
 
     def _started(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.start)] == self.start else self.start + ids

@@ -83,6 +83,8 @@ def from_name(loader: Loader, name: str, reader: Reader, vocab_size: int, *, all
             raise InputError(f"{name} is not a model's config: {first_line(error)}") from error
         return from_config(loader, config, reader, vocab_size, allow_untested=allow_untested)
     source = loader.open(name)
+    if source.is_export:
+        raise InputError(f"{name} is an export, so it has no stock arm. Start from the model it came from.")
     if path.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in path.iterdir()):
         return from_config(loader, source.config, reader, vocab_size, allow_untested=allow_untested)
     return Start(loader, source, source.tokenizer(), True, allow_untested)

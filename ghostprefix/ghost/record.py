@@ -26,10 +26,12 @@ class Record:
     allow_untested: bool = False
     # Exports only: the token with the zero embedding, which the tokenizer puts first.
     token_id: int | None = None
+    ghost_is_bos: bool = False  # the layout for llama.cpp, which adds the token itself
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"format": FORMAT, "n": self.n, "allow_untested": self.allow_untested}
-        return fields if self.token_id is None else {**fields, "token_id": self.token_id}
+        baked = {"token_id": self.token_id, "ghost_is_bos": self.ghost_is_bos}
+        return fields if self.token_id is None else fields | baked
 
     @classmethod
     def from_dict(cls, fields: Any) -> "Record":
@@ -40,7 +42,8 @@ class Record:
             )
         if not isinstance(fields, dict) or fields.get("format") != FORMAT or not is_count(fields.get("n")):
             raise InputError(f"the {KEY!r} entry in this model's config is damaged: {fields!r}")
-        return cls(fields["n"], bool(fields.get("allow_untested")), fields.get("token_id"))
+        untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
+        return cls(fields["n"], untested, fields.get("token_id"), is_bos)
 
     @property
     def tag(self) -> str:
@@ -88,7 +91,8 @@ class SaveWithRecord:
                 _add_to_adapter_config(folder if name == "default" else folder / name, self.record)
             if is_adapter:  # transformers saves its active adapter at the top, whatever its name
                 _add_to_adapter_config(folder, self.record)
-            _add_to_model_card(folder / "README.md")
+            if self.record.token_id is None:
+                _add_to_model_card(folder / "README.md")
         return result
 
 
@@ -126,7 +130,9 @@ def start_recording(model: nn.Module, record: Record) -> None:
 def stop_recording(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(vars(module).get("save_pretrained"), SaveWithRecord):
-            del vars(module)["save_pretrained"]
+            record = vars(module).pop("save_pretrained").record
             vars(module.config).pop(KEY, None)
+            if record.token_id is not None:  # an export stays one
+                setattr(module.config, KEY, record.to_dict())
             if tags := [tag for tag in vars(module).pop("model_tags", None) or () if not _TAG.fullmatch(tag)]:
                 vars(module)["model_tags"] = tags

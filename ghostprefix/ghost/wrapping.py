@@ -1,13 +1,15 @@
 """Attach the ghost to a model, pause it, and take it off."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedModelError
+from . import baked
 from .anatomy import Layer, cache_name_of, find_backbones, parameters_of, transformers_models_in
 from .guard import ATTENTION_PATHS, Guard
 from .hooks import hooks_in, paused, remove_hooks
@@ -24,9 +26,13 @@ def wrap(model: Model, *, n: int | None = None, allow_untested: bool = False) ->
     `n` is the number of ghosts: by default what the model already has or was saved with, or else 1.
     `allow_untested` accepts a model type or custom code that has not been tested; run `verify` on it first.
     Raises `UnsupportedModelError`, and changes nothing, if the result would not be exact.
+    An export has its ghost among its tokens: it gets no second one, and becomes safe to train.
     """
     record = requested_record(model, n, allow_untested)
-    attach(model, record.n, allow_untested=record.allow_untested)
+    if record.token_id is None or _has_slots(model):
+        attach(model, record.n, allow_untested=record.allow_untested)
+    elif not is_wrapped(model):
+        baked.attach(find_backbones(model)[0], record)
     start_recording(model, record)
     return model
 
@@ -46,20 +52,41 @@ def is_wrapped(model: nn.Module) -> bool:
 @contextmanager
 def disabled(model: Model) -> Iterator[Model]:
     """Run stock softmax inside the block. It nests, and like `torch.no_grad` it affects this thread alone."""
+    if is_wrapped(model) and not _has_slots(model):
+        raise UnsupportedModelError("an export's ghost is one of its input tokens, so it cannot be disabled.")
     with paused(hooks_in(model)):
         yield model
 
 
-def requested_record(model: nn.Module, n: int | None, allow_untested: bool = False) -> Record:
+@contextmanager
+def ghost_attached(model: nn.Module, n: int) -> Iterator[None]:
+    """For the block, hooks supply the ghost, whether the model is wrapped, stock or an export."""
+    with ExitStack() as undo:
+        if not _has_slots(model):
+            if is_wrapped(model):
+                undo.callback(wrap, model)
+                detach(model)
+            undo.callback(detach, model)
+            attach(model, n, allow_untested=True)
+        yield
+
+
+def require_count(n: int | None) -> None:
     if n is not None and not is_count(n):
         raise InputError(f"n must be a whole number of ghosts, 1 or more, not {n!r}.")
+
+
+def requested_record(model: nn.Module, n: int | None, allow_untested: bool = False) -> Record:
+    require_count(n)
     current = ghost_count(model)
     if current and n not in (None, current):
         raise InputError(
             f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}."
         )
     known = _recorded(model) or Record()
-    return Record(n or current or known.n, allow_untested or known.allow_untested)
+    if known.token_id is not None and n not in (None, known.n):
+        raise InputError(f"this is an export with n={known.n}, which its tokenizer fixes.")
+    return replace(known, n=n or current or known.n, allow_untested=allow_untested or known.allow_untested)
 
 
 def ghost_count(model: nn.Module) -> int:
@@ -91,6 +118,10 @@ def detach(model: nn.Module) -> None:
             _resize_causal_buffer(module, -slot.n)
         vars(module).pop(ATTENTION_PATHS, None)
     remove_hooks(model)
+
+
+def _has_slots(model: nn.Module) -> bool:
+    return any(isinstance(hooks, Slot) for hooks in hooks_in(model))
 
 
 def _attach_to_layer(layer: Layer, n: int) -> None:

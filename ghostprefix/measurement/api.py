@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any
 
@@ -13,9 +13,10 @@ from tqdm.auto import tqdm
 
 from ..data.corpus import Batch, Corpus
 from ..errors import InputError, UnsupportedModelError
+from ..evaluation import evaluating, perplexity
 from ..ghost.anatomy import Backbone, Layer, find_backbones, transformers_models_in
 from ..ghost.hooks import hooks_in
-from ..perplexity import perplexity
+from ..ghost.wrapping import ghost_attached, requested_record
 from ..reference.swap import explicit_softmax
 from . import attention, quantization
 from .activations import BLOCK, FINAL, Activations, kurtosis
@@ -48,7 +49,10 @@ def outliers(
         raise InputError(f"seq_len={seq_len} must be from 2 to {context}, and tokens={tokens} at least 1.")
     source = None if data is None else str(data)
     corpus = Corpus.read(source, tokenizer, seq_len, text_column=text_column, max_tokens=tokens)
-    return {**measure(model, tokenizer, corpus, progress=progress), "data": corpus.summary()}
+    record = requested_record(model, None)
+    # An export's ghost token was left out of the corpus, so that it enters no statistic.
+    with nullcontext() if record.token_id is None else ghost_attached(model, record.n):
+        return {**measure(model, tokenizer, corpus, progress=progress), "data": corpus.summary()}
 
 
 @torch.no_grad()
@@ -74,7 +78,7 @@ def measure(model: nn.Module, tokenizer: Any, corpus: Corpus, *, progress: bool 
         with mode if matrices else nullcontext():
             return perplexity(model, batches(math.ceil(_TOKENS_A_BATCH * len(corpus) / corpus.tokens)))
 
-    with bar, _evaluating(model):
+    with bar, evaluating(model), torch.no_grad():
         with activations.watching(backbone), explicit_softmax(model, 0, heads), calibration:
             scores = {"perplexity": perplexity(model, batches(1))}
         scores["perplexity_w8a8"] = quantized(quantization.W8A8(matrices, calibration))
@@ -93,16 +97,6 @@ def _backbone(model: nn.Module) -> Backbone:
             f"{type(model).__name__} is not a language model with one stack of attention layers and a head."
         )
     return backbones[0]
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
-        yield
 
 
 def _mean(values: Iterable[float]) -> float:

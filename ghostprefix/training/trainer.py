@@ -11,7 +11,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from ..data.corpus import Batch, Corpus, collate
 from ..errors import TrainingError
-from ..perplexity import perplexity
+from ..evaluation import perplexity
 from .folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -54,6 +54,11 @@ def compare(name: str, actual: Run, expected: Run) -> Check:
     )
 
 
+def control(stock: Run, expected: Run) -> Check:
+    distance = relative_error(stock.output, expected.output)
+    return Check(CONTROL, distance, CONTROL_MARGIN * TOLERANCE, distance > CONTROL_MARGIN * TOLERANCE)
+
+
 class Checker:
     """Runs the checks on a model that has `n` ghosts attached."""
 
@@ -83,15 +88,13 @@ class Checker:
         self._require_swap_in_every_layer(expected_weights)
         with disabled(self.model), self._float64():
             stock = runs.run(self.model, plain)
-        distance = relative_error(stock.output, expected.output)
-        control = Check(CONTROL, distance, CONTROL_MARGIN * TOLERANCE, distance > CONTROL_MARGIN * TOLERANCE)
         return [
             *_attempt(["zero slot", "attention weights"], lambda: self._inside_attention(expected_weights)),
             *_attempt(["logits", "gradients"], lambda: self._forward_and_backward(expected)),
             *_attempt(["padding"], lambda: [self._same_on("padding", runs.padded(self.ids))]),
             *_attempt(["packing"], lambda: [self._same_on("packing", runs.packed(self.ids))]),
             *_attempt(["cached decoding"], lambda: [self._cached_decoding(expected)]),
-            control,
+            control(stock, expected),
             *_attempt([self._own_precision_name()], lambda: [self._own_precision(expected, stock)]),
         ]
 

@@ -42,12 +42,17 @@ def packed(ids: Tensor) -> Inputs:
     return {"input_ids": ids[None], "position_ids": positions[None]}
 
 
-def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None) -> Run:
-    """With `sketches`, also take the gradient of a fixed random function of the output."""
+def run(
+    model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None, keep: Tensor | None = None
+) -> Run:
+    """With `sketches`, also take the gradient of a fixed random function of the output.
+
+    `keep` picks the tokens to return, if the inputs have no mask.
+    """
     with _layer_outputs(model) as layers, torch.set_grad_enabled(sketches is not None):
         output = model(**inputs, use_cache=False, return_dict=True)[0]
         gradients = {} if sketches is None else _gradients(output, sketches)
-    mask = inputs.get("attention_mask")
+    mask = inputs.get("attention_mask", keep)
     by_layer = {name: _real_tokens(torch.cat(states, -2), mask) for name, states in layers.items()}
     return Run(_real_tokens(output, mask), by_layer, gradients)
 

@@ -1,13 +1,29 @@
-"""Perplexity of the labelled tokens of a corpus."""
+"""Run a model without changing it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .data.corpus import IGNORED, Batch
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode for the block, and free of the caller's autocast and compilation."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            undo.callback(module._buffers.update, dict(module._buffers))  # dynamic RoPE replaces its buffer
+            module.training = False
+        yield
 
 
 def logits_for(model: Any, batch: Batch) -> Tensor:

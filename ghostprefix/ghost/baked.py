@@ -1,0 +1,85 @@
+"""An export carries its ghost as a token with a zero embedding, so wrapping it must not add another.
+
+These hooks only check that the token is in place, and keep gradients away from it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedModelError
+from .anatomy import CACHE_NAMES, Backbone, parameters_of
+from .hooks import Args, Call, Hooks, Kwargs
+from .record import Record
+
+TOKEN = "<|ghost|>"
+
+
+def without_ghosts(tokenizer: Any, ids: list[int]) -> list[int]:
+    """For a model whose hooks supply the ghost."""
+    ghost = tokenizer.backend_tokenizer.token_to_id(TOKEN) if tokenizer.is_fast else None
+    return ids if ghost is None else [token for token in ids if token != ghost]
+
+
+def attach(backbone: Backbone, record: Record) -> None:
+    embeddings = backbone.module.get_input_embeddings().weight
+    if not embeddings.is_meta and embeddings[record.token_id].any():
+        raise UnsupportedModelError(
+            f"this export's {TOKEN} embedding is no longer zero, so it is not a ghost."
+        )
+    TokenCheck(record, backbone).attach(backbone.module)
+    for layer in backbone.layers:
+        GradientCut(record.n).attach(layer.module)
+
+
+class GradientCut(Hooks):
+    """A norm multiplies a zero row's gradient by 1/sqrt(eps). Over many layers, that overflows."""
+
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        call = Call({"hidden_states": 0}, args, kwargs)
+        call["hidden_states"] = _cut(call["hidden_states"])
+        return call.args, call.kwargs
+
+    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        return _cut(output) if isinstance(output, Tensor) else (_cut(output[0]), *output[1:])
+
+
+def _cut(hidden: Tensor) -> Tensor:
+    return hidden.where(hidden.any(-1, keepdim=True), 0) if hidden.requires_grad else hidden
+
+
+class TokenCheck(Hooks):
+    def __init__(self, record: Record, backbone: Backbone) -> None:
+        super().__init__(record.n)
+        self.token_id = record.token_id
+        self.positions = {name: index for index, name in enumerate(parameters_of(backbone.module))}
+
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        if any(name.endswith("bias") and "lora_" in name for name, _ in module.named_parameters()):
+            raise UnsupportedModelError(
+                "an adapter's bias would fill an export's ghost. Turn `lora_bias` off."
+            )
+        call = Call(self.positions, args, kwargs)
+        ids, mask, positions = call["input_ids"], call["attention_mask"], call["position_ids"]
+        is_ghost = ~call["inputs_embeds"].any(-1) if ids is None else ids == self.token_id
+        length = is_ghost.shape[1]
+        is_padding_mask = isinstance(mask, Tensor) and mask.ndim == 2
+        if is_padding_mask and (positions is None or not mask.all()):
+            positions = (mask.long().cumsum(1) - 1)[:, -length:]
+        elif positions is None:
+            past = next((call[name].get_seq_length() for name in CACHE_NAMES if call[name] is not None), 0)
+            positions = past + torch.arange(length, device=is_ghost.device)
+        belongs = positions < self.n
+        if is_padding_mask:
+            belongs = belongs & mask[:, -length:].bool()
+        # Under any other mask, a token out of place may be padding.
+        is_missing = (belongs & ~is_ghost).any(1) & (mask is None or is_padding_mask or ~is_ghost.any(1))
+        if is_missing.any() or (is_ghost & ~belongs).any():
+            raise UnsupportedModelError(
+                f"an export's input must start with exactly {self.n} {TOKEN}, and this has "
+                f"{'too few' if is_missing.any() else 'too many'}. Use the export's own tokenizer, on whole texts."
+            )
+
+    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
+        return None
