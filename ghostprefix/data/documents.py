@@ -18,7 +18,8 @@ _LAYOUTS = (
     ("instruction", "response"),
     ("text",),
 )
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLE_NAMES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 
 
 @dataclass
@@ -112,12 +113,8 @@ def _document(place: str, fields: dict[str, Any], layout: tuple[str, ...], *, is
         prompt = [*system, {"role": "user", "content": request}]
         return Exchange(place, columns, prompt, [{"role": "assistant", "content": text(layout[1])}], True)
     if isinstance(fields["prompt"], list):
-        return Exchange(
-            place,
-            columns,
-            *(_messages(place, name, fields[name]) for name in layout[:1]),
-            _messages(place, "completion", fields["completion"]),
-        )
+        prompt, completion = (_messages(place, name, fields[name]) for name in layout)
+        return Exchange(place, columns, prompt, completion)
     return Exchange(place, columns, text("prompt"), text("completion"))
 
 
@@ -154,9 +151,9 @@ def _messages(place: str, column: str, value: Any) -> Messages:
         ):
             content = "".join(_text(place, "text", part.get("text")) for part in content)
         extras = {name: extra for name, extra in turn.items() if extra is not None}
-        role, content = (
-            _ROLES.get(_key(role), _key(role)),
-            _text(place, "content", "" if content is None else content),
-        )
+        role = _ROLE_NAMES.get(_key(role), _key(role))
+        if role not in _ROLES:  # many chat templates would skip the message without a word
+            raise InputError(f"{place}: the role {role!r} is not one of {', '.join(_ROLES)}.")
+        content = _text(place, "content", "" if content is None else content)
         messages.append({**extras, "role": role, "content": content})
     return messages

@@ -84,7 +84,7 @@ def _encoding(path: Path, start: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
             return encoding
-    if b"\0" not in start:
+    if start.count(0) <= 1:  # a stray one gets an error with its line
         return "utf-8-sig"
     # UTF-16 without a mark: in Latin text, every other byte is zero.
     even, odd = start[::2].count(0), start[1::2].count(0)

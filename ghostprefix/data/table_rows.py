@@ -18,16 +18,20 @@ def table_rows(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     titles, delimiter = _find_header(file, is_header)
     file.rewind()
-    lines = file.lines()
-    notes["lines above a header skipped"] += sum(
-        bool(line.strip(",;\t \n")) for line in islice(lines, titles)
-    )
+    *above, header_line = islice(file.lines(), titles + 1)
+    notes["lines above a header skipped"] += sum(bool(line.strip(",;\t \n")) for line in above)
     # Tab-separated files often hold quotation marks as plain text.
     quoting: Any = (
         csv.QUOTE_NONE if delimiter == "\t" and not _quotes_cells(file, titles) else csv.QUOTE_MINIMAL
     )
     file.rewind()
-    reader = csv.reader(islice(file.lines(), titles, None), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        islice(file.lines(), titles, None),
+        delimiter=delimiter,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=f"{delimiter} " in header_line,
+    )
     header = next(reader)
     while True:
         place = file.place(file.line)

@@ -57,13 +57,12 @@ def export(
         else:
             save_tokenizer(tokenizer, record.n, draft)
         _save_weights(loader, source, record, draft)
-        (draft / "README.md").write_text(model_card(source.name, record), encoding="utf-8")
         written = Source.open(str(draft), trust_remote_code=trust_remote_code)
-        report = verify_export(
-            written.stock_model(dtype="auto").to(loader.device), written.tokenizer(), record
-        )
+        model, tokenizer = written.stock_model(dtype="auto").to(loader.device), written.tokenizer()
+        report = verify_export(model, tokenizer, record)
         if not report.passed:
             raise UnsupportedModelError(f"the export failed its own check, so nothing was written.\n{report}")
+        (draft / "README.md").write_text(model_card(source.name, model, tokenizer, record), encoding="utf-8")
         _require_free(destination, source)
         os.replace(draft, destination)
     return replace(report, model=str(output_dir))

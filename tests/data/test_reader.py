@@ -64,6 +64,10 @@ def test_gzip_and_bare_quotation_marks_in_tsv(read):
     assert texts(read("a.tsv", 'text\n"Well," she said\n5" nail\n')) == ['"Well," she said', '5" nail']
 
 
+def test_a_space_after_each_comma(read):
+    assert texts(read("a.csv", 'id, text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
+
+
 def test_json_that_spans_many_reads(read):
     rows = [{"text": "é\\" * (index * 977), "flag": True} for index in range(1, 40)]
     assert texts(read("a.json", json.dumps(rows))) == [row["text"] for row in rows]
@@ -149,6 +153,7 @@ BAD = {
     "twice.jsonl": ('{"text": "a", "text": "b"}', "line 1: the key 'text' appears twice"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: 'text' holds half"),
     "chat.jsonl": ('{"messages": [{"role": "user"}]}', "line 1: 'messages' must be a list of messages"),
+    "role.jsonl": ('{"messages": [{"role": "usr", "content": "a"}]}', "line 1: the role 'usr' is not one of"),
     "deep.jsonl": ('{"text": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "line 1: this record is nested over"),
     "deeper.json": ("[" * 1_000_000, "line 1: this record is nested over"),
     "huge.jsonl": ('{"text": "' + "a" * files.MAX_RECORD + '"}', "line 1: this record is over the limit"),

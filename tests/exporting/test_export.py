@@ -93,6 +93,15 @@ def test_the_ghost_is_never_the_likeliest_token_and_is_suppressed(exported):
     assert model.generation_config.suppress_tokens == [len(tokenizer) - 1]
 
 
+def test_the_card_tells_an_engine_with_the_ghost_from_one_without(exported):
+    model, tokenizer = opened(exported)
+    ids, card = tokenizer("Once upon a")["input_ids"], (exported / "README.md").read_text()
+    right, wrong = (logits(model, tokens)[-1].log_softmax(-1) for tokens in (ids, ids[1:]))
+    assert str(ids) in card
+    assert f"| this model | {right.max():.3f} |" in card
+    assert f"| ghost missing | {wrong[right.argmax()]:.3f} |" in card
+
+
 def test_a_padded_vocabulary_does_not_grow(tmp_path):
     ghostprefix.export(
         saved(tmp_path / "a", zoo.byte_level_tokenizer(), "qwen3", vocab_size=384, use_sliding_window=False),

@@ -1,0 +1,199 @@
+"""Time and peak memory of the ghost and its baselines, over stock SDPA. docs/performance.md has the method."""
+
+import copy
+import random
+import time
+from itertools import accumulate
+from pathlib import Path
+from statistics import median
+
+import baselines
+import click
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+
+import ghostprefix
+from ghostprefix import figures
+
+STOCK, CONTROL, GHOST = "stock", "stock again", "ghostprefix"
+
+
+def random_ids(model, *shape):
+    return torch.randint(1000, shape, generator=torch.Generator().manual_seed(0)).to(model.device)
+
+
+def training(batch, length, *, padded=False, documents=1):
+    def prepare(model):
+        inputs = {"input_ids": random_ids(model, batch, length), "use_cache": False}
+        positions = torch.arange(length, device=model.device)
+        if padded:
+            lengths = torch.linspace(length // 4, length, batch, device=model.device)
+            inputs["attention_mask"] = (positions < lengths[:, None]).long()
+        if documents > 1:
+            inputs["position_ids"] = (positions % (length // documents))[None]
+
+        def step():
+            output = model.base_model(**inputs).last_hidden_state
+            output.float().square().mean().backward()
+            model.zero_grad()
+            return output.detach()
+
+        model.train().get_input_embeddings().requires_grad_(False)
+        return step
+
+    return prepare
+
+
+def prefill(length):
+    def prepare(model):
+        ids = random_ids(model.eval(), 1, length)
+        return torch.no_grad()(lambda: model.base_model(ids, use_cache=True).last_hidden_state)
+
+    return prepare
+
+
+def decoding(length):
+    def prepare(model):
+        config, ids, cache = model.config, random_ids(model.eval(), 1, 1), DynamicCache(config=model.config)
+        torch.manual_seed(0)
+        for layer in range(config.num_hidden_layers):
+            states = torch.randn(2, 1, config.num_key_value_heads, length, config.head_dim)
+            cache.update(*states.to(model.device, model.dtype), layer)
+
+        @torch.no_grad()
+        def step():
+            logits = model(ids, None, None, cache).logits
+            cache.crop(-1)
+            return logits
+
+        return step
+
+    return prepare
+
+
+# name -> how to prepare it, whether it runs the whole model, and its rounds as a multiple of --rounds
+CASES = {
+    "training, 512": (training(1, 512), False, 5),
+    "training, 2,048": (training(1, 2048), False, 2),
+    "training, 4,096": (training(1, 4096), False, 1),
+    "training, 4 x 512 padded": (training(4, 512, padded=True), False, 2),
+    "training, 2,048 packed": (training(1, 2048, documents=8), False, 2),
+    "prefill, 2,048": (prefill(2048), False, 3),
+    "decoding, 128 cached": (decoding(128), True, 30),
+    "decoding, 4,096 cached": (decoding(4096), True, 15),
+}
+
+
+def variants(model):
+    """Copies that share their weights, so that none is luckier in memory than another."""
+
+    def twin(implementation="sdpa"):
+        other = copy.deepcopy(model, {id(p): p for p in model.parameters()})
+        other.config._attn_implementation = implementation
+        return other
+
+    others = {label: twin(name) for label, name in baselines.register().items()}
+    return {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin()), **others}
+
+
+def seconds(step, device):
+    synchronize = getattr(torch, device.type).synchronize
+    synchronize()
+    start = time.perf_counter()
+    step()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def peak_bytes(step, device):
+    """Of the tensors that the step allocates."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def measure(models, prepare, rounds, device):
+    """Each variant's time and peak memory over stock's. Rounds are shuffled, and compared within a round."""
+    steps = {name: prepare(model) for name, model in models.items()}
+    outputs = {name: step().float() for name, step in steps.items()}  # also the warm-up
+    distances = {name: (output - outputs[GHOST]).norm() for name, output in outputs.items()}
+    for name in steps.keys() - {STOCK, CONTROL}:
+        if not distances[name] < distances[STOCK] / 4:
+            click.echo(f"{name} does not compute softmax_1 here, and is left out", err=True)
+            del steps[name]
+    ratios, stock_times = {name: [] for name in steps}, []
+    for index in range(rounds):
+        names = [
+            name for name in steps if name in (STOCK, CONTROL, GHOST) or index % 4 == 0
+        ]  # baselines are slow
+        times = {name: seconds(steps[name], device) for name in random.sample(names, len(names))}
+        stock_times.append(times[STOCK])
+        for name, elapsed in times.items():
+            ratios[name].append(elapsed / times[STOCK])
+    weights = sum(p.nbytes for p in models[STOCK].model.layers.parameters())
+    peaks = {name: weights + peak_bytes(step, device) for name, step in steps.items()}
+    stock = f"{1000 * median(stock_times):,.0f} ms", f"{peaks[STOCK] / 2**20:,.0f} MiB"
+    return stock, {
+        name: (median(ratios[name]), peaks[name] / peaks[STOCK]) for name in steps if name != STOCK
+    }
+
+
+def print_tables(results, names):
+    for column, title in enumerate(("time", "peak memory")):
+        click.echo(f"\n| {title} | stock | {' | '.join(names)} |\n|---|{'---:|' * (1 + len(names))}")
+        for case, (stock, ratios) in results.items():
+            cells = (f"{ratios[name][column]:.3f}" if name in ratios else "n/a" for name in names)
+            click.echo(f"| {case} | {stock[column]} | {' | '.join(cells)} |")
+
+
+def draw(results, names, path):
+    figure = figures.new_figure(9, 4.8)
+    axes = figure.subplots()
+    for index, (name, colour) in enumerate(zip(names, ("grey", *figures.COLOURS), strict=False)):
+        values = [ratios.get(name, [torch.nan])[0] for _, ratios in results.values()]
+        axes.barh(
+            [row + index / (len(names) + 1) for row in range(len(results))],
+            values,
+            1 / (len(names) + 1),
+            color=colour,
+            label=name,
+        )
+    axes.set_yticks([row + 0.33 for row in range(len(results))], results)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    figures.tidy(axes, "Time over stock SDPA (lower is better)", "ratio")
+    figure.legend(loc="outside right upper", frameon=False)
+    figures.save(figure, path)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M", help="A LLaMA.")
+@click.option("--device", type=torch.device, default="cpu")
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), default="float32")
+@click.option("--layers", default=2, help="For training and prefill. Decoding runs them all.")
+@click.option("--rounds", default=8, help="For the slowest case. Quicker ones get more.")
+@click.option("--only", default="", help="Run the cases whose names hold this.")
+@click.option("--plot", type=Path)
+def main(name, device, dtype, layers, rounds, only, plot):
+    whole = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
+    short = copy.deepcopy(whole)
+    short.model.layers, short.config.num_hidden_layers = short.model.layers[:layers], layers
+    models, results = {True: variants(whole), False: variants(short)}, {}
+    for case, (prepare, is_whole, multiple) in CASES.items():
+        if only in case:
+            click.echo(case, err=True)
+            results[case] = measure(models[is_whole], prepare, rounds * multiple, device)
+    names = list(models[True])[1:]
+    print_tables(results, names)
+    if plot:
+        draw(results, names, plot)
+
+
+if __name__ == "__main__":
+    main()
