@@ -57,14 +57,18 @@ def decoding(length):
         config, ids, cache = model.config, random_ids(model.eval(), 1, 1), DynamicCache(config=model.config)
         torch.manual_seed(0)
         for layer in range(config.num_hidden_layers):
-            states = torch.randn(2, 1, config.num_key_value_heads, length, config.head_dim)
+            states = torch.randn(2, 1, config.num_key_value_heads, length - 1, config.head_dim)
             cache.update(*states.to(model.device, model.dtype), layer)
+
+        with torch.no_grad():
+            model(ids, None, None, cache)
+        start = [(layer.keys, layer.values) for layer in cache.layers]
 
         @torch.no_grad()
         def step():
-            logits = model(ids, None, None, cache).logits
-            cache.crop(-1)
-            return logits
+            for layer, states in zip(cache.layers, start, strict=True):
+                layer.keys, layer.values = states
+            return model(ids, None, None, cache).logits
 
         return step
 

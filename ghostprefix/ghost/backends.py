@@ -37,13 +37,14 @@ def unpaged(cache: Any) -> Any:
 def reveal_ghost(attention: nn.Module, call: Call, cache: Any, n: int, rows: int) -> "FlashLayout | None":
     """Give the call's mask `n` columns and `rows` rows for the ghost. Flash also needs its keys laid out."""
     config = getattr(attention, "config", None)
-    if kind_of(getattr(config, "_attn_implementation", None)) == "flash":
+    # A config's own attribute lookup is slow enough to show in decoding.
+    implementation = None if config is None else object.__getattribute__(config, "_attn_implementation_internal")
+    if kind_of(implementation) == "flash":
         return _reveal_to_flash(attention, call, cache, n, rows)
     mask = call["attention_mask"]
-    if isinstance(mask, BlockMask):
-        call["attention_mask"] = _extend_block_mask(mask, n, rows)
-    elif mask is not None:  # no mask stays no mask, which keeps SDPA on its causal kernel
-        call["attention_mask"] = _extend_dense_mask(mask, n, rows)
+    if mask is not None:  # no mask stays no mask, which keeps SDPA on its causal kernel
+        extend: Any = _extend_block_mask if isinstance(mask, BlockMask) else _extend_dense_mask
+        call["attention_mask"] = extend(mask, n, rows)
     return None
 
 

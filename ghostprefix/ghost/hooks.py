@@ -42,13 +42,13 @@ class Hooks:
         self.handles.append(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
 
     def is_paused(self) -> bool:
-        return self.pauses > 0 and any(self is other for other in getattr(_this_thread, "paused", ()))
+        return any(self is other for other in getattr(_this_thread, "paused", ()))
 
     def _before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        return None if self.is_paused() else self.before(module, args, kwargs)
+        return None if self.pauses and self.is_paused() else self.before(module, args, kwargs)
 
     def _after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        return None if self.is_paused() else self.after(module, args, kwargs, output)
+        return None if self.pauses and self.is_paused() else self.after(module, args, kwargs, output)
 
 
 def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:

@@ -69,9 +69,8 @@ class GhostCache:
         if self.rows:
             keys, values = keys[..., self.rows :, :], values[..., self.rows :, :]
         if self.layout is None and (store := self._growing_layer(layer)) is not None:
-            # One copy a step, as in stock decoding: the cache keeps a view that leaves the ghost out.
             keys, values = self._join(store.keys, keys), self._join(store.values, values)
-            store.keys, store.values = keys[..., self.n :, :], values[..., self.n :, :]
+            store.keys, store.values = self._hide_ghost(keys), self._hide_ghost(values)
             return keys, values
         if self.cache is not None:
             keys, values = self.cache.update(keys, values, layer, *args, **kwargs)
@@ -79,10 +78,21 @@ class GhostCache:
             return self.layout.insert_ghosts(keys), self.layout.insert_ghosts(values)
         keys, values = prepend_zeros((keys, values), self.n, -2)
         if (store := self._growing_layer(layer)) is not None:
-            store.keys, store.values = keys[..., self.n :, :], values[..., self.n :, :]
+            store.keys, store.values = self._hide_ghost(keys), self._hide_ghost(values)
         return keys, values
 
+    def _hide_ghost(self, states: Tensor) -> Tensor:
+        """The cache keeps a view without the ghost, so a step costs one copy, as in stock decoding."""
+        view: Any = states[:, :, self.n :]
+        if not torch.compiler.is_compiling():
+            view.with_ghosts = self.n, states  # cropping or reordering makes a new tensor, which lacks this
+        return view
+
     def _join(self, past: Tensor, new: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            n, states = getattr(past, "with_ghosts", (0, past))
+            if n == self.n:  # contiguous, which makes `cat` several times quicker
+                return torch.cat([states, new], 2)
         batch, heads, _, width = new.shape
         return torch.cat([new.new_zeros((batch, heads, self.n, width)), past, new], 2)
 
