@@ -32,9 +32,7 @@ def softmax_n_package(module, query, key, value, attention_mask, scaling, **_):
 
     key, value = _repeated(query, key, value)
     options = {"attn_mask": attention_mask, "is_causal": attention_mask is None and query.shape[2] > 1}
-    return flash_attention_n(query, key, value, softmax_n_param=1, scale=scaling, **options).transpose(
-        1, 2
-    ), None
+    return flash_attention_n(query, key, value, softmax_n_param=1, scale=scaling, **options).transpose(1, 2), None
 
 
 def register():

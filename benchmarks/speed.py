@@ -133,9 +133,7 @@ def measure(models, prepare, rounds, device):
             del steps[name]
     ratios, stock_times = {name: [] for name in steps}, []
     for index in range(rounds):
-        names = [
-            name for name in steps if name in (STOCK, CONTROL, GHOST) or index % 4 == 0
-        ]  # baselines are slow
+        names = [name for name in steps if name in (STOCK, CONTROL, GHOST) or index % 4 == 0]  # baselines are slow
         times = {name: seconds(steps[name], device) for name in random.sample(names, len(names))}
         stock_times.append(times[STOCK])
         for name, elapsed in times.items():
@@ -143,9 +141,7 @@ def measure(models, prepare, rounds, device):
     weights = sum(p.nbytes for p in models[STOCK].model.layers.parameters())
     peaks = {name: weights + peak_bytes(step, device) for name, step in steps.items()}
     stock = f"{1000 * median(stock_times):,.0f} ms", f"{peaks[STOCK] / 2**20:,.0f} MiB"
-    return stock, {
-        name: (median(ratios[name]), peaks[name] / peaks[STOCK]) for name in steps if name != STOCK
-    }
+    return stock, {name: (median(ratios[name]), peaks[name] / peaks[STOCK]) for name in steps if name != STOCK}
 
 
 def print_tables(results, names):

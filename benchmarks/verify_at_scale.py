@@ -31,12 +31,8 @@ def main(size, device):
     report = ghostprefix.verify(model, progress=True)
     elapsed, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     click.echo(report)
-    click.echo(
-        f"{model.num_parameters() / 1e9:.1f}B parameters, {model.num_parameters() / 2**29:.1f} GiB of weights"
-    )
-    click.echo(
-        f"{elapsed:.0f} s, peak resident memory {peak:.1f} GiB, weights unchanged: {checksum() == before}"
-    )
+    click.echo(f"{model.num_parameters() / 1e9:.1f}B parameters, {model.num_parameters() / 2**29:.1f} GiB of weights")
+    click.echo(f"{elapsed:.0f} s, peak resident memory {peak:.1f} GiB, weights unchanged: {checksum() == before}")
 
 
 if __name__ == "__main__":

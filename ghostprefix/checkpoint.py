@@ -20,20 +20,8 @@ from .ghost import wrap
 from .ghost.record import KEY, Record, record_in
 from .ghost.wrapping import attach, requested_record
 
-_HUB_OPTIONS = (
-    "revision",
-    "token",
-    "cache_dir",
-    "subfolder",
-    "local_files_only",
-    "force_download",
-    "proxies",
-)
-_HEADS = {
-    "SequenceClassification": "SEQ_CLS",
-    "TokenClassification": "TOKEN_CLS",
-    "QuestionAnswering": "QUESTION_ANS",
-}
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
+_HEADS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
 
 
 def load(
@@ -66,9 +54,7 @@ class Source:
         with _explained(name):
             adapter_path = _find(name, "adapter_config.json", hub)
             if adapter_path is None:
-                config = AutoConfig.from_pretrained(
-                    name, trust_remote_code=options["trust_remote_code"], **hub
-                )
+                config = AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **hub)
                 return cls(name, config, record_in(config), None, options)
             adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
             if not adapter.get("base_model_name_or_path"):
@@ -101,13 +87,9 @@ class Source:
         options = {**self.options, **overrides}
         with _explained(self.name):
             if self.adapter is None:
-                model, info = self._auto_class().from_pretrained(
-                    self.name, output_loading_info=True, **options
-                )
+                model, info = self._auto_class().from_pretrained(self.name, output_loading_info=True, **options)
                 if missing := sorted(info["missing_keys"]):
-                    raise InputError(
-                        f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
-                    )
+                    raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
             else:
                 require_extra("peft", "train", "an adapter folder")
                 with warnings.catch_warnings():  # PEFT warns of our record, for those who load it without us
@@ -124,13 +106,9 @@ class Source:
     def skeleton(self) -> Any:
         """The model on the meta device: enough to refuse it or size it."""
         with _explained(self.name), torch.device("meta"):
-            return self._auto_class().from_config(
-                self.config, trust_remote_code=self.options["trust_remote_code"]
-            )
+            return self._auto_class().from_config(self.config, trust_remote_code=self.options["trust_remote_code"])
 
-    def wrap(
-        self, model: Any, *, n: int | None = None, allow_untested: bool = False, by_hooks: bool = False
-    ) -> Any:
+    def wrap(self, model: Any, *, n: int | None = None, allow_untested: bool = False, by_hooks: bool = False) -> Any:
         """`by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input."""
         if self.record:
             setattr(model.config, KEY, self.record.to_dict())
@@ -146,9 +124,7 @@ class Source:
 
     def find_tokenizer(self) -> Any:
         """None if there is none. An adapter without one uses its base model's."""
-        options = {
-            key: self.options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in self.options
-        }
+        options = {key: self.options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in self.options}
         hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
         with _explained(self.name):
             files = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")

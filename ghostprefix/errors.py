@@ -22,6 +22,4 @@ def first_line(error: BaseException) -> str:
 
 def require_extra(package: str, extra: str, purpose: str) -> None:
     if find_spec(package) is None:
-        raise InputError(
-            f'{purpose} needs {package}. In the ghostprefix folder, run: pip install ".[{extra}]"'
-        )
+        raise InputError(f'{purpose} needs {package}. In the ghostprefix folder, run: pip install ".[{extra}]"')

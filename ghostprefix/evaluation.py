@@ -29,9 +29,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def logits_for(model: Any, batch: Batch) -> Tensor:
     device = next(model.parameters()).device
     inputs = {name: tensor.to(device) for name, tensor in batch.items() if name != "labels"}
-    return model(**inputs, use_cache=False).logits[
-        :, -batch["input_ids"].shape[1] :
-    ]  # prompt tuning adds rows
+    return model(**inputs, use_cache=False).logits[:, -batch["input_ids"].shape[1] :]  # prompt tuning adds rows
 
 
 @torch.no_grad()
@@ -40,10 +38,6 @@ def perplexity(model: Any, batches: Iterable[Batch]) -> float:
     total, count = 0.0, 0
     for batch in batches:
         for logits, labels in zip(logits_for(model, batch), batch["labels"], strict=True):
-            total += F.cross_entropy(
-                logits[:-1].float(), labels[1:].to(logits.device), reduction="sum"
-            ).item()
+            total += F.cross_entropy(logits[:-1].float(), labels[1:].to(logits.device), reduction="sum").item()
             count += int((labels[1:] != IGNORED).sum())
-    return (
-        torch.tensor(total / count, dtype=torch.float64).exp().item()
-    )  # overflows to inf, and does not raise
+    return torch.tensor(total / count, dtype=torch.float64).exp().item()  # overflows to inf, and does not raise

@@ -17,9 +17,7 @@ class Loader:
         self, *, revision: str | None, dtype: torch.dtype | str, device: str | None, trust_remote_code: bool
     ) -> None:
         self.options = {"revision": revision, "trust_remote_code": trust_remote_code}
-        self.dtype: torch.dtype | None = (
-            None if dtype == "auto" else getattr(torch, str(dtype).removeprefix("torch."))
-        )
+        self.dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, str(dtype).removeprefix("torch."))
         self.device = _usable_device(device)
 
     def open(self, name: str) -> Source:
@@ -32,12 +30,7 @@ class Loader:
         check_support(skeleton, find_backbones(skeleton), allow_untested=allowed)
 
     def model(
-        self,
-        source: Source,
-        *,
-        n: int,
-        allow_untested: bool = False,
-        default_dtype: torch.dtype | None = None,
+        self, source: Source, *, n: int, allow_untested: bool = False, default_dtype: torch.dtype | None = None
     ) -> Any:
         """Wrapped with `n` ghosts, or stock if `n` is 0. Its input must hold no export's ghost token."""
         if n:

@@ -36,6 +36,5 @@ def require_memory(needed: int, device: torch.device, *, advice: str) -> None:
     available = available_memory(device)
     if available is not None and needed > available:
         raise InputError(
-            f"this needs about {needed / GIB:.1f} GiB more on {device}, "
-            f"and {available / GIB:.1f} GiB is free. {advice}"
+            f"this needs about {needed / GIB:.1f} GiB more on {device}, and {available / GIB:.1f} GiB is free. {advice}"
         )

@@ -18,14 +18,10 @@ def _attend(q, k, v, softmax_scale, causal, window_size, softcap):
     queries, keys = scores.shape[-2:]
     behind = torch.arange(queries)[:, None] + keys - queries - torch.arange(keys)
     hidden = (causal & (behind < 0)) | ((window_size[0] >= 0) & (behind > window_size[0]))
-    return torch.einsum(
-        "...hqk,...khd->...qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1).nan_to_num(), v
-    )
+    return torch.einsum("...hqk,...khd->...qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1).nan_to_num(), v)
 
 
-def flash_attn_func(
-    q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0
-):
+def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0):
     return _attend(q, k, v, softmax_scale, causal, window_size, softcap).contiguous()
 
 

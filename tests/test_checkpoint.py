@@ -34,9 +34,7 @@ def test_format_1_opens(folder, tmp_path):
     assert error(ghostprefix.load(path)(IDS).logits, expected) <= TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("record", "message"), [({"format": 2}, "Upgrade"), ({"format": 1, "n": 0}, "damaged")]
-)
+@pytest.mark.parametrize(("record", "message"), [({"format": 2}, "Upgrade"), ({"format": 1, "n": 0}, "damaged")])
 def test_a_newer_or_damaged_record_is_refused(folder, tmp_path, cli, record, message):
     path = with_record(folder, tmp_path / "m", record)
     with pytest.raises(ValueError, match=message):

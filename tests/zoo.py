@@ -9,13 +9,7 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
-from transformers import (
-    CONFIG_MAPPING,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerFast,
-)
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ghostprefix.training.tokenizer import save_sentencepiece
@@ -77,11 +71,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_hidden_layers": 2},
-    "inkling2_loop_text": {
-        "n_layers_per_attn_res_block": 1,
-        "loop_layer_index_start": 1,
-        "loop_layer_index_end": 3,
-    },
+    "inkling2_loop_text": {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "kolibri1_1": {"index_num_heads": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     "laguna": {"layer_types": _MIXED},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
@@ -168,9 +158,7 @@ def tiny(
 
 def byte_level_tokenizer() -> PreTrainedTokenizerFast:
     bpe = ByteLevelBPETokenizer()
-    bpe.train_from_iterator(
-        [TEXT], vocab_size=320, special_tokens=["<pad>", "<s>", "</s>"], show_progress=False
-    )
+    bpe.train_from_iterator([TEXT], vocab_size=320, special_tokens=["<pad>", "<s>", "</s>"], show_progress=False)
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     inputs = ["input_ids", "attention_mask"]
     return PreTrainedTokenizerFast(
@@ -181,8 +169,7 @@ def byte_level_tokenizer() -> PreTrainedTokenizerFast:
 def fingerprint(model: torch.nn.Module) -> Any:
     """All that wrapping or verifying could leave behind."""
     modules = [
-        (sorted(vars(m)), m.training, list(m._forward_hooks), list(m._forward_pre_hooks))
-        for m in model.modules()
+        (sorted(vars(m)), m.training, list(m._forward_hooks), list(m._forward_pre_hooks)) for m in model.modules()
     ]
     tensors = [
         (name, t.dtype, t.shape, hash(tuple(t.flatten().tolist())), t.grad is None, t.requires_grad)

@@ -10,9 +10,7 @@ _COUNT = click.IntRange(min=1)
 
 @click.command()
 @click.argument("data", required=False)
-@training.common(
-    steps="200", seq_len="128", batch_size="8", lr="3e-3, or 1e-4 from weights", eval_tokens=4096
-)
+@training.common(steps="200", seq_len="128", batch_size="8", lr="3e-3, or 1e-4 from weights", eval_tokens=4096)
 @click.option("--seeds", type=_COUNT, default=3, help="Pairs of runs, counted up from --seed.")
 @click.option("--from", "origin", metavar="MODEL", help="Start from these weights, or from a config.json.")
 @click.option("--layers", type=_COUNT, help="Of the new LLaMA.  [default: 4]")

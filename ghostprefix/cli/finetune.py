@@ -11,12 +11,8 @@ from . import display, options, training
 @click.command()
 @click.argument("model")
 @click.argument("data")
-@training.common(
-    steps="one pass", seq_len="256, or 1024 on a GPU", batch_size="4", lr="5e-5, or 3e-4 with LoRA"
-)
-@click.option(
-    "--lora", is_flag=True, help="Train a LoRA adapter. Configure it with --set lora.r=8 and so on."
-)
+@training.common(steps="one pass", seq_len="256, or 1024 on a GPU", batch_size="4", lr="5e-5, or 3e-4 with LoRA")
+@click.option("--lora", is_flag=True, help="Train a LoRA adapter. Configure it with --set lora.r=8 and so on.")
 @click.option("--no-ghost", is_flag=True, help="Train with stock softmax, as a matched control.")
 @click.option("--dry-run", is_flag=True, help="Show what was read from DATA, and stop.")
 @options.n
@@ -75,22 +71,15 @@ def finetune(
     for part in parts:
         part.require_vocabulary(source.config.get_text_config().vocab_size)
     settings = Settings(lr or (3e-4 if lora else 5e-5), batch_size or 4, steps, seed, lora, overrides)
-    result = finetuning.finetune(
-        loader, source, *parts, folder, settings, n=ghosts, allow_untested=allow_untested
-    )
+    result = finetuning.finetune(loader, source, *parts, folder, settings, n=ghosts, allow_untested=allow_untested)
     if display.is_first_process():
         _report(result, folder.path, as_json)
 
 
 def _show(name: str, corpus: Any, tokenizer: Any, as_json: bool) -> None:
     first = corpus[0]
-    spans = groupby(
-        zip(first["input_ids"].tolist(), (first["labels"] >= 0).tolist(), strict=True), lambda t: t[1]
-    )
-    example = [
-        {"learned": learned, "text": tokenizer.decode([token for token, _ in span])}
-        for learned, span in spans
-    ]
+    spans = groupby(zip(first["input_ids"].tolist(), (first["labels"] >= 0).tolist(), strict=True), lambda t: t[1])
+    example = [{"learned": learned, "text": tokenizer.decode([token for token, _ in span])} for learned, span in spans]
     if as_json:
         options.print_json({**corpus.summary(), "first_example": example})
         return
@@ -105,11 +94,7 @@ def _report(result: dict[str, Any], folder: Any, as_json: bool) -> None:
         options.print_json(result)
         return
     kind = "wrapped" if result["n"] else "no ghost"
-    labels = {
-        "stock": "stock",
-        "before": f"{kind}, before",
-        "after": f"{kind}, after {result['steps']} steps",
-    }
+    labels = {"stock": "stock", "before": f"{kind}, before", "after": f"{kind}, after {result['steps']} steps"}
     click.echo(f"Perplexity on {result['held_out_tokens']:,} held-out tokens")
     click.echo(display.table([(label, f"{result['perplexity'][key]:.2f}") for key, label in labels.items()]))
     click.echo(f"Saved in {folder}")

@@ -12,9 +12,7 @@ from . import options
 @click.argument("prompt")
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=128)
-@click.option(
-    "--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 takes the likeliest token."
-)
+@click.option("--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 takes the likeliest token.")
 @options.seed
 @options.ghost
 @options.n
@@ -45,9 +43,7 @@ def generate(
     ids = _encode(tokenizer, prompt, chat).to(loader.device)
     room = (source.context or ids.shape[1] + max_new_tokens) - ids.shape[1]
     if room < 1:
-        raise InputError(
-            f"the prompt has {ids.shape[1]} tokens, which fills the context of {source.context}."
-        )
+        raise InputError(f"the prompt has {ids.shape[1]} tokens, which fills the context of {source.context}.")
     if room < max_new_tokens:
         click.echo(f"The context has room for {room} new tokens.", err=True)
     ghosts = options.ghosts(source, use_ghost, n)

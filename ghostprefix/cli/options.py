@@ -20,10 +20,7 @@ seed = click.option("--seed", type=click.IntRange(0, 2**31), default=0)
 output_dir = click.option("-o", "--output-dir", metavar="DIR", help="A new or empty folder for the result.")
 text_column = click.option("--text-column", metavar="NAME", help="Read this column as plain text.")
 ghost = click.option(
-    "--ghost/--no-ghost",
-    "use_ghost",
-    default=None,
-    help="Run with or without the ghost.  [default: as saved]",
+    "--ghost/--no-ghost", "use_ghost", default=None, help="Run with or without the ghost.  [default: as saved]"
 )
 allow_untested = click.option(
     "--allow-untested", is_flag=True, help="Accept an untested model type. Run `verify` on it first."
@@ -35,9 +32,7 @@ def loading(command: Command) -> Command:
     for option in (
         click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
         click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]"),
-        click.option(
-            "--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"
-        ),
+        click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"),
         click.option("--revision", help="A branch, tag or commit on the hub."),
     ):
         command = option(command)

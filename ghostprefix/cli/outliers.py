@@ -36,14 +36,10 @@ channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in 
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--data", metavar="DATA", help="As for finetune.  [default: Python's reference text]")
 @click.option("--seq-len", type=click.IntRange(min=2), help="Tokens a sequence.  [default: 256]")
-@click.option(
-    "--tokens", type=click.IntRange(min=1), default=4096, help="Measure on about this many at most."
-)
+@click.option("--tokens", type=click.IntRange(min=1), default=4096, help="Measure on about this many at most.")
 @click.option("--compare", is_flag=True, help="Show each model both without and with the ghost.")
 @click.option("--layers", "by_layer", is_flag=True, help="Add a table by layer.")
-@click.option(
-    "--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure."
-)
+@click.option("--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure.")
 @options.text_column
 @options.n
 @options.allow_untested

@@ -9,18 +9,14 @@ import click
 from . import display, options
 
 
-def _parse_overrides(
-    ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]
-) -> dict[str, Any]:
+def _parse_overrides(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
     overrides = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
         try:
-            overrides[key.replace("-", "_")] = json.loads(
-                value.lower() if value in ("True", "False") else value
-            )
+            overrides[key.replace("-", "_")] = json.loads(value.lower() if value in ("True", "False") else value)
         except ValueError:
             overrides[key.replace("-", "_")] = value
     return overrides
@@ -38,17 +34,11 @@ def common(*, steps: str, seq_len: str, batch_size: str, lr: str, eval_tokens: i
     shared = (
         options.output_dir,
         click.option("--steps", type=count, help=f"Optimizer steps.  [default: {steps}]"),
-        click.option(
-            "--seq-len", type=click.IntRange(min=2), help=f"Tokens a sequence.  [default: {seq_len}]"
-        ),
-        click.option(
-            "--batch-size", type=count, help=f"Sequences a device and step.  [default: {batch_size}]"
-        ),
+        click.option("--seq-len", type=click.IntRange(min=2), help=f"Tokens a sequence.  [default: {seq_len}]"),
+        click.option("--batch-size", type=count, help=f"Sequences a device and step.  [default: {batch_size}]"),
         click.option("--lr", type=float, callback=_positive, help=f"Peak learning rate.  [default: {lr}]"),
         click.option("--eval-data", metavar="DATA", help="Score on this.  [default: the last 5% of DATA]"),
-        click.option(
-            "--eval-tokens", type=count, default=eval_tokens, help="Score on about this many at most."
-        ),
+        click.option("--eval-tokens", type=count, default=eval_tokens, help="Score on about this many at most."),
         click.option("--resume", is_flag=True, help="Continue the run in DIR, if there is one."),
         click.option(
             "--set",

@@ -27,21 +27,15 @@ Batch = dict[str, Tensor]
 class Corpus:
     """Sequences of at most `seq_len` tokens. Texts are joined and cut; each dialogue starts a sequence."""
 
-    def __init__(
-        self, documents: Iterable[Document], tokenizer: Any, seq_len: int, *, max_tokens: int | None = None
-    ) -> None:
+    def __init__(self, documents: Reader, tokenizer: Any, seq_len: int, *, max_tokens: int | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="ghostprefix-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         with open(self.folder / "tokens", "wb") as tokens, open(self.folder / "ends", "wb") as ends:
             writer = _Writer(tokens, ends, seq_len, max_tokens)
             writer.write_all(documents, Encoder(tokenizer))
         self.rows = range(writer.sequences)
-        self.layouts, self.digest, self.largest_id = (
-            writer.layouts,
-            writer.hash.hexdigest(),
-            writer.largest_id,
-        )
-        self.notes = writer.notes + getattr(documents, "notes", Counter())
+        self.layouts, self.digest, self.largest_id = (writer.layouts, writer.hash.hexdigest(), writer.largest_id)
+        self.notes = writer.notes + documents.notes
         self.is_partial = writer.is_full  # stopped at `max_tokens`
         self._owner: Corpus | None = None
 
@@ -66,13 +60,8 @@ class Corpus:
 
     def __getitem__(self, index: int) -> Batch:
         start, end = self._offset(self.rows[index]), self._offset(self.rows[index] + 1)
-        stored = torch.from_numpy(
-            np.fromfile(self.folder / "tokens", np.int32, end - start, offset=4 * start)
-        ).long()
-        return {
-            "input_ids": stored.where(stored >= 0, ~stored),
-            "labels": stored.masked_fill(stored < 0, IGNORED),
-        }
+        stored = torch.from_numpy(np.fromfile(self.folder / "tokens", np.int32, end - start, offset=4 * start)).long()
+        return {"input_ids": stored.where(stored >= 0, ~stored), "labels": stored.masked_fill(stored < 0, IGNORED)}
 
     @property
     def tokens(self) -> int:
@@ -86,9 +75,7 @@ class Corpus:
     def split(self, max_tokens: int, share: float = 0.05) -> tuple["Corpus", "Corpus"]:
         """Hold out the end, and not random sequences, whose neighbours would be trained on."""
         if len(self) < 2:
-            raise InputError(
-                "the data fills one sequence, so none can be held out. Add data, or lower --seq-len."
-            )
+            raise InputError("the data fills one sequence, so none can be held out. Add data, or lower --seq-len.")
         count = max(1, int(len(self) * min(share, max_tokens / self.tokens)))
         return self.part(None, -count), self.part(-count, None)
 
@@ -171,8 +158,6 @@ class _Writer:
             self.tokens += len(sequence)
             self.sequences += 1
             self.largest_id = max(self.largest_id, int(sequence.max()), int(~sequence.min()))
-            for file, content in zip(
-                self.files, (sequence.tobytes(), np.int64(self.tokens).tobytes()), strict=True
-            ):
+            for file, content in zip(self.files, (sequence.tobytes(), np.int64(self.tokens).tobytes()), strict=True):
                 file.write(content)
                 self.hash.update(content)

@@ -131,9 +131,7 @@ def _text(place: str, column: str, value: Any) -> str:
 
 
 def _messages(place: str, column: str, value: Any) -> Messages:
-    malformed = (
-        f"{place}: {column!r} must be a list of messages, each with role and content, or from and value."
-    )
+    malformed = f"{place}: {column!r} must be a list of messages, each with role and content, or from and value."
     if isinstance(value, str):  # in a table's cell
         try:
             value = json.loads(value)
@@ -146,9 +144,7 @@ def _messages(place: str, column: str, value: Any) -> Messages:
         role, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
         if not isinstance(role, str) or (content is None and not turn.get("tool_calls")):
             raise InputError(malformed)
-        if isinstance(content, list) and all(
-            isinstance(p, dict) and p.get("type") == "text" for p in content
-        ):
+        if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
             content = "".join(_text(place, "text", part.get("text")) for part in content)
         extras = {name: extra for name, extra in turn.items() if extra is not None}
         role = _ROLE_NAMES.get(_key(role), _key(role))

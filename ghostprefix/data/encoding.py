@@ -59,9 +59,7 @@ class Encoder:
         try:
             return self._ids(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{place}: the model's chat template refuses this: {first_line(error)}"
-            ) from error
+            raise InputError(f"{place}: the model's chat template refuses this: {first_line(error)}") from error
 
     def _ids(self, text: str) -> list[int]:
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

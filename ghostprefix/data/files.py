@@ -61,9 +61,7 @@ class TextFile:
     def _checked(self, text: str) -> str:
         if bad := _NOT_TEXT.search(text):
             place = self.place(self.line + text.count("\n", 0, bad.start()))
-            raise InputError(
-                f"{place}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text. Save the file as UTF-8."
-            )
+            raise InputError(f"{place}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text. Save the file as UTF-8.")
         self.line += text.count("\n")
         return text
 

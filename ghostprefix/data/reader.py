@@ -40,9 +40,7 @@ class Reader:
             return self._file(path)
         if hub and format_of(path) not in (*_JSON, *_TABLES, ".txt", ".md", ".parquet"):
             return self._documents(_hub_rows(*hub.groups()))
-        raise InputError(
-            f"there is no file or folder {self.source!r}, and that is not a hub data set's name."
-        )
+        raise InputError(f"there is no file or folder {self.source!r}, and that is not a hub data set's name.")
 
     def _folder(self, folder: Path) -> Iterator[Document]:
         for path in sorted(folder.iterdir()):

@@ -21,9 +21,7 @@ def table_rows(
     *above, header_line = islice(file.lines(), titles + 1)
     notes["lines above a header skipped"] += sum(bool(line.strip(",;\t \n")) for line in above)
     # Tab-separated files often hold quotation marks as plain text.
-    quoting: Any = (
-        csv.QUOTE_NONE if delimiter == "\t" and not _quotes_cells(file, titles) else csv.QUOTE_MINIMAL
-    )
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and not _quotes_cells(file, titles) else csv.QUOTE_MINIMAL
     file.rewind()
     reader = csv.reader(
         islice(file.lines(), titles, None),
@@ -40,9 +38,7 @@ def table_rows(
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_long(place) from None
-            raise InputError(
-                f"{place}: a quotation mark is not closed, or not doubled inside a cell."
-            ) from None
+            raise InputError(f"{place}: a quotation mark is not closed, or not doubled inside a cell.") from None
         if cells is None:
             return
         if not any(cell.strip() for cell in cells):

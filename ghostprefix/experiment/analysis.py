@@ -18,14 +18,8 @@ METRICS: dict[str, tuple[str, Callable[[dict[str, Any]], float]]] = {
     "mean_kurtosis": ("mean kurtosis (Pearson)", itemgetter("mean_kurtosis")),
     "weight_excess_kurtosis": ("weight kurtosis (excess)", itemgetter("weight_excess_kurtosis")),
     "first_token_attention": ("attention on the first token", itemgetter("first_token_attention")),
-    "w8a8_cost": (
-        "perplexity added by W8A8, %",
-        lambda m: 100 * (m["perplexity_w8a8"] / m["perplexity"] - 1),
-    ),
-    "w4_cost": (
-        "perplexity added by 4-bit weights, %",
-        lambda m: 100 * (m["perplexity_w4"] / m["perplexity"] - 1),
-    ),
+    "w8a8_cost": ("perplexity added by W8A8, %", lambda m: 100 * (m["perplexity_w8a8"] / m["perplexity"] - 1)),
+    "w4_cost": ("perplexity added by 4-bit weights, %", lambda m: 100 * (m["perplexity_w4"] / m["perplexity"] - 1)),
 }
 
 
@@ -44,9 +38,7 @@ def paired(stock: list[float], ghost: list[float], confidence: float) -> dict[st
     if len(differences) < 2:
         return {**summary, "interval": None, "verdict": TOO_FEW}
     margin = t_quantile(confidence, len(differences) - 1) * stdev(differences) / math.sqrt(len(differences))
-    verdict = (
-        NO_EFFECT if abs(mean) <= margin else "lower with the ghost" if mean < 0 else "higher with the ghost"
-    )
+    verdict = NO_EFFECT if abs(mean) <= margin else "lower with the ghost" if mean < 0 else "higher with the ghost"
     return {**summary, "interval": [mean - margin, mean + margin], "verdict": verdict}
 
 
@@ -58,7 +50,5 @@ def compare(runs: list[dict[str, Any]]) -> dict[str, Any]:
         key: paired([value(m) for m in finals[0]], [value(m) for m in finals[1]], confidence)
         for key, (_, value) in METRICS.items()
     }
-    effects = [
-        f"{METRICS[key][0]} is {row['verdict']}" for key, row in rows.items() if "ghost" in row["verdict"]
-    ]
+    effects = [f"{METRICS[key][0]} is {row['verdict']}" for key, row in rows.items() if "ghost" in row["verdict"]]
     return {"verdict": "; ".join(effects) or rows["perplexity"]["verdict"], "comparison": rows}

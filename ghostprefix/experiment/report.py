@@ -47,9 +47,7 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
     losses, *panels = figure.subplots(2, 4).flat
     for run in runs:
         style = {"color": figures.COLOURS[run["arm"] == "ghost"], "linewidth": 1.1, "alpha": 0.8}
-        losses.plot(
-            *([entry[key] for entry in run["losses"]] for key in ("step", "loss")), label=run["arm"], **style
-        )
+        losses.plot(*([entry[key] for entry in run["losses"]] for key in ("step", "loss")), label=run["arm"], **style)
         for axes, (_, value) in zip(panels, METRICS.values(), strict=True):
             steps = [found["step"] for found in run["measurements"]]
             axes.plot(steps, [value(found) for found in run["measurements"]], marker=".", **style)

@@ -55,9 +55,7 @@ def small_llama(*, layers: int, width: int, context: int) -> Any:
     )
 
 
-def from_config(
-    loader: Loader, config: Any, reader: Reader, vocab_size: int, *, allow_untested: bool
-) -> Start:
+def from_config(loader: Loader, config: Any, reader: Reader, vocab_size: int, *, allow_untested: bool) -> Start:
     with tempfile.TemporaryDirectory() as folder:
         save_sentencepiece(_lines(reader), vocab_size, Path(folder))
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -65,11 +63,7 @@ def from_config(
     config.vocab_size, config.pad_token_id = len(tokenizer), None
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     return Start(
-        loader,
-        Source(config.model_type, config, None, None, loader.options),
-        tokenizer,
-        False,
-        allow_untested,
+        loader, Source(config.model_type, config, None, None, loader.options), tokenizer, False, allow_untested
     )
 
 
@@ -108,8 +102,6 @@ def _texts(reader: Reader) -> Iterator[str]:
             yield from document.pieces
             continue
         if isinstance(document, Chat):
-            raise InputError(
-                f"{document.place}: a new tokenizer has no chat template. Use --from with a chat model."
-            )
+            raise InputError(f"{document.place}: a new tokenizer has no chat template. Use --from with a chat model.")
         for part in (document.prompt, document.completion):
             yield from [part] if isinstance(part, str) else (message["content"] for message in part)

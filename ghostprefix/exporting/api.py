@@ -76,16 +76,12 @@ def _require_free(destination: Path, source: Source) -> None:
         raise InputError(f"cannot replace {destination}. Name a new folder, outside the model's own.")
 
 
-def _record(
-    source: Source, tokenizer: Any, n: int | None, for_llama_cpp: bool, allow_untested: bool
-) -> Record:
+def _record(source: Source, tokenizer: Any, n: int | None, for_llama_cpp: bool, allow_untested: bool) -> Record:
     require_count(n)
     saved = source.record or Record()
     if source.is_export:
         if n not in (None, saved.n) or for_llama_cpp or saved.ghost_is_bos:
-            raise InputError(
-                f"{source.name} is an export already, and its n and its tokenizer cannot change."
-            )
+            raise InputError(f"{source.name} is an export already, and its n and its tokenizer cannot change.")
         return saved
     if for_llama_cpp and (n or saved.n) > 1:
         raise UnsupportedModelError("llama.cpp prepends one token, so it can run softmax_1 alone.")

@@ -26,9 +26,7 @@ def _probe_table(model: Any, tokenizer: Any, record: Record) -> str:
     ids = without_ghosts(tokenizer, tokenizer(PROBE, add_special_tokens=False)["input_ids"])
     counts = {"this model": record.n, "ghost missing": 0, "ghost doubled": 2 * record.n}
     with in_float64(model):
-        inputs = (
-            torch.tensor([record.token_id] * count + ids, device=model.device) for count in counts.values()
-        )
+        inputs = (torch.tensor([record.token_id] * count + ids, device=model.device) for count in counts.values())
         rows = [runs.run(model, runs.plain(tokens)).output[-1].log_softmax(-1) for tokens in inputs]
     top = rows[0].topk(3).indices
     lines = [

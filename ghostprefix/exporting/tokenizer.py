@@ -30,16 +30,12 @@ def save_tokenizer(original: Any, n: int, folder: Path) -> None:
         saved = AutoTokenizer.from_pretrained(folder)
         if _probe(saved) == [[len(original)] * n + ids for ids in _probe(original)]:
             return
-    raise UnsupportedModelError(
-        "cannot export this tokenizer: with the ghost in front, it splits text differently."
-    )
+    raise UnsupportedModelError("cannot export this tokenizer: with the ghost in front, it splits text differently.")
 
 
 def save_for_llama_cpp(original: Any, folder: Path) -> None:
     """Its converter refuses a tokenizer that encodes differently, and it prepends nothing but the BOS."""
-    tokenizer = _with_token(
-        original, TOKEN, "{% set bos_token = " + json.dumps(original.bos_token or "") + " %}"
-    )
+    tokenizer = _with_token(original, TOKEN, "{% set bos_token = " + json.dumps(original.bos_token or "") + " %}")
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     _edit_config(folder, bos_token=TOKEN, add_bos_token=True)
 
@@ -50,9 +46,7 @@ def _with_token(original: Any, chat_prefix: str, chat_setup: str = "") -> Any:
     tokenizer = copy.deepcopy(original)
     tokenizer.add_tokens([TOKEN], special_tokens=True)
     if tokenizer.convert_tokens_to_ids(TOKEN) != len(original):
-        raise UnsupportedModelError(
-            f"cannot export this tokenizer: it has {TOKEN} already, or gaps in its ids."
-        )
+        raise UnsupportedModelError(f"cannot export this tokenizer: it has {TOKEN} already, or gaps in its ids.")
     templates = tokenizer.chat_template
     # As an expression, which the template's own whitespace control cannot trim.
     prefix = chat_setup + "{{ " + json.dumps(chat_prefix) + " }}"
@@ -90,22 +84,14 @@ def _take_leading_tokens(processor: dict[str, Any] | None) -> list[str]:
 
 def _save_generic(tokenizer: Any, spec: dict[str, Any], folder: Path) -> None:
     """As the plain class, because a model's own tokenizer class would put its own normalizer back."""
-    kept = (
-        "model_max_length",
-        "padding_side",
-        "model_input_names",
-        "clean_up_tokenization_spaces",
-        "chat_template",
-    )
+    kept = ("model_max_length", "padding_side", "model_input_names", "clean_up_tokenization_spaces", "chat_template")
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     backend = Tokenizer.from_str(json.dumps(spec))
     options = {name: getattr(tokenizer, name) for name in kept}
     PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options).save_pretrained(folder)
     backend.save(str(folder / "tokenizer.json"))
     (folder / "special_tokens_map.json").unlink(missing_ok=True)
-    added = {
-        str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in spec["added_tokens"]
-    }
+    added = {str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in spec["added_tokens"]}
     _edit_config(folder, tokenizer_class="PreTrainedTokenizerFast", added_tokens_decoder=added)
 
 
@@ -117,8 +103,5 @@ def _edit_config(folder: Path, **changes: Any) -> None:
 def _probe(tokenizer: Any) -> list[list[int]]:
     texts = [*_TEXTS, f"One.{tokenizer.eos_token or ''} Two"]
     chats = [_CHAT] if tokenizer.chat_template else []
-    encoded = [
-        *map(tokenizer, texts),
-        *(tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats),
-    ]
+    encoded = [*map(tokenizer, texts), *(tokenizer.apply_chat_template(chat, return_dict=True) for chat in chats)]
     return [encoding["input_ids"] for encoding in encoded]

@@ -2,9 +2,10 @@
 
 import inspect
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -60,7 +61,7 @@ def _parameters(cls: Any) -> list[str]:
 
 
 def parameters_of(module: nn.Module) -> list[str]:
-    return _parameters(type(module))
+    return _parameters(cast(Hashable, type(module)))
 
 
 def cache_name_of(module: nn.Module) -> str | None:
@@ -69,15 +70,13 @@ def cache_name_of(module: nn.Module) -> str | None:
 
 @cache
 def _computes_softmax(cls: Any) -> bool:
-    methods = (
-        inspect.unwrap(m) for base in cls.__mro__ for m in vars(base).values() if inspect.isfunction(m)
-    )
+    methods = (inspect.unwrap(m) for base in cls.__mro__ for m in vars(base).values() if inspect.isfunction(m))
     return any(_SOFTMAX_NAMES.intersection(method.__code__.co_names) for method in methods)
 
 
 def _is_attention(module: nn.Module) -> bool:
     named = re.search("Attention|Attn|MLA", type(module).__name__)
-    return bool(named) and _computes_softmax(type(module))
+    return bool(named) and _computes_softmax(cast(Hashable, type(module)))
 
 
 def _attentions_in(layer: nn.Module) -> dict[str, nn.Module]:

@@ -28,9 +28,7 @@ def kind_of(implementation: str | None) -> str:
 
 def unpaged(cache: Any) -> Any:
     if "Paged" in type(cache).__name__:
-        raise UnsupportedModelError(
-            "a paged cache has no place for the ghost. Use `generate`, not `generate_batch`."
-        )
+        raise UnsupportedModelError("a paged cache has no place for the ghost. Use `generate`, not `generate_batch`.")
     return cache
 
 
@@ -128,9 +126,7 @@ def _document_bounds(call: Call, rows: int) -> Tensor | None:
     bounds, positions = call["cu_seq_lens_q"], call["position_ids"]
     if bounds is not None:
         if batch != 1 or not torch.equal(bounds, call["cu_seq_lens_k"]):
-            raise UnsupportedModelError(
-                "`cu_seq_lens_q` and `cu_seq_lens_k` must be equal, for one packed row."
-            )
+            raise UnsupportedModelError("`cu_seq_lens_q` and `cu_seq_lens_k` must be equal, for one packed row.")
         return bounds
     if batch != 1 or not rows or positions is None:
         return None

@@ -25,9 +25,7 @@ def without_ghosts(tokenizer: Any, ids: list[int]) -> list[int]:
 def attach(backbone: Backbone, record: Record) -> None:
     embeddings = backbone.module.get_input_embeddings().weight
     if not embeddings.is_meta and embeddings[record.token_id].any():
-        raise UnsupportedModelError(
-            f"this export's {TOKEN} embedding is no longer zero, so it is not a ghost."
-        )
+        raise UnsupportedModelError(f"this export's {TOKEN} embedding is no longer zero, so it is not a ghost.")
     TokenCheck(record, backbone).attach(backbone.module)
     for layer in backbone.layers:
         GradientCut(record.n).attach(layer.module)
@@ -57,9 +55,7 @@ class TokenCheck(Hooks):
 
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if any(name.endswith("bias") and "lora_" in name for name, _ in module.named_parameters()):
-            raise UnsupportedModelError(
-                "an adapter's bias would fill an export's ghost. Turn `lora_bias` off."
-            )
+            raise UnsupportedModelError("an adapter's bias would fill an export's ghost. Turn `lora_bias` off.")
         call = Call(self.positions, args, kwargs)
         ids, mask, positions = call["input_ids"], call["attention_mask"], call["position_ids"]
         is_ghost = ~call["inputs_embeds"].any(-1) if ids is None else ids == self.token_id

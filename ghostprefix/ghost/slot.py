@@ -62,9 +62,7 @@ class GhostCache:
         self.layout: backends.FlashLayout | None = None
         self.used = False
 
-    def update(
-        self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, ...]:
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         self.used = True
         if self.rows:
             keys, values = keys[..., self.rows :, :], values[..., self.rows :, :]

@@ -80,9 +80,7 @@ def requested_record(model: nn.Module, n: int | None, allow_untested: bool = Fal
     require_count(n)
     current = ghost_count(model)
     if current and n not in (None, current):
-        raise InputError(
-            f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}."
-        )
+        raise InputError(f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}.")
     known = _recorded(model) or Record()
     if known.token_id is not None and n not in (None, known.n):
         raise InputError(f"this is an export with n={known.n}, which its tokenizer fixes.")
@@ -112,9 +110,7 @@ def attach(model: nn.Module, n: int, *, allow_untested: bool) -> None:
 
 def detach(model: nn.Module) -> None:
     for module in model.modules():
-        if slot := next(
-            (hooks for hooks in hooks_in(module, recurse=False) if isinstance(hooks, Slot)), None
-        ):
+        if slot := next((hooks for hooks in hooks_in(module, recurse=False) if isinstance(hooks, Slot)), None):
             _resize_causal_buffer(module, -slot.n)
         vars(module).pop(ATTENTION_PATHS, None)
     remove_hooks(model)

@@ -63,9 +63,7 @@ def measure(model: nn.Module, tokenizer: Any, corpus: Corpus, *, progress: bool 
     matrices = quantization.matrices_in(backbone.layers)
     activations, calibration = Activations(), quantization.Calibration(matrices, n)
     heads = attention.Attention(n, may_have_virtual_tokens=hasattr(model, "peft_config"))
-    bar = tqdm(
-        desc="measure", total=3 * len(corpus), unit="seq", leave=False, disable=None if progress else True
-    )
+    bar = tqdm(desc="measure", total=3 * len(corpus), unit="seq", leave=False, disable=None if progress else True)
 
     def batches(size: int) -> Iterator[Batch]:
         for batch in corpus.batches(size):
@@ -107,9 +105,7 @@ def _mean(values: Iterable[float]) -> float:
 def _overall(tensors: list[dict[str, float]]) -> dict[str, float]:
     summary = {}
     for suffix in ("", "_without_first"):
-        summary[f"max_inf_norm{suffix}"] = (
-            torch.tensor([t[f"inf_norm{suffix}"] for t in tensors]).max().item()
-        )
+        summary[f"max_inf_norm{suffix}"] = torch.tensor([t[f"inf_norm{suffix}"] for t in tensors]).max().item()
         summary[f"mean_kurtosis{suffix}"] = _mean(t[f"kurtosis{suffix}"] for t in tensors)
     return summary
 
@@ -125,11 +121,7 @@ def _gather(
         excess = [kurtosis(p.float()).item() - 3 for p in plain]
         weights += excess
         carriers = vocabulary.describe(activations.on_first[layer.name], activations.on_token[layer.name])
-        row = {
-            "name": layer.name,
-            **_overall(list(tensors.values())),
-            "weight_excess_kurtosis": _mean(excess),
-        }
+        row = {"name": layer.name, **_overall(list(tensors.values())), "weight_excess_kurtosis": _mean(excess)}
         rows.append({**row, "outliers": carriers, "heads": heads.by_head(layer.name), "tensors": tensors})
     final = activations.means(FINAL)
     blocks = _overall([row["tensors"][BLOCK] for row in rows])
@@ -139,9 +131,7 @@ def _gather(
         "block_kurtosis": blocks["mean_kurtosis"],
         "weight_excess_kurtosis": _mean(weights),
         **{field: _mean(head for row in rows for head in row["heads"][field]) for field in attention.FIELDS},
-        "outliers": vocabulary.describe(
-            activations.on_first.total(), sum(activations.on_token.values(), Counter())
-        ),
+        "outliers": vocabulary.describe(activations.on_first.total(), sum(activations.on_token.values(), Counter())),
         "final_norm": next(iter(final.values()), None),
         "layers": rows,
     }

@@ -8,10 +8,7 @@ from typing import Any
 from .. import figures
 from .activations import BLOCK
 
-_CURVES = {
-    "inf_norm": "Infinity norm of each block's output",
-    "kurtosis": "Pearson kurtosis of each block's output",
-}
+_CURVES = {"inf_norm": "Infinity norm of each block's output", "kurtosis": "Pearson kurtosis of each block's output"}
 _MAPS = {"first_token_attention": "first token", "ghost_attention": "ghost"}
 
 
@@ -21,9 +18,7 @@ def plot(models: list[dict[str, Any]], path: Path) -> None:
     for axes, (field, title) in zip(top.subplots(1, 2), _CURVES.items(), strict=True):
         for model, colour in zip(models, cycle(figures.COLOURS)):
             blocks = [layer["tensors"][BLOCK] for layer in model["layers"]]
-            axes.plot(
-                [b[field] for b in blocks], color=colour, marker=".", label=figures.label(model["name"])
-            )
+            axes.plot([b[field] for b in blocks], color=colour, marker=".", label=figures.label(model["name"]))
             axes.plot([b[f"{field}_without_first"] for b in blocks], color=colour, linestyle=":")
         axes.plot([], color="grey", linestyle=":", label="without the first token")
         axes.set_yscale("log")
@@ -41,8 +36,6 @@ def plot(models: list[dict[str, Any]], path: Path) -> None:
             axes.set(xlabel="layer", ylabel="head")
             axes.locator_params(integer=True)
             if field == "ghost_attention" and not model["n"]:
-                axes.text(
-                    0.5, 0.5, "no ghost", color="grey", ha="center", va="center", transform=axes.transAxes
-                )
+                axes.text(0.5, 0.5, "no ghost", color="grey", ha="center", va="center", transform=axes.transAxes)
     bottom.colorbar(image, ax=grid, label="mean attention", fraction=0.03, pad=0.02)
     figures.save(figure, path)

@@ -17,16 +17,13 @@ class Vocabulary:
     def text(self, token: int) -> str:
         """Decoded after another token, because SentencePiece drops a space at the start."""
         decode = self.tokenizer.decode
-        return decode([*self.anchor, token], clean_up_tokenization_spaces=False).removeprefix(
-            decode(self.anchor)
-        )
+        return decode([*self.anchor, token], clean_up_tokenization_spaces=False).removeprefix(decode(self.anchor))
 
     def kind(self, token: int) -> str:
         if token in self.special:
             return "special"
         is_delimiter = all(
-            c.isspace() or c in string.punctuation or unicodedata.category(c).startswith("P")
-            for c in self.text(token)
+            c.isspace() or c in string.punctuation or unicodedata.category(c).startswith("P") for c in self.text(token)
         )
         return "delimiter" if is_delimiter else "other"
 
@@ -36,11 +33,5 @@ class Vocabulary:
         counts = {"first_token": on_first, "delimiter": 0, "special": 0, "other": 0}
         for token, count in on_token.items():
             counts[self.kind(token)] += count
-        top = [
-            {"id": t, "text": self.text(t), "share": count / total} for t, count in on_token.most_common(TOP)
-        ]
-        return {
-            "count": total,
-            **{f"{kind}_share": c / max(total, 1) for kind, c in counts.items()},
-            "top": top,
-        }
+        top = [{"id": t, "text": self.text(t), "share": count / total} for t, count in on_token.most_common(TOP)]
+        return {"count": total, **{f"{kind}_share": c / max(total, 1) for kind, c in counts.items()}, "top": top}

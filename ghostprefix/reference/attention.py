@@ -44,15 +44,7 @@ class QuietAttention(nn.Module):
 
 def _apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
     shape = (*mask.shape[:1], *[1] * (4 - mask.ndim), *mask.shape[1:])
-    if not 2 <= mask.ndim <= 4 or any(
-        size not in (1, full) for size, full in zip(shape, scores.shape, strict=True)
-    ):
-        raise ValueError(
-            f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(scores.shape)}."
-        )
+    if not 2 <= mask.ndim <= 4 or any(size not in (1, full) for size, full in zip(shape, scores.shape, strict=True)):
+        raise ValueError(f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(scores.shape)}.")
     mask = mask.reshape(shape)
-    return (
-        scores + mask.to(scores.dtype)
-        if mask.is_floating_point()
-        else scores.masked_fill(mask == 0, -torch.inf)
-    )
+    return scores + mask.to(scores.dtype) if mask.is_floating_point() else scores.masked_fill(mask == 0, -torch.inf)

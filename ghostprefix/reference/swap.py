@@ -38,9 +38,7 @@ class _Swap(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             raise UnsupportedModelError("this model has no eager attention, so its softmax is out of reach.")
         # Scores are [B, H, Q, K], or [B * H, Q, K] inside attention. Routers have fewer axes.
-        if func not in (F.softmax, torch.softmax, Tensor.softmax) or args[0].ndim < (
-            3 if self.running else 4
-        ):
+        if func not in (F.softmax, torch.softmax, Tensor.softmax) or args[0].ndim < (3 if self.running else 4):
             return func(*args, **kwargs)
         scores = args[0]
         if self.n:

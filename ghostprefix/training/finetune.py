@@ -43,9 +43,7 @@ def finetune(
     # Updates are lost to rounding in half precision, so weights that train are float32.
     frozen_in_half = settings.lora and arguments.bf16 and loader.device.type == "cuda"
     dtype = torch.bfloat16 if frozen_in_half else torch.float32
-    model = _trainable(
-        loader.model(source, n=n, allow_untested=allow_untested, default_dtype=dtype), source, lora
-    )
+    model = _trainable(loader.model(source, n=n, allow_untested=allow_untested, default_dtype=dtype), source, lora)
     run = Run(model, arguments, folder, tokenizer=source.tokenizer(), data=data, held_out=held_out)
 
     log.info("Scoring %s held-out tokens before training", f"{held_out.tokens:,}")

@@ -28,12 +28,8 @@ class RunFolder:
         if has_run and resume:
             self.state = self._read_state()
         elif has_run:
-            raise InputError(
-                f"{path} already holds a run. Pass --resume to continue it, or choose another folder."
-            )
-        elif self.path.is_dir() and any(
-            not file.name.startswith(f".{RUN_FILE}") for file in self.path.iterdir()
-        ):
+            raise InputError(f"{path} already holds a run. Pass --resume to continue it, or choose another folder.")
+        elif self.path.is_dir() and any(not file.name.startswith(f".{RUN_FILE}") for file in self.path.iterdir()):
             raise InputError(f"{path} is not empty, and holds no run to resume. Choose another folder.")
 
     @property
@@ -45,9 +41,7 @@ class RunFolder:
         """Settings that only one side knows are left alone, so that a later release can resume this run."""
         before, now = self.state.get("settings", {}), json.loads(json.dumps(settings))
         for name in (name for name in now if before.get(name, now[name]) != now[name]):
-            change = (
-                "other data" if "data" in name else f"{name}={before[name]!r}, and this has {now[name]!r}"
-            )
+            change = "other data" if "data" in name else f"{name}={before[name]!r}, and this has {now[name]!r}"
             raise InputError(f"cannot resume: the run in {self.path} had {change}.")
 
     def start(self, settings: dict[str, Any]) -> None:
@@ -92,7 +86,5 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged: {first_line(error)}") from error
         if is_newer:
-            raise InputError(
-                f"{file} has format {state['format']}, from a later release. Upgrade ghostprefix."
-            )
+            raise InputError(f"{file} has format {state['format']}, from a later release. Upgrade ghostprefix.")
         return state

@@ -13,13 +13,7 @@ from ..errors import InputError, first_line, require_extra
 from .folder import RunFolder
 
 # Resuming after a kill depends on these.
-_RESERVED = (
-    "output_dir",
-    "resume_from_checkpoint",
-    "save_only_model",
-    "save_total_limit",
-    "load_best_model_at_end",
-)
+_RESERVED = ("output_dir", "resume_from_checkpoint", "save_only_model", "save_total_limit", "load_best_model_at_end")
 _LORA_PREFIX = "lora."
 
 
@@ -66,17 +60,13 @@ class Settings:
         except (ValueError, TypeError) as error:
             raise InputError(f"bad training argument: {first_line(error)}") from error
         if on_gpu and arguments.world_size == 1:
-            arguments._n_gpu = (
-                1  # several GPUs need torchrun; DataParallel would change the batch size unasked
-            )
+            arguments._n_gpu = 1  # several GPUs need torchrun; DataParallel would change the batch size unasked
         return arguments
 
     def lora_config(self) -> Any:
         """None without `lora`."""
         pairs = self.overrides.items()
-        overrides = {
-            key.removeprefix(_LORA_PREFIX): value for key, value in pairs if key.startswith(_LORA_PREFIX)
-        }
+        overrides = {key.removeprefix(_LORA_PREFIX): value for key, value in pairs if key.startswith(_LORA_PREFIX)}
         if overrides and not self.lora:
             raise InputError(f"--set {_LORA_PREFIX}{next(iter(overrides))} needs --lora.")
         if not self.lora:
@@ -93,9 +83,7 @@ def _require_fields(cls: Any, values: dict[str, Any]) -> None:
     defaults = {entry.name: entry.default for entry in dataclasses.fields(cls) if entry.init}
     for name, value in values.items():
         if name not in defaults:
-            close = "".join(
-                f" Did you mean {match}?" for match in difflib.get_close_matches(name, defaults, 1)
-            )
+            close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, defaults, 1))
             raise InputError(f"{cls.__name__} has no setting {name!r}.{close}")
         if isinstance(defaults[name], int | float) and not isinstance(value, int | float):
             kind = "true or false" if isinstance(defaults[name], bool) else "a number"

@@ -51,9 +51,7 @@ class Run(Trainer):
     def held_out_perplexity(self) -> float:
         """Every process scores all of it, because a sharded model needs them in step."""
         with self.accelerator.autocast():
-            return perplexity(
-                self.model_wrapped.eval(), self.held_out.batches(self.args.per_device_train_batch_size)
-            )
+            return perplexity(self.model_wrapped.eval(), self.held_out.batches(self.args.per_device_train_batch_size))
 
     def publish(self, result: dict[str, Any]) -> None:
         if self.is_fsdp_enabled:
@@ -104,9 +102,7 @@ class _Progress(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         hidden = None if state.is_world_process_zero else True
-        self.bar = tqdm(
-            desc="train", total=state.max_steps, initial=state.global_step, unit="step", disable=hidden
-        )
+        self.bar = tqdm(desc="train", total=state.max_steps, initial=state.global_step, unit="step", disable=hidden)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.bar.update()

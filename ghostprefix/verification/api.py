@@ -17,12 +17,7 @@ from .report import Report
 
 
 def verify(
-    model: nn.Module,
-    *,
-    tokenizer: Any = None,
-    text: str | None = None,
-    n: int | None = None,
-    progress: bool = False,
+    model: nn.Module, *, tokenizer: Any = None, text: str | None = None, n: int | None = None, progress: bool = False
 ) -> Report:
     """Compare `model` under the ghost with explicit softmax_n, in float64, and report whether it `.passed`.
 
@@ -39,9 +34,7 @@ def verify(
     ids = input_ids(outermost, tokenizer, text)
     require_room(model, len(ids), ids.device)
     with (
-        tqdm(
-            total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True
-        ) as bar,
+        tqdm(total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True) as bar,
         evaluating(model),
         unpaused(),
         ghost_attached(model, record.n),

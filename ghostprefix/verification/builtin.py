@@ -29,9 +29,7 @@ def verify_builtin(*, n: int | None, dtype: torch.dtype, device: torch.device) -
     """Each row is the worst of the models."""
     reports = [verify(_small_model(model_type).to(device, dtype), n=n) for model_type in _SETTINGS]
     rows = zip(*(report.checks for report in reports), strict=True)
-    return Report(
-        f"built-in {', '.join(_SETTINGS)}", reports[0].n, tuple(max(row, key=_badness) for row in rows)
-    )
+    return Report(f"built-in {', '.join(_SETTINGS)}", reports[0].n, tuple(max(row, key=_badness) for row in rows))
 
 
 def _badness(check: Check) -> tuple[bool, float]:

@@ -36,9 +36,7 @@ def rms_error(actual: Tensor, expected: Tensor) -> float:
     return ((actual.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
-def summarise(
-    name: str, errors: dict[str, float], tolerance: float, *, blame: str = "first diverges in"
-) -> Check:
+def summarise(name: str, errors: dict[str, float], tolerance: float, *, blame: str = "first diverges in") -> Check:
     """The worst of `errors`, naming the first place that is over the limit."""
     worst = math.nan if any(map(math.isnan, errors.values())) else max(errors.values(), default=math.nan)
     culprit = next((place for place, error in errors.items() if not error <= tolerance), None)
@@ -46,12 +44,8 @@ def summarise(
 
 
 def compare(name: str, actual: Run, expected: Run) -> Check:
-    errors = {
-        layer: relative_error(actual.layers[layer], states) for layer, states in expected.layers.items()
-    }
-    return summarise(
-        name, {**errors, "the output": relative_error(actual.output, expected.output)}, TOLERANCE
-    )
+    errors = {layer: relative_error(actual.layers[layer], states) for layer, states in expected.layers.items()}
+    return summarise(name, {**errors, "the output": relative_error(actual.output, expected.output)}, TOLERANCE)
 
 
 def control(stock: Run, expected: Run) -> Check:
@@ -82,9 +76,7 @@ class Checker:
         except torch.OutOfMemoryError:
             raise
         except _BREAKAGE as error:
-            raise UnsupportedModelError(
-                f"the float64 reference cannot run this model. {_describe(error)}"
-            ) from error
+            raise UnsupportedModelError(f"the float64 reference cannot run this model. {_describe(error)}") from error
         self._require_swap_in_every_layer(expected_weights)
         with disabled(self.model), self._float64():
             stock = runs.run(self.model, plain)
@@ -100,20 +92,13 @@ class Checker:
 
     @contextmanager
     def _float64(self) -> Iterator[dict[str, Tensor]]:
-        with (
-            implementation(self.model, attn=self.wide_backend, experts="eager"),
-            in_float64(self.model) as sketches,
-        ):
+        with implementation(self.model, attn=self.wide_backend, experts="eager"), in_float64(self.model) as sketches:
             yield sketches
         self.on_pass()
 
     @contextmanager
     def _explicit(self, observer: Observer | None = None) -> Iterator[dict[str, Tensor]]:
-        with (
-            disabled(self.model),
-            self._float64() as sketches,
-            explicit_softmax(self.model, self.n, observer),
-        ):
+        with disabled(self.model), self._float64() as sketches, explicit_softmax(self.model, self.n, observer):
             yield sketches
 
     def _require_swap_in_every_layer(self, swapped: dict[str, list[Tensor]]) -> None:
@@ -158,9 +143,7 @@ class Checker:
             actual = runs.run(self.model, runs.plain(self.ids), sketches)
         # A gradient that is zero in theory is rounding noise in practice, so it needs a scale from the others.
         floor = 1e-4 * max(gradient.abs().max().item() for gradient in expected.gradients.values())
-        errors = {
-            name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()
-        }
+        errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
         return [compare("logits", actual, expected), summarise("gradients", errors, TOLERANCE)]
 
     def _same_on(self, name: str, inputs: runs.Inputs) -> Check:

@@ -25,20 +25,14 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
     prompts = {"raw text": ghosts + raw if tokenizer is None or record.ghost_is_bos else raw}
     if tokenizer is not None and tokenizer.chat_template:
         chat = [{"role": "user", "content": text or TEXT.partition(",")[0]}]
-        prompts["chat"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)[
-            "input_ids"
-        ]
+        prompts["chat"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
     row = outermost.get_input_embeddings().weight[record.token_id]
     size = row.abs().max().item()
-    checks = [
-        Check("zero embedding", size, 0.0, size == 0, "" if size == 0 else "the ghost's row is not zero")
-    ]
+    checks = [Check("zero embedding", size, 0.0, size == 0, "" if size == 0 else "the ghost's row is not zero")]
     checks += [_ghosts_lead(f"ghost first: {name}", ids, record) for name, ids in prompts.items()]
     if "chat" in prompts and not record.ghost_is_bos:
         rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        checks.append(
-            _ghosts_lead("ghost first: chat, tokenized again", tokenizer(rendered)["input_ids"], record)
-        )
+        checks.append(_ghosts_lead("ghost first: chat, tokenized again", tokenizer(rendered)["input_ids"], record))
     require_room(model, max(map(len, prompts.values())), row.device)
     with evaluating(model), paused(hooks_in(model)), implementation(model, attn="eager", experts="eager"):
         for name, ids in prompts.items():
@@ -54,6 +48,7 @@ def _ghosts_lead(name: str, ids: list[Any], record: Record) -> Check:
 
 
 def _same_as_explicit(model: nn.Module, name: str, ids: Tensor, record: Record) -> list[Check]:
+    assert record.token_id is not None
     is_real = ids != record.token_id
     with in_float64(model):
         actual = runs.run(model, runs.plain(ids), keep=is_real[None])

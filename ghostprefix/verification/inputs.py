@@ -42,20 +42,14 @@ def input_ids(model: Any, tokenizer: Any, text: str | None) -> Tensor:
     else:
         ids = torch.tensor(tokenizer(text)["input_ids"])
     if not MIN_TOKENS <= len(ids) <= limit:
-        raise InputError(
-            f"the checks need a text of {MIN_TOKENS} to {limit} tokens, and this has {len(ids)}."
-        )
+        raise InputError(f"the checks need a text of {MIN_TOKENS} to {limit} tokens, and this has {len(ids)}.")
     if ids.max() >= len(embeddings):
-        raise InputError(
-            f"the tokenizer gave id {int(ids.max())}, and the model has {len(embeddings)} tokens."
-        )
+        raise InputError(f"the tokenizer gave id {int(ids.max())}, and the model has {len(embeddings)} tokens.")
     return ids.to(embeddings.device)
 
 
 def require_room(model: nn.Module, tokens: int, device: torch.device) -> None:
-    require_memory(
-        _working_memory(model, tokens), device, advice="Verify on a shorter text, or on another device."
-    )
+    require_memory(_working_memory(model, tokens), device, advice="Verify on a shorter text, or on another device.")
 
 
 def _working_memory(model: nn.Module, tokens: int) -> int:

@@ -41,36 +41,22 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A number that is not finite becomes None."""
         checks = [
-            {
-                key: None if isinstance(v, float) and not math.isfinite(v) else v
-                for key, v in vars(check).items()
-            }
+            {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in vars(check).items()}
             for check in self.checks
         ]
-        return {
-            "passed": self.passed,
-            "verdict": self.verdict,
-            "model": self.model,
-            "n": self.n,
-            "checks": checks,
-        }
+        return {"passed": self.passed, "verdict": self.verdict, "model": self.model, "n": self.n, "checks": checks}
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
         width = max(len(check.name) for check in self.checks)
-        lines = [
-            f"{self.model} against explicit softmax_{self.n}",
-            f"{'check':{width}}  {'error':>7}  {'limit':>9}",
-        ]
+        lines = [f"{self.model} against explicit softmax_{self.n}", f"{'check':{width}}  {'error':>7}  {'limit':>9}"]
         for check in self.checks:
             relation = ">" if check.name == CONTROL else "<="
             result = "ok" if check.passed else "FAIL"
             limit = f"{relation} {check.tolerance:.0e}"
-            lines.append(
-                f"{check.name:{width}}  {check.error:7.1e}  {limit:>9}  {result}  {check.detail}".rstrip()
-            )
+            lines.append(f"{check.name:{width}}  {check.error:7.1e}  {limit:>9}  {result}  {check.detail}".rstrip())
         summary = {
             "passed": "PASSED",
             "failed": "FAILED",

@@ -42,9 +42,7 @@ def packed(ids: Tensor) -> Inputs:
     return {"input_ids": ids[None], "position_ids": positions[None]}
 
 
-def run(
-    model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None, keep: Tensor | None = None
-) -> Run:
+def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None, keep: Tensor | None = None) -> Run:
     """With `sketches`, also take the gradient of a fixed random function of the output.
 
     `keep` picks the tokens to return, if the inputs have no mask.
@@ -91,9 +89,7 @@ def _layer_outputs(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
     outputs: dict[str, list[Tensor]] = {}
 
     def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        outputs.setdefault(name, []).append(
-            (output if isinstance(output, Tensor) else output[0]).detach().cpu()
-        )
+        outputs.setdefault(name, []).append((output if isinstance(output, Tensor) else output[0]).detach().cpu())
 
     with ExitStack() as hooks:
         for layer in layers_of(model):

@@ -39,8 +39,6 @@ def test_arms_are_paired_and_an_interrupted_run_gives_the_same_results(cli, text
 
 @pytest.mark.parametrize(("file", "model"), [("", None), ("config.json", "new llama")])
 def test_from_weights_or_a_config_on_the_built_in_text(cli, folder, tmp_path, file, model):
-    summary = json.loads(
-        cli("experiment", "-o", tmp_path, "--from", folder / file, "--seeds", 1, *SHORT).stdout
-    )
+    summary = json.loads(cli("experiment", "-o", tmp_path, "--from", folder / file, "--seeds", 1, *SHORT).stdout)
     assert summary["settings"]["model"] == (model or str(folder))
     assert summary["verdict"] == "one seed cannot tell"

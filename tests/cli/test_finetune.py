@@ -41,9 +41,7 @@ def test_trains_reports_reloads_and_verifies(finetune, cli, folder, tmp_path, op
     result = json.loads(finetune(*options, "--n", 2, "--eval-data", held_out, "--eval-tokens", 64).stdout)
     stock = AutoModelForCausalLM.from_pretrained(folder)
     models = {"stock": stock, "before": explicit(stock, 2), "after": ghostprefix.load(tmp_path / "out")}
-    assert result["perplexity"] == pytest.approx(
-        {k: perplexity_of(m, folder) for k, m in models.items()}, rel=1e-5
-    )
+    assert result["perplexity"] == pytest.approx({k: perplexity_of(m, folder) for k, m in models.items()}, rel=1e-5)
     assert result["perplexity"]["after"] < 0.9 * result["perplexity"]["before"]
     assert json.loads(cli("verify", tmp_path / "out", "--json").stdout)["n"] == 2
 
@@ -53,8 +51,7 @@ def test_the_control_is_saved_as_a_stock_model(finetune, tmp_path):
     finetune("--no-ghost", into="control", model=tmp_path / "out")
     assert Source.open(str(tmp_path / "control")).record is None
     assert (
-        "cannot be a --no-ghost"
-        in finetune("--no-ghost", "--lora", into="x", model=tmp_path / "out", status=2).stderr
+        "cannot be a --no-ghost" in finetune("--no-ghost", "--lora", into="x", model=tmp_path / "out", status=2).stderr
     )
 
 
@@ -162,10 +159,6 @@ def test_two_processes_match_one(finetune, folder, text_file, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     command = ["-m", "ghostprefix", "finetune", folder, text_file, "-o", tmp_path / "two", *SHORT, *sgd]
     arguments = map(str, [sys.executable, *torchrun, *command, "--batch-size", 2, "--device", "cpu"])
-    output = subprocess.run(
-        list(arguments), stdout=subprocess.PIPE, check=True, timeout=300, text=True
-    ).stdout
-    assert json.loads(output[output.index("{") :])["perplexity"] == pytest.approx(
-        expected["perplexity"], rel=1e-4
-    )
+    output = subprocess.run(list(arguments), stdout=subprocess.PIPE, check=True, timeout=300, text=True).stdout
+    assert json.loads(output[output.index("{") :])["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-4)
     assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5

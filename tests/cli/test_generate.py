@@ -6,9 +6,7 @@ from ghostprefix.text import printable
 from tests.oracle import explicit
 
 
-@pytest.mark.parametrize(
-    ("options", "text"), [((), "Names"), (("--chat",), "<s>user\nNames</s><s>assistant\n")]
-)
+@pytest.mark.parametrize(("options", "text"), [((), "Names"), (("--chat",), "<s>user\nNames</s><s>assistant\n")])
 def test_runs_as_saved_or_as_asked(cli, folder, tmp_path, options, text):
     tokenizer, stock = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
     ghostprefix.load(folder).save_pretrained(tmp_path)

@@ -19,9 +19,7 @@ def saved(folder, tmp_path):
 
 def test_models_run_as_saved_and_compare_shows_both_ways(cli, folder, saved, text_file):
     def measured(*arguments):
-        models = json.loads(cli("outliers", *arguments, "--data", text_file, "--json", *SMALL).stdout)[
-            "models"
-        ]
+        models = json.loads(cli("outliers", *arguments, "--data", text_file, "--json", *SMALL).stdout)["models"]
         return [(m["n"], m["perplexity"], m["max_inf_norm"], m["mean_kurtosis"]) for m in models]
 
     stock, ghost = measured(folder, saved)

@@ -48,9 +48,7 @@ def test_a_bad_model_gets_one_message(cli, folder, tmp_path, fault, cause):
             weights.unlink()
         if fault == "remote code":
             (path / "mine.py").write_text("raise SystemExit('remote code ran')")
-            (path / "config.json").write_text(
-                '{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}'
-            )
+            (path / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
     message = cli("verify", path, status=2).stderr.splitlines()[-1]
     assert message.startswith("Error: ") and cause in message
 
@@ -63,9 +61,7 @@ def test_a_gated_model_says_how_to_get_in(cli, monkeypatch):
     assert "hf auth login" in cli("verify", "some/model", status=2).stderr
 
 
-@pytest.mark.parametrize(
-    ("option", "cause"), [("--text=a", "6 to 256 tokens"), ("--device=abacus", "--device")]
-)
+@pytest.mark.parametrize(("option", "cause"), [("--text=a", "6 to 256 tokens"), ("--device=abacus", "--device")])
 def test_a_bad_option_gets_one_message(cli, folder, option, cause):
     assert cause in cli("verify", folder, option, status=2).stderr
 
@@ -77,8 +73,6 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.download
-@pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
-)
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"])
 def test_real_weights(cli, hub, name):
     assert cli("verify", hub(name), "--text", "The cat sat on the old mat.").stdout.endswith("PASSED\n")

@@ -13,9 +13,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 
 @pytest.fixture(params=["byte-level", "sentencepiece"])
 def tokenizer(request, tmp_path):
-    return (
-        zoo.byte_level_tokenizer() if request.param == "byte-level" else zoo.sentencepiece_tokenizer(tmp_path)
-    )
+    return zoo.byte_level_tokenizer() if request.param == "byte-level" else zoo.sentencepiece_tokenizer(tmp_path)
 
 
 @pytest.fixture
@@ -51,9 +49,7 @@ def test_chats_follow_the_template_and_are_not_joined(read, tokenizer):
 
 
 @pytest.mark.parametrize("has_template", [True, False])
-@pytest.mark.parametrize(
-    "row", [{"prompt": "Hi\n", "completion": "Hello"}, {"instruction": "Hi", "output": "Hello"}]
-)
+@pytest.mark.parametrize("row", [{"prompt": "Hi\n", "completion": "Hello"}, {"instruction": "Hi", "output": "Hello"}])
 def test_only_the_completion_is_learned(read, tokenizer, row, has_template):
     tokenizer.chat_template = tokenizer.chat_template if has_template else None
     [example] = read([row])

@@ -90,13 +90,7 @@ def test_parquet_and_hub(tmp_path, monkeypatch):
 
 def test_a_folder_is_read_in_order_and_counts_what_it_skips(read, tmp_path):
     (tmp_path / "b").mkdir()
-    for name, content in {
-        "c.py": "three",
-        "b/z.md": "two",
-        "a.txt": "one",
-        ".x": "no",
-        "e.txt": " \n",
-    }.items():
+    for name, content in {"c.py": "three", "b/z.md": "two", "a.txt": "one", ".x": "no", "e.txt": " \n"}.items():
         read(name, content)
     read("d.png", b"\x89PNG\0\0\0\rIHDR\0\0")
     reader = Reader(str(tmp_path))

@@ -3,9 +3,7 @@ import pytest
 from ghostprefix.experiment.analysis import paired, t_quantile
 
 
-@pytest.mark.parametrize(
-    ("confidence", "freedom", "t"), [(0.95, 1, 12.706), (0.95, 2, 4.303), (0.99, 9, 3.250)]
-)
+@pytest.mark.parametrize(("confidence", "freedom", "t"), [(0.95, 1, 12.706), (0.95, 2, 4.303), (0.99, 9, 3.250)])
 def test_t_quantile_matches_the_tables(confidence, freedom, t):
     assert t_quantile(confidence, freedom) == pytest.approx(t, abs=1e-3)
 

@@ -42,10 +42,7 @@ def case(hub, tmp_path_factory):
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         return folder, [
-            (
-                ids,
-                *(model(torch.tensor([ids])).logits[0].log_softmax(-1) for model in (explicit(stock), stock)),
-            )
+            (ids, *(model(torch.tensor([ids])).logits[0].log_softmax(-1) for model in (explicit(stock), stock)))
             for ids in prompts(AutoTokenizer.from_pretrained(name))
         ]
 
@@ -53,8 +50,7 @@ def case(hub, tmp_path_factory):
 def test_stock_transformers(case, tmp_path):
     folder, references = case
     subprocess.run(
-        [sys.executable, "-c", WITHOUT_GHOSTPREFIX, folder, TEXT, json.dumps(CHAT), tmp_path / "a"],
-        check=True,
+        [sys.executable, "-c", WITHOUT_GHOSTPREFIX, folder, TEXT, json.dumps(CHAT), tmp_path / "a"], check=True
     )
     for actual, (_, expected, stock) in zip(torch.load(tmp_path / "a"), references, strict=True):
         assert (actual[1:, :-1] - expected).abs().max() <= LIMIT < 0.2 < (stock - expected).abs().max()

@@ -28,9 +28,7 @@ def saved(path, tokenizer, model_type="llama", **settings):
 @pytest.fixture(scope="module", params=["tokenizer.json", "tokenizer.model with a BOS"])
 def source(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("source")
-    return saved(
-        path, zoo.byte_level_tokenizer() if "json" in request.param else zoo.sentencepiece_tokenizer(path)
-    )
+    return saved(path, zoo.byte_level_tokenizer() if "json" in request.param else zoo.sentencepiece_tokenizer(path))
 
 
 @pytest.fixture(scope="module")
@@ -138,9 +136,7 @@ def test_refusals_name_the_cause_and_leave_nothing(cli, tmp_path, model_type, se
 
 def test_an_export_that_fails_its_check_does_not_appear(folder, tmp_path, monkeypatch):
     add = api.add_zero_token
-    monkeypatch.setattr(
-        api, "add_zero_token", lambda m, t: add(m, t) or m.model.embed_tokens.weight.data[t].add_(1)
-    )
+    monkeypatch.setattr(api, "add_zero_token", lambda m, t: add(m, t) or m.model.embed_tokens.weight.data[t].add_(1))
     with pytest.raises(UnsupportedModelError, match="failed its own check"):
         ghostprefix.export(folder, tmp_path / "out")
     assert not os.listdir(tmp_path)
@@ -190,9 +186,7 @@ def test_a_loaded_export_generates_for_a_padded_batch(exported, cache):
 
 
 def test_a_deep_export_trains_through_ghostprefix_and_not_without(tmp_path):
-    ghostprefix.export(
-        saved(tmp_path / "a", zoo.byte_level_tokenizer(), num_hidden_layers=32), tmp_path / "b"
-    )
+    ghostprefix.export(saved(tmp_path / "a", zoo.byte_level_tokenizer(), num_hidden_layers=32), tmp_path / "b")
     stock, tokenizer = opened(tmp_path / "b")
     ids = tokenizer(TEXT, return_tensors="pt")["input_ids"]
 
@@ -207,9 +201,7 @@ def test_a_deep_export_trains_through_ghostprefix_and_not_without(tmp_path):
 
 
 def test_outliers_and_generate_treat_an_export_as_the_wrapped_source(cli, source, exported, text_file):
-    expected = ghostprefix.outliers(ghostprefix.load(source), opened(source)[1], text_file, tokens=1)[
-        "layers"
-    ]
+    expected = ghostprefix.outliers(ghostprefix.load(source), opened(source)[1], text_file, tokens=1)["layers"]
     for model in opened(exported)[0], ghostprefix.load(exported):
         assert ghostprefix.outliers(model, opened(exported)[1], text_file, tokens=1)["layers"] == expected
     printed = cli("outliers", exported, "--data", text_file, "--tokens", 1, "--json").stdout
@@ -236,20 +228,13 @@ def test_the_layout_for_llama_cpp(cli, source, tmp_path):
     assert (config["bos_token"], config["add_bos_token"]) == ("<|ghost|>", True)
     assert prompts(tokenizer)[1] == [len(original), *prompts(original)[1]]
     assert (
-        "softmax_1 alone"
-        in cli("export", source, "-o", tmp_path / "b", "--for-llama-cpp", "--n", 2, status=2).stderr
+        "softmax_1 alone" in cli("export", source, "-o", tmp_path / "b", "--for-llama-cpp", "--n", 2, status=2).stderr
     )
 
 
 def test_format_1_opens(exported, tmp_path):
     config = shutil.copytree(exported, tmp_path / "copy") / "config.json"
     fields = json.loads(config.read_text())
-    record = {
-        "format": 1,
-        "n": 1,
-        "allow_untested": False,
-        "token_id": fields["vocab_size"] - 1,
-        "ghost_is_bos": False,
-    }
+    record = {"format": 1, "n": 1, "allow_untested": False, "token_id": fields["vocab_size"] - 1, "ghost_is_bos": False}
     config.write_text(json.dumps(fields | {"ghostprefix": record}))
     assert ghostprefix.verify(ghostprefix.load(config.parent)).checks[0].name == "zero embedding"

@@ -21,8 +21,7 @@ smollm3 deepseek_v3 gpt2 gpt_neox opt falcon""".split()
 DOCS = Path(__file__).parents[2] / "docs/models.md"
 TABLE_VERSION = "5.27"
 is_table_version = pytest.mark.skipif(
-    not transformers.__version__.startswith(f"{TABLE_VERSION}."),
-    reason=f"describes transformers {TABLE_VERSION}",
+    not transformers.__version__.startswith(f"{TABLE_VERSION}."), reason=f"describes transformers {TABLE_VERSION}"
 )
 
 

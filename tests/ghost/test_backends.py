@@ -57,9 +57,7 @@ def cached_and_padded(model):
 def static_cache(model):
     options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
     ids, mask = tokens(2, 9).to(model.device), MASK[:2].to(model.device)
-    return model.generate(
-        ids, attention_mask=mask, max_new_tokens=3, cache_implementation="static", **options
-    ).logits
+    return model.generate(ids, attention_mask=mask, max_new_tokens=3, cache_implementation="static", **options).logits
 
 
 CALLS = [plain, one_row, padded, packed, flattened, cached, cached_and_padded]
@@ -97,10 +95,7 @@ def test_flex(call):
     stock = zoo.tiny("mistral").float()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         expected = call(explicit(stock, 2))
-        assert (
-            error(call(ghostprefix.wrap(flash.on_backend(stock, "flex_attention"), n=2)), expected)
-            <= TOLERANCE
-        )
+        assert error(call(ghostprefix.wrap(flash.on_backend(stock, "flex_attention"), n=2)), expected) <= TOLERANCE
         assert error(call(flash.on_backend(stock, "flex_attention")), expected) > 0.01
 
 

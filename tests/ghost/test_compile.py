@@ -51,9 +51,7 @@ def test_compiled_gradients(shallow):
 def test_wrap_and_unwrap_reach_a_model_that_was_already_compiled(shallow, in_place):
     expected, plain = logits(explicit(shallow)), logits(shallow)
     torch.compiler.reset()
-    compiled = (
-        shallow.compile(backend="eager") or shallow if in_place else torch.compile(shallow, backend="eager")
-    )
+    compiled = shallow.compile(backend="eager") or shallow if in_place else torch.compile(shallow, backend="eager")
     logits(compiled)
     assert error(logits(ghostprefix.wrap(compiled)), expected) <= TOLERANCE
     assert error(logits(ghostprefix.unwrap(compiled)), plain) <= TOLERANCE

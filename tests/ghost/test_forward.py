@@ -104,9 +104,7 @@ def test_random_shapes_padding_and_packing(stock, seed):
     batch, length, n = rng.randint(1, 4), rng.randint(2, 64), rng.randint(1, 3)
     real = torch.ones(batch, length, dtype=torch.bool)
     if seed % 2:
-        cuts = [
-            sorted(rng.sample(range(1, length), rng.randint(0, min(4, length - 1)))) for _ in range(batch)
-        ]
+        cuts = [sorted(rng.sample(range(1, length), rng.randint(0, min(4, length - 1)))) for _ in range(batch)]
         lengths = [torch.tensor([0, *row, length]).diff().tolist() for row in cuts]
         inputs = {"position_ids": torch.cat([packed_positions(row) for row in lengths])}
     else:

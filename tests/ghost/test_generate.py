@@ -39,9 +39,7 @@ def test_modes(stock, options):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_from_one_token_to_the_end_of_the_context(stock, cache):
-    assert_exact(
-        stock, lambda m: generate(m, tokens(1, 1), max_new_tokens=63, cache_implementation=cache).logits
-    )
+    assert_exact(stock, lambda m: generate(m, tokens(1, 1), max_new_tokens=63, cache_implementation=cache).logits)
 
 
 def test_assisted(stock):

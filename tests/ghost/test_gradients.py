@@ -40,8 +40,7 @@ def test_checkpointing(stock, reentrant, generate_between):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("backend", ["eager", "sdpa"])
 @pytest.mark.parametrize(
-    ("model_type", "depth"),
-    [("llama", "num_hidden_layers"), ("gpt2", "n_layer"), ("gpt_neox", "num_hidden_layers")],
+    ("model_type", "depth"), [("llama", "num_hidden_layers"), ("gpt2", "n_layer"), ("gpt_neox", "num_hidden_layers")]
 )
 def test_finite_in_a_deep_model(model_type, depth, backend, dtype):
     model = ghostprefix.wrap(zoo.tiny(model_type, backend=backend, **{depth: 40}).to(dtype).train())

@@ -17,15 +17,10 @@ from tests.oracle import TOLERANCE, error, explicit, tokens
     ("build", "reason"),
     [
         (
-            lambda: BertModel(
-                BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9, intermediate_size=4)
-            ),
+            lambda: BertModel(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9, intermediate_size=4)),
             "encoder-only",
         ),
-        (
-            lambda: T5Model(T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, vocab_size=9)),
-            "encoder-decoder",
-        ),
+        (lambda: T5Model(T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, vocab_size=9)), "encoder-decoder"),
         (lambda: zoo.tiny("gpt2", add_cross_attention=True), "cross-attention"),
         (lambda: zoo.tiny("falcon", alibi=True), "ALiBi"),
         (lambda: zoo.tiny("gpt_oss"), "sinks"),

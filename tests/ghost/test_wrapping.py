@@ -72,9 +72,7 @@ def saved_and_loaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded])
 def test_copies_are_wrapped_and_independent(stock, duplicate):
     original = copy.deepcopy(stock)
     plain, expected = logits(stock), logits(explicit(stock))

@@ -60,9 +60,7 @@ if __name__ == "__main__":
         lambda model: sharded(ghostprefix.wrap(model)),
         lambda model: ghostprefix.wrap(sharded(model)),
     ):
-        losses, weights = trained(
-            prepare(copy.deepcopy(stock)), tokens(3, 4, 9).chunk(2, 1)[distributed.get_rank()]
-        )
+        losses, weights = trained(prepare(copy.deepcopy(stock)), tokens(3, 4, 9).chunk(2, 1)[distributed.get_rank()])
         distributed.all_reduce(losses)
         results.append((losses / 2, weights))
     if distributed.get_rank() == 0:

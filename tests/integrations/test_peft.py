@@ -42,15 +42,8 @@ def test_training_and_generation(llama, method, order):
         else:
             model = adapted(model, method)
         result = trained(model)
-        options = {
-            "max_new_tokens": 3,
-            "do_sample": False,
-            "return_dict_in_generate": True,
-            "output_logits": True,
-        }
-        return result, model.eval().generate(
-            input_ids=IDS, attention_mask=torch.ones_like(IDS), **options
-        ).logits
+        options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+        return result, model.eval().generate(input_ids=IDS, attention_mask=torch.ones_like(IDS), **options).logits
 
     assert_exact(llama, run)
 

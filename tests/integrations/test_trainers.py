@@ -13,13 +13,7 @@ from tests.oracle import assert_exact, error, explicit, tokens
 
 pytest.importorskip("accelerate")
 # Adam would magnify rounding in gradients that are near zero.
-COMMON = {
-    "max_steps": 4,
-    "learning_rate": 0.1,
-    "optim": "sgd",
-    "logging_steps": 1,
-    "per_device_train_batch_size": 2,
-}
+COMMON = {"max_steps": 4, "learning_rate": 0.1, "optim": "sgd", "logging_steps": 1, "per_device_train_batch_size": 2}
 COMMON |= {"report_to": "none", "use_cpu": True, "bf16": False, "disable_tqdm": True, "save_steps": 2}
 ROWS = [{"input_ids": ids, "labels": ids} for ids in tokens(16, 12)]
 SENTENCES = [line for line in zoo.TEXT.splitlines() if len(line) > 30][:16]
@@ -57,9 +51,7 @@ def test_trainer_resumes(llama, tmp_path):
     def resumed(model):
         fresh, arguments = copy.deepcopy(model), TrainingArguments(tmp_path, **COMMON)
         whole = trained(Trainer(model, arguments, train_dataset=ROWS))
-        assert ghostprefix.is_wrapped(model) == (
-            "ghostprefix" in (tmp_path / "checkpoint-2/config.json").read_text()
-        )
+        assert ghostprefix.is_wrapped(model) == ("ghostprefix" in (tmp_path / "checkpoint-2/config.json").read_text())
         trainer = Trainer(fresh, arguments, train_dataset=ROWS)
         result = trained(trainer, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
         assert error(result, whole) == 0
@@ -96,9 +88,7 @@ def test_dpo(trl, folder, tmp_path, recipe):
         lora = pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM")
         reference = {"ref_model": copy.deepcopy(model)} if recipe == "copy" else {"peft_config": lora}
         arguments = trl.DPOConfig(tmp_path, **COMMON)
-        losses, weights = trained(
-            trl.DPOTrainer(model, args=arguments, train_dataset=dataset(PAIRS), **reference)
-        )
+        losses, weights = trained(trl.DPOTrainer(model, args=arguments, train_dataset=dataset(PAIRS), **reference))
         assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
         return losses, weights
 

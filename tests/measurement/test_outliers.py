@@ -61,9 +61,7 @@ def pearson(x):
 def recorded(model, sequences, names, pick):
     model, seen = copy.deepcopy(model), {name: [] for name in names}
     for name in names:
-        model.get_submodule(name).register_forward_hook(
-            lambda _, i, o, name=name: seen[name].append(pick(i, o))
-        )
+        model.get_submodule(name).register_forward_hook(lambda _, i, o, name=name: seen[name].append(pick(i, o)))
     with torch.no_grad():
         for ids in sequences:
             model(ids)
@@ -71,9 +69,7 @@ def recorded(model, sequences, names, pick):
 
 
 def outputs(model, sequences, names):
-    return recorded(
-        model, sequences, names, lambda _, output: output[0] if isinstance(output, tuple) else output
-    )
+    return recorded(model, sequences, names, lambda _, output: output[0] if isinstance(output, tuple) else output)
 
 
 def perplexity(model, sequences):
@@ -83,23 +79,15 @@ def perplexity(model, sequences):
 
 def test_perplexity_norms_and_kurtosis(case, sequences):
     found, reference = case
-    tensors = outputs(
-        reference, sequences, ["model.norm", *(f"model.layers.{i}{p}" for i in (0, 1) for p in PARTS)]
-    )
+    tensors = outputs(reference, sequences, ["model.norm", *(f"model.layers.{i}{p}" for i in (0, 1) for p in PARTS)])
     expected = {"perplexity": perplexity(reference, sequences)}
     for suffix, skip in (("", 0), ("_without_first", 1)):
-        expected[f"max_inf_norm{suffix}"] = max(
-            np.mean([abs(x[skip:]).max() for x in xs]) for xs in tensors.values()
-        )
-        expected[f"mean_kurtosis{suffix}"] = np.mean(
-            [[pearson(x[skip:]) for x in xs] for xs in tensors.values()]
-        )
+        expected[f"max_inf_norm{suffix}"] = max(np.mean([abs(x[skip:]).max() for x in xs]) for xs in tensors.values())
+        expected[f"mean_kurtosis{suffix}"] = np.mean([[pearson(x[skip:]) for x in xs] for xs in tensors.values()])
     expected["block_kurtosis"] = np.mean([[pearson(x) for x in tensors[f"model.layers.{i}"]] for i in (0, 1)])
     matrices = [p.detach().double().numpy() for p in reference.model.layers.parameters() if p.ndim == 2]
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-5)
-    assert found["weight_excess_kurtosis"] == pytest.approx(
-        np.mean([pearson(m) - 3 for m in matrices]), abs=1e-5
-    )
+    assert found["weight_excess_kurtosis"] == pytest.approx(np.mean([pearson(m) - 3 for m in matrices]), abs=1e-5)
     mlp = np.mean([abs(x).max() for x in tensors["model.layers.1.mlp"]])
     assert found["layers"][1]["tensors"]["mlp"]["inf_norm"] == pytest.approx(mlp, rel=1e-5)
 
@@ -112,15 +100,11 @@ def test_who_carries_the_outliers(case, sequences, tokenizer):
             for position in np.nonzero(abs(x - x.mean()) > 6 * x.std())[0]:
                 counts[tokenizer.decode(ids[0, position]) if position else None] += 1
     total, first = counts.total(), counts.pop(None, 0)
-    delimiters = sum(
-        count for text, count in counts.items() if not any(c.isalnum() or c == "\ufffd" for c in text)
-    )
+    delimiters = sum(count for text, count in counts.items() if not any(c.isalnum() or c == "\ufffd" for c in text))
     assert found["outliers"]["count"] == total > 0
     assert found["outliers"]["first_token_share"] == first / total
     assert found["outliers"]["delimiter_share"] == delimiters / total
-    assert [token["share"] for token in found["outliers"]["top"]] == [
-        c / total for _, c in counts.most_common(5)
-    ]
+    assert [token["share"] for token in found["outliers"]["top"]] == [c / total for _, c in counts.most_common(5)]
 
 
 def test_attention(case, sequences):
@@ -157,18 +141,13 @@ def test_quantized_perplexity(case, sequences):
     inputs = recorded(reference, sequences, names, lambda args, _: args[0])
     w8a8, w4 = copy.deepcopy(reference), copy.deepcopy(reference)
     for name in names:
-        weight, seen = (
-            reference.get_submodule(name).weight.data,
-            torch.tensor(np.concatenate(inputs[name])).float(),
-        )
+        weight, seen = (reference.get_submodule(name).weight.data, torch.tensor(np.concatenate(inputs[name])).float())
         step, groups = weight.abs().amax(1, True) / 127, weight.view(-1, 32)
         w8a8.get_submodule(name).weight.data = (weight / step).round() * step
-        w8a8.get_submodule(name).register_forward_pre_hook(
-            lambda _, x, s=seen: rounded(x[0], s.min(), s.max(), 255)
+        w8a8.get_submodule(name).register_forward_pre_hook(lambda _, x, s=seen: rounded(x[0], s.min(), s.max(), 255))
+        w4.get_submodule(name).weight.data = rounded(groups, groups.amin(1, True), groups.amax(1, True), 15).view_as(
+            weight
         )
-        w4.get_submodule(name).weight.data = rounded(
-            groups, groups.amin(1, True), groups.amax(1, True), 15
-        ).view_as(weight)
     for key, quantized in {"perplexity_w8a8": w8a8, "perplexity_w4": w4}.items():
         expected = perplexity(quantized, sequences)
         # A value on the edge between two levels may round either way.
@@ -200,11 +179,6 @@ def test_token_classes(kind, tokenizer, tmp_path):
     def tokens_of(text):
         return tokenizer(f"7{text}", add_special_tokens=False)["input_ids"][len(tokenizer.tokenize("7")) :]
 
-    for text, expected in {
-        ".\n  ,\t$": "delimiter",
-        " the": "other",
-        "語": "other",
-        "</s>": "special",
-    }.items():
+    for text, expected in {".\n  ,\t$": "delimiter", " the": "other", "語": "other", "</s>": "special"}.items():
         assert {vocabulary.kind(token) for token in tokens_of(text)} == {expected}
     assert [vocabulary.text(token) for token in tokens_of(" the\n")] == [" the", "\n"]

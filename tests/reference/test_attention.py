@@ -33,9 +33,7 @@ def test_equals_torch_with_a_zero_key(x, causal, form):
     }[form]
     masks = {"key_padding_mask": ~keep, "attn_mask": torch.ones(5, 5).triu(1).bool() & causal}
     torch.testing.assert_close(quiet(x, mask), torch_attention(quiet, x, add_zero_attn=True, **masks))
-    assert not torch.allclose(
-        quiet(x, mask), torch_attention(quiet, x, add_zero_attn=False, **masks), atol=1e-2
-    )
+    assert not torch.allclose(quiet(x, mask), torch_attention(quiet, x, add_zero_attn=False, **masks), atol=1e-2)
 
 
 def test_a_token_that_sees_nothing_is_quiet(x):

@@ -107,9 +107,7 @@ def test_catches_a_softmax_1_that_forgets_to_shift_the_one(llama, monkeypatch):
 
 def test_catches_a_fault_in_gradients_alone(llama, monkeypatch):
     update = slot.GhostCache.update
-    monkeypatch.setattr(
-        slot.GhostCache, "update", lambda s, k, *rest, **kw: update(s, k.detach(), *rest, **kw)
-    )
+    monkeypatch.setattr(slot.GhostCache, "update", lambda s, k, *rest, **kw: update(s, k.detach(), *rest, **kw))
     assert list(failures(ghostprefix.verify(llama))) == ["gradients"]
 
 

@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from ghostprefix.checkpoint import Source
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(monkeypatch, script, *arguments):
+    monkeypatch.setattr("sys.argv", [script, *map(str, arguments)])
+    runpy.run_path(str(EXAMPLES / script))
+
+
+@pytest.mark.parametrize(("script", "needs"), [("trainer.py", "accelerate"), ("trl_lora.py", "trl")])
+def test_training_examples_save_a_ghost_model(monkeypatch, cli, folder, text_file, tmp_path, script, needs):
+    pytest.importorskip(needs)
+    run(monkeypatch, script, folder, text_file, tmp_path)
+    assert Source.open(str(tmp_path)).saved_n == 1
+    assert cli("verify", tmp_path).stdout.endswith("PASSED\n")
+
+
+def test_compare(monkeypatch, folder, capsys):
+    run(monkeypatch, "compare.py", folder)
+    stock, ghost = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
+    assert ghost < stock == 100
