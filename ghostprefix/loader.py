@@ -48,6 +48,13 @@ class Loader:
         return torch.float32 if self.device.type == "cpu" else None
 
 
+def sequence_length(asked: int | None, default: int, *sources: Source) -> int:
+    context = min((source.context for source in sources if source.context), default=None)
+    if asked and context and asked > context:
+        raise InputError(f"--seq-len {asked} is over the model's context of {context} tokens.")
+    return asked or min(default, context or default)
+
+
 def _usable_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -56,10 +56,11 @@ def experiment(
     from ..training.folder import RunFolder
 
     folder = RunFolder(options.required_dir(output_dir), resume=resume)
-    from ..data.corpus import Corpus
     from ..data.reader import Reader
     from ..experiment import report, start
     from ..experiment.run import run_experiment
+    from ..loader import sequence_length
+    from ..training.data import train_and_held_out
     from ..training.settings import Settings
 
     loader, reader = options.loader(loading), Reader(data, text_column)
@@ -68,9 +69,10 @@ def experiment(
     else:
         config = start.small_llama(layers=layers or 4, width=width or 128, context=max(seq_len or 0, 1024))
         beginning = start.from_config(loader, config, reader, vocab_size, allow_untested=False)
-    seq_len, tokenizer = options.sequence_length(seq_len, 128, beginning.source), beginning.tokenizer
-    corpus = Corpus.read(data, tokenizer, seq_len, text_column=text_column)
-    parts = training.train_and_held_out(data, corpus, tokenizer, seq_len, eval_data, eval_tokens, text_column)
+    seq_len, tokenizer = sequence_length(seq_len, 128, beginning.source), beginning.tokenizer
+    reading: dict[str, Any] = {"seq_len": seq_len, "eval_tokens": eval_tokens, "text_column": text_column}
+    vocab_size = beginning.source.config.get_text_config().vocab_size
+    parts = train_and_held_out(data, eval_data, tokenizer, vocab_size=vocab_size, **reading)
     lr = lr or (1e-4 if beginning.has_weights else 3e-3)
     settings = Settings(lr, batch_size or 8, steps or 200, seed, overrides=overrides)
     results = run_experiment(beginning, *parts, folder, settings, seeds=seeds, n=n or 1)

@@ -13,7 +13,8 @@ from . import display, options, training
 @click.argument("data")
 @training.common(steps="one pass", seq_len="256, or 1024 on a GPU", batch_size="4", lr="5e-5, or 3e-4 with LoRA")
 @click.option("--lora", is_flag=True, help="Train a LoRA adapter. Configure it with --set lora.r=8 and so on.")
-@click.option("--no-ghost", is_flag=True, help="Train with stock softmax, as a matched control.")
+@training.penalty(default=0.0)
+@training.no_ghost
 @click.option("--dry-run", is_flag=True, help="Show what was read from DATA, and stop.")
 @options.n
 @options.allow_untested
@@ -34,6 +35,7 @@ def finetune(
     text_column: str | None,
     seed: int,
     lora: bool,
+    penalty: float,
     no_ghost: bool,
     dry_run: bool,
     n: int | None,
@@ -52,38 +54,39 @@ def finetune(
         require_extra("accelerate", "train", "finetune")
         folder = RunFolder(options.required_dir(output_dir), resume=resume)
     from ..data.corpus import Corpus
+    from ..loader import sequence_length
 
     loader = options.loader(loading)
     source = loader.open(model)
     ghosts = options.ghosts(source, not no_ghost, n)
-    if no_ghost and (source.is_export or (lora and source.record)):
-        raise click.UsageError(f"{model} needs the ghost, so this cannot be a --no-ghost control.")
-    seq_len = options.sequence_length(seq_len, 256 if loader.device.type == "cpu" else 1024, source)
+    seq_len = sequence_length(seq_len, 256 if loader.device.type == "cpu" else 1024, source)
     tokenizer = source.tokenizer()
-    corpus = Corpus.read(data, tokenizer, seq_len, text_column=text_column)
     if dry_run:
-        _show(data, corpus, tokenizer, as_json)
+        _show(Corpus.read(data, tokenizer, seq_len, text_column=text_column), tokenizer, as_json)
         return
     from ..training import finetune as finetuning
+    from ..training.data import train_and_held_out
     from ..training.settings import Settings
 
-    parts = training.train_and_held_out(data, corpus, tokenizer, seq_len, eval_data, eval_tokens, text_column)
-    for part in parts:
-        part.require_vocabulary(source.config.get_text_config().vocab_size)
+    reading: dict[str, Any] = {"seq_len": seq_len, "eval_tokens": eval_tokens, "text_column": text_column}
+    vocab_size = source.config.get_text_config().vocab_size
+    parts = train_and_held_out(data, eval_data, tokenizer, vocab_size=vocab_size, **reading)
     settings = Settings(lr or (3e-4 if lora else 5e-5), batch_size or 4, steps, seed, lora, overrides)
-    result = finetuning.finetune(loader, source, *parts, folder, settings, n=ghosts, allow_untested=allow_untested)
+    result = finetuning.finetune(
+        loader, source, *parts, folder, settings, n=ghosts, penalty=penalty, allow_untested=allow_untested
+    )
     if display.is_first_process():
         _report(result, folder.path, as_json)
 
 
-def _show(name: str, corpus: Any, tokenizer: Any, as_json: bool) -> None:
+def _show(corpus: Any, tokenizer: Any, as_json: bool) -> None:
     first = corpus[0]
     spans = groupby(zip(first["input_ids"].tolist(), (first["labels"] >= 0).tolist(), strict=True), lambda t: t[1])
     example = [{"learned": learned, "text": tokenizer.decode([token for token, _ in span])} for learned, span in spans]
     if as_json:
         options.print_json({**corpus.summary(), "first_example": example})
         return
-    display.describe_data(name, corpus, err=False)
+    click.echo(corpus.describe())
     for span in example:
         click.echo(f"--- first example, {'learned' if span['learned'] else 'read but not learned'} ---")
         click.echo(printable(span["text"]))

@@ -73,10 +73,3 @@ def ghosts(source: "Source", use_ghost: bool | None, n: int | None) -> int:
         click.echo(f"{source.name} was not saved with the ghost, so it runs stock softmax.", err=True)
         return 0
     return 0 if use_ghost is False else n or source.saved_n or 1
-
-
-def sequence_length(asked: int | None, default: int, *sources: "Source") -> int:
-    context = min((source.context for source in sources if source.context), default=None)
-    if asked and context and asked > context:
-        raise click.UsageError(f"--seq-len {asked} is over the model's context of {context} tokens.")
-    return asked or min(default, context or default)

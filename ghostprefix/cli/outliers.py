@@ -66,6 +66,7 @@ def outliers(
     from .. import figures
     from ..data.corpus import Corpus
     from ..ghost import unwrap
+    from ..loader import sequence_length
     from ..measurement import plot as plotting
     from ..measurement.api import SEQ_LEN, measure
 
@@ -73,7 +74,7 @@ def outliers(
         figures.require_figure_path(plot)
     loader = options.loader(loading)
     sources = [loader.open(name) for name in models]
-    seq_len = options.sequence_length(seq_len, SEQ_LEN, *sources)
+    seq_len = sequence_length(seq_len, SEQ_LEN, *sources)
     jobs = []
     for source in sources:  # all that can fail early does
         ghosts, tokenizer = n or source.saved_n or int(compare), source.tokenizer()
@@ -81,7 +82,7 @@ def outliers(
             loader.require_support(source, allow_untested=allow_untested)
         corpus = Corpus.read(data, tokenizer, seq_len, text_column=text_column, max_tokens=tokens)
         jobs.append((source, ghosts, tokenizer, corpus))
-    display.describe_data(data, jobs[0][-1])
+    click.echo(jobs[0][-1].describe(), err=True)
 
     results: list[dict[str, Any]] = []
     for source, ghosts, tokenizer, corpus in jobs:

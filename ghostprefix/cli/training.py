@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from . import display, options
+from . import options
 
 
 def _parse_overrides(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -60,20 +60,9 @@ def common(*, steps: str, seq_len: str, batch_size: str, lr: str, eval_tokens: i
     return decorate
 
 
-def train_and_held_out(
-    name: str | None,
-    corpus: Any,
-    tokenizer: Any,
-    seq_len: int,
-    eval_data: str | None,
-    eval_tokens: int,
-    column: str | None,
-) -> tuple[Any, Any]:
-    from ..data.corpus import Corpus
+no_ghost = click.option("--no-ghost", is_flag=True, help="Train with stock softmax, as a matched control.")
 
-    display.describe_data(name, corpus)
-    if eval_data is None:
-        return corpus.split(eval_tokens)
-    held_out = Corpus.read(eval_data, tokenizer, seq_len, text_column=column, max_tokens=eval_tokens)
-    display.describe_data(eval_data, held_out)
-    return corpus, held_out
+
+def penalty(*, default: float) -> options.Command:
+    weight = click.FloatRange(0, 1e6)
+    return click.option("--penalty", type=weight, default=default, help="Weight of the loss on massive activations.")

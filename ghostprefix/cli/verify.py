@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -38,6 +39,7 @@ def verify(model: str | None, text: str | None, n: int | None, as_json: bool, **
             click.echo(f"{model} has no tokenizer, so the input is random tokens.", err=True)
         wrapped = loader.model(source, n=n or source.saved_n or 1, allow_untested=True)
         report = verification.verify(wrapped, tokenizer=tokenizer, text=text, progress=True)
+        report = replace(report, model=model)  # an adapter's config names its base
     if as_json:
         options.print_json(report.to_dict())
     else:

@@ -33,6 +33,7 @@ class Corpus:
         with open(self.folder / "tokens", "wb") as tokens, open(self.folder / "ends", "wb") as ends:
             writer = _Writer(tokens, ends, seq_len, max_tokens)
             writer.write_all(documents, Encoder(tokenizer))
+        self.name = documents.source or "Python's reference text"
         self.rows = range(writer.sequences)
         self.layouts, self.digest, self.largest_id = (writer.layouts, writer.hash.hexdigest(), writer.largest_id)
         self.notes = writer.notes + documents.notes
@@ -95,6 +96,15 @@ class Corpus:
             "read_as": dict(self.layouts),
             "notes": dict(self.notes),
         }
+
+    def describe(self) -> str:
+        summary = self.summary()
+        counts = ", ".join(f"{unit}: {summary[unit]:,}" for unit in ("documents", "tokens", "sequences"))
+        lines = [
+            f"{self.name}, read as {'; '.join(self.layouts)}",
+            counts + self.is_partial * " (stopped at the budget)",
+        ]
+        return "\n  ".join([*lines, *(f"{note}: {count:,}" for note, count in self.notes.items())])
 
     def _offset(self, row: int) -> int:
         return int(np.fromfile(self.folder / "ends", np.int64, 1, offset=8 * (row - 1))[0]) if row else 0

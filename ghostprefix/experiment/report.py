@@ -43,7 +43,7 @@ data, longer training or larger models.
 
 
 def plot(runs: list[dict[str, Any]], path: Path) -> None:
-    figure = figures.new_figure(13, 6)
+    figure = figures.new_figure(14.5, 6)
     losses, *panels = figure.subplots(2, 4).flat
     for run in runs:
         style = {"color": figures.COLOURS[run["arm"] == "ghost"], "linewidth": 1.1, "alpha": 0.8}

@@ -31,6 +31,7 @@ def run_experiment(
     identity = {
         "model": start.source.location if start.has_weights else f"new {start.source.config.model_type}",
         "parameters": skeleton.num_parameters(),
+        "command": "experiment",
         "n": n,
         "seeds": seeds,
         "data": data.digest,
@@ -78,8 +79,8 @@ def _train(
     measurements = [entry[_ENTRY] for entry in history if _ENTRY in entry]
     run.require_finite(measurements[-1]["perplexity"], "held-out perplexity")
     losses = [{"step": entry["step"], "loss": entry["loss"]} for entry in history if "loss" in entry]
-    run.publish(result := {"losses": losses, "measurements": measurements})
-    return result
+    run.stage()
+    return run.publish({"losses": losses, "measurements": measurements})
 
 
 class _Measuring(TrainerCallback):

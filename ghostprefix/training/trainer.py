@@ -53,11 +53,15 @@ class Run(Trainer):
         with self.accelerator.autocast():
             return perplexity(self.model_wrapped.eval(), self.held_out.batches(self.args.per_device_train_batch_size))
 
-    def publish(self, result: dict[str, Any]) -> None:
+    def stage(self) -> None:
+        """Save the model, out of sight until `publish`."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         self.save_model(str(self.folder.staging))
+
+    def publish(self, result: dict[str, Any]) -> dict[str, Any]:
         self.on_first_process(lambda: self.folder.finish(result))
+        return result
 
     def on_first_process(self, action: Callable[[], Any]) -> None:
         self.accelerator.wait_for_everyone()

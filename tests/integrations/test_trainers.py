@@ -104,6 +104,21 @@ def test_dpo_reloads_its_default_reference_without_the_ghost(trl, folder, tmp_pa
     assert trained(trainer)[0][0] == pytest.approx(math.log(2), abs=1e-4)
 
 
+@pytest.mark.parametrize("follows_recipe", [True, False])
+def test_grpo_starts_without_divergence_from_a_wrapped_reference(trl, folder, tmp_path, follows_recipe):
+    arguments = trl.GRPOConfig(
+        tmp_path, **COMMON | {"max_steps": 1}, beta=0.1, num_generations=2, max_completion_length=4
+    )
+    prompts = dataset([{"prompt": pair["prompt"]} for pair in PAIRS])
+    trainer = trl.GRPOTrainer(
+        ghostprefix.load(folder), lambda completions, **_: [*map(len, completions)], arguments, prompts
+    )
+    if follows_recipe:
+        ghostprefix.wrap(trainer.ref_model)
+    trainer.train()
+    assert (trainer.state.log_history[0]["kl"] < 1e-6) == follows_recipe
+
+
 def test_lm_eval(folder):
     hflm = pytest.importorskip("lm_eval.models.huggingface").HFLM
     instance = pytest.importorskip("lm_eval.api.instance").Instance
