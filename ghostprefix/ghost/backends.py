@@ -35,8 +35,9 @@ def unpaged(cache: Any) -> Any:
 def reveal_ghost(attention: nn.Module, call: Call, cache: Any, n: int, rows: int) -> "FlashLayout | None":
     """Give the call's mask `n` columns and `rows` rows for the ghost. Flash also needs its keys laid out."""
     config = getattr(attention, "config", None)
-    # A config's own attribute lookup is slow enough to show in decoding.
-    implementation = None if config is None else object.__getattribute__(config, "_attn_implementation_internal")
+    # A config's own attribute lookup is slow enough to show in decoding, but the compiler can trace no other.
+    lookup: Any = getattr if torch.compiler.is_compiling() else object.__getattribute__
+    implementation = None if config is None else lookup(config, "_attn_implementation_internal")
     if kind_of(implementation) == "flash":
         return _reveal_to_flash(attention, call, cache, n, rows)
     mask = call["attention_mask"]
