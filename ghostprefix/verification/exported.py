@@ -22,7 +22,9 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
     outermost = transformers_models_in(model)[0]
     raw = input_ids(outermost, tokenizer, text).tolist()
     ghosts = [record.token_id] * record.n
-    prompts = {"raw text": ghosts + raw if tokenizer is None or record.ghost_is_bos else raw}
+    if tokenizer is None or record.ghost_is_bos:  # llama.cpp prepends the ghost itself
+        raw = ghosts + [token for token in raw if token != record.token_id]
+    prompts = {"raw text": raw}
     if tokenizer is not None and tokenizer.chat_template:
         chat = [{"role": "user", "content": text or TEXT.partition(",")[0]}]
         prompts["chat"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
