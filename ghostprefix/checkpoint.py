@@ -193,4 +193,6 @@ def _explained(name: str) -> Iterator[None]:
             cause = "it is gated. Ask for access on its hub page, then run `hf auth login`."
         elif type(error).__name__ == "SafetensorError":
             cause = f"its weights file is truncated or damaged ({cause})."
+        elif isinstance(error, OSError) and not Path(name).exists():
+            cause = f"there is no such folder, and the hub did not provide it. {cause}"
         raise InputError(f"cannot load {name}: {cause}") from error
