@@ -7,6 +7,7 @@ from .errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from .checkpoint import load
+    from .distillation import handover
     from .exporting import export
     from .ghost import disabled, is_wrapped, unwrap, wrap
     from .measurement import outliers
@@ -18,6 +19,7 @@ __all__ = [
     "UnsupportedModelError",
     "disabled",
     "export",
+    "handover",
     "is_wrapped",
     "load",
     "outliers",
@@ -32,6 +34,7 @@ _HOMES = {
     "QuietAttention": "reference",
     "disabled": "ghost",
     "export": "exporting",
+    "handover": "distillation",
     "is_wrapped": "ghost",
     "load": "checkpoint",
     "outliers": "measurement",

@@ -11,6 +11,7 @@ from .experiment import experiment
 from .export import export
 from .finetune import finetune
 from .generate import generate
+from .handover import handover
 from .outliers import outliers
 from .verify import verify
 
@@ -44,5 +45,5 @@ def main() -> None:
     log.setLevel(logging.INFO)
 
 
-for command in (verify, finetune, generate, outliers, experiment, export):
+for command in (verify, finetune, generate, outliers, experiment, handover, export):
     main.add_command(command)
