@@ -17,6 +17,7 @@ from transformers.utils import cached_file
 
 from .errors import InputError, UnsupportedModelError, first_line, require_extra
 from .ghost import wrap
+from .ghost.anatomy import context_of
 from .ghost.record import KEY, Record, record_in
 from .ghost.wrapping import attach, requested_record
 
@@ -80,8 +81,7 @@ class Source:
 
     @property
     def context(self) -> int | None:
-        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return length if length and length > 0 else None
+        return context_of(self.config)
 
     def stock_model(self, **overrides: Any) -> Any:
         options = {**self.options, **overrides}

@@ -106,6 +106,12 @@ def layers_of(model: nn.Module) -> list[Layer]:
     return [layer for backbone in find_backbones(model) for layer in backbone.layers]
 
 
+def context_of(config: Any) -> int | None:
+    """The most tokens that the model takes, or None if it states no limit."""
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
+
+
 def transformers_models_in(model: nn.Module) -> list[PreTrainedModel]:
     """Outermost first."""
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from ..data.corpus import Batch, Corpus
 from ..errors import InputError, UnsupportedModelError
 from ..evaluation import evaluating, perplexity
-from ..ghost.anatomy import Backbone, Layer, find_backbones, transformers_models_in
+from ..ghost.anatomy import Backbone, Layer, context_of, find_backbones, transformers_models_in
 from ..ghost.hooks import hooks_in
 from ..ghost.wrapping import ghost_attached, requested_record
 from ..reference.swap import explicit_softmax
@@ -42,8 +42,7 @@ def outliers(
     `data` is what the commands read: a file, a folder or a hub data set. By default it is a built-in text.
     Returns what `ghostprefix outliers --json` prints for one model. The model is left as it was.
     """
-    config = _backbone(model).module.config
-    context = max(getattr(config, "max_position_embeddings", None) or 0, 0) or math.inf
+    context = context_of(_backbone(model).module.config) or math.inf
     seq_len = int(min(SEQ_LEN, context)) if seq_len is None else seq_len
     if not 2 <= seq_len <= context or tokens < 1:
         raise InputError(f"seq_len={seq_len} must be from 2 to {context}, and tokens={tokens} at least 1.")

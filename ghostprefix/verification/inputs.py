@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, UnsupportedModelError
-from ..ghost.anatomy import transformers_models_in
+from ..ghost.anatomy import context_of, transformers_models_in
 from ..memory import require_memory
 
 TEXT = (
@@ -30,8 +30,7 @@ def require_plain_weights(model: nn.Module) -> None:
 
 def input_ids(model: Any, tokenizer: Any, text: str | None) -> Tensor:
     embeddings = model.get_input_embeddings().weight
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MAX_TOKENS
-    limit = min(context, MAX_TOKENS) if context > 0 else MAX_TOKENS
+    limit = min(context_of(model.config) or MAX_TOKENS, MAX_TOKENS)
     if tokenizer is None:
         if text is not None:
             raise InputError("`text` needs a `tokenizer`.")
