@@ -18,17 +18,17 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"cannot write to {folder}: permission denied.")
 
 
+def json_ready(value: Any) -> Any:
+    """For strict JSON: a number that is not finite becomes None."""
+    if isinstance(value, dict):
+        return {key: json_ready(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_ready(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def to_json(value: Any) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=2)
+    return json.dumps(json_ready(value), indent=2)
 
 
 def write_json(path: Path, value: Any) -> None:

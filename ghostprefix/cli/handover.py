@@ -9,8 +9,15 @@ from .outliers import overview
 @click.command()
 @click.argument("model")
 @click.argument("data", required=False)
-@training.common(steps="160", seq_len="96", batch_size="4", lr="2e-4, or 1e-3 with LoRA", eval_tokens=2048)
+@training.common(
+    steps="48, or 160 without a refit",
+    seq_len="96",
+    batch_size="4",
+    lr="5e-5, or 2e-4 with LoRA; more without a refit",
+    eval_tokens=2048,
+)
 @click.option("--lora", is_flag=True, help="Train an adapter, and hold the model in memory once.")
+@click.option("--refit/--no-refit", default=True, help="Move the sink by least squares before training.")
 @training.penalty(default=0.3)
 @training.no_ghost
 @options.n
@@ -25,8 +32,7 @@ def handover(
     The wrapped model learns to match the stock one. DATA is as for finetune; without it, MODEL writes its own.
     """
     destination = options.required_dir(output_dir)
-    if no_ghost and settings["n"]:
-        raise click.UsageError("--n and --no-ghost contradict each other.")
+    options.require_agreement(not no_ghost, settings["n"])
     from .. import distillation
 
     options.quiet_transformers()

@@ -65,10 +65,14 @@ def loader(loading: dict[str, Any]) -> "Loader":
     return Loader(**loading)
 
 
-def ghosts(source: "Source", use_ghost: bool | None, n: int | None) -> int:
-    """How many ghosts to run with: as asked, or else as saved."""
+def require_agreement(use_ghost: bool | None, n: int | None) -> None:
     if use_ghost is False and n:
         raise click.UsageError("--n and --no-ghost contradict each other.")
+
+
+def ghosts(source: "Source", use_ghost: bool | None, n: int | None) -> int:
+    """How many ghosts to run with: as asked, or else as saved."""
+    require_agreement(use_ghost, n)
     if use_ghost is None and n is None and not source.saved_n:
         click.echo(f"{source.name} was not saved with the ghost, so it runs stock softmax.", err=True)
         return 0

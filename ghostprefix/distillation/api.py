@@ -1,4 +1,4 @@
-"""`handover`: distil the wrapped model from the stock one, while penalising massive activations."""
+"""`handover`: refit the wrapped model, and distil it from the stock one while penalising massive activations."""
 
 import logging
 import math
@@ -11,16 +11,18 @@ import torch
 
 from ..data.corpus import Corpus
 from ..errors import InputError, require_extra
+from ..evaluation import evaluating
 from ..ghost.wrapping import require_count
 from ..loader import Loader, sequence_length
 from ..measurement.api import measure
-from ..training.data import train_and_held_out
+from ..training.data import read_for_model
 from ..training.folder import RunFolder
 from ..training.models import trainable_model
 from ..training.penalty import penalised
-from ..training.settings import Settings
-from ..training.trainer import Run
-from .teacher import SAMPLE_LENGTH, Teacher
+from ..training.trainer import Objective, Run
+from . import refit as refitting
+from .defaults import settings_for
+from .teacher import Teacher
 
 log = logging.getLogger(__name__)
 SAMPLES_FILE = "samples.json"
@@ -36,6 +38,7 @@ def handover(
     ghost: bool = True,
     n: int | None = None,
     penalty: float = 0.3,
+    refit: bool = True,
     steps: int | None = None,
     seq_len: int | None = None,
     batch_size: int | None = None,
@@ -69,57 +72,73 @@ def handover(
         raise InputError(
             f"{source.name} is its own teacher, so its ghosts cannot change, nor can it have two adapters."
         )
-    tokenizer, steps, seq_len = source.tokenizer(), steps or 160, sequence_length(seq_len, 96, source)
-    settings = Settings(
-        lr or (1e-3 if lora else 2e-4), batch_size or 4, steps, seed, lora, _schedule(steps) | (overrides or {})
+    # A run goes on as it began, whatever the defaults have become since.
+    begun = folder.state.get("settings", {})
+    refit = refit and begun.get("refit", not begun)
+    plan = partial(
+        settings_for, lora, lr or begun.get("lr"), batch_size or 4, steps or begun.get("steps"), seed, overrides or {}
     )
-    arguments = settings.arguments(folder, loader.device, steps)
-    read = partial(
-        train_and_held_out,
-        tokenizer=tokenizer,
-        seq_len=seq_len,
-        eval_tokens=eval_tokens,
-        text_column=text_column,
-        vocab_size=source.config.get_text_config().vocab_size,
-    )
-    eval_name = None if eval_data is None else str(eval_data)
-    parts = None if data is None else read(str(data), eval_name)
-    if parts is None and eval_name is not None:  # fail before the weights load
-        Corpus.read(eval_name, tokenizer, seq_len, text_column=text_column, max_tokens=eval_tokens)
-    identity = {"command": "handover", "model": source.location, "n": n, "penalty": penalty, **asdict(settings)}
-    identity |= {"data": parts and [part.digest for part in parts], "seq_len": seq_len, "eval_tokens": eval_tokens}
+    settings = plan(refit=refit)
+    arguments = settings.arguments(folder, loader.device, 0)
+    tokenizer, seq_len = source.tokenizer(), sequence_length(seq_len, 96, source)
+    vocab_size = source.config.get_text_config().vocab_size
+    read = partial(read_for_model, tokenizer=tokenizer, seq_len=seq_len, text_column=text_column, vocab_size=vocab_size)
+    corpus = None if data is None else read(str(data))
+    held_out = None if eval_data is None else read(str(eval_data), max_tokens=eval_tokens)
+    if corpus is not None and held_out is None:
+        corpus, held_out = corpus.split(eval_tokens)
+    identity = {"command": "handover", "model": source.location, "n": n, "penalty": penalty, "seq_len": seq_len}
+    identity |= {"data": corpus and held_out and [corpus.digest, held_out.digest]}
+    identity |= {"held-out data": held_out and held_out.digest, "eval_tokens": eval_tokens}
     identity |= {"processes": arguments.world_size}
-    folder.require_same(identity)
-    if folder.result is not None:
-        log.info("This run has already finished.")
-        return folder.result
+    if (result := folder.earlier_result(identity | asdict(settings) | {"refit": refit})) is not None:
+        return result
 
     model = trainable_model(loader, source, settings, n=n, allow_untested=allow_untested)
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         table.requires_grad_(False)  # a short run sees few of the tokens
+    if refit and (reason := refitting.obstacle(model)):
+        log.info("This model cannot be refitted, so training has to move its sink: %s.", reason)
+        refit, settings = False, plan(refit=False)
+        arguments = settings.arguments(folder, loader.device, 0)
+    identity |= asdict(settings) | {"refit": refit}
     teacher = Teacher(model, shares_weights=lora, has_ghost=bool(source.saved_n))
-    if parts is None:
+    if corpus is None or held_out is None:
         samples = folder.path / SAMPLES_FILE
         with arguments.main_process_first():
             if not samples.exists():
                 folder.start(identity)
-                batches = steps * arguments.gradient_accumulation_steps * arguments.world_size
-                tokens = batches * settings.batch_size * seq_len + eval_tokens
+                batches = arguments.max_steps * arguments.gradient_accumulation_steps * arguments.world_size
+                tokens = batches * settings.batch_size * seq_len + (0 if held_out else eval_tokens)
                 log.info("Sampling %s tokens to train on", f"{tokens:,}")
-                length = sequence_length(None, max(SAMPLE_LENGTH, seq_len), source)
+                length = sequence_length(None, 2 * seq_len - 1, source)  # and an end of text
                 teacher.write_samples(samples, tokenizer, tokens=tokens, length=length, seed=seed)
-        parts = read(str(samples), eval_name)
+        corpus = read(str(samples), text_column=None)
+        if held_out is None:
+            corpus, held_out = corpus.split(eval_tokens)
     objective = penalised(teacher.divergence, model, penalty)
-    run = Run(model, arguments, folder, tokenizer=tokenizer, data=parts[0], held_out=parts[1], objective=objective)
+    if refit and not folder.complete_checkpoints():
+        _refit_if_better(model, teacher, corpus, objective, tokenizer.all_special_ids)
+    run = Run(model, arguments, folder, tokenizer=tokenizer, data=corpus, held_out=held_out, objective=objective)
     return _train(run, teacher, identity)
 
 
-def _schedule(steps: int) -> dict[str, Any]:
-    return {
-        "lr_scheduler_type": "warmup_stable_decay",
-        "lr_scheduler_kwargs": {"num_decay_steps": steps // 2, "decay_type": "linear"},
-        "warmup_steps": steps // 16,
-    }
+def _refit_if_better(
+    model: Any, teacher: Teacher, corpus: Corpus, objective: Objective, special_ids: list[int]
+) -> None:
+    def loss() -> float:
+        with evaluating(model), torch.no_grad():
+            return objective(model, next(corpus.batches(4))).item()
+
+    log.info("Refitting the layers")
+    original = {name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters() if p.requires_grad}
+    before = loss()
+    refitting.refit(model, corpus, special_ids=special_ids, teacher_has_ghost=teacher.has_ghost)
+    if (after := loss()) < before:
+        log.info("The loss went from %.4f to %.4f", before, after)
+    else:
+        log.info("The refit was undone, because the loss went from %.4f to %.4f. Try --no-refit.", before, after)
+        model.load_state_dict(original, strict=False)
 
 
 def _train(run: Run, teacher: Teacher, identity: dict[str, Any]) -> dict[str, Any]:

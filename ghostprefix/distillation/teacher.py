@@ -19,8 +19,7 @@ from ..evaluation import evaluating, logits_for
 from ..ghost.wrapping import disabled
 from ..storage import write_json
 
-SAMPLE_LENGTH = 160
-_SAMPLES_A_BATCH = 48
+_SAMPLES_A_BATCH = 64
 
 
 class Teacher:
@@ -73,4 +72,5 @@ class Teacher:
                 )
                 texts += tokenizer.batch_decode(ids[:, len(start) :])
                 bar.update(len(ids))
-        write_json(path, [{"text": text} for text in texts])
+        # As exchanges, each starts a sequence of its own. Joined, half of all tokens would follow an end of text.
+        write_json(path, [{"prompt": "", "completion": text} for text in texts])

@@ -41,10 +41,8 @@ def run_experiment(
         "processes": arguments.world_size,
         **asdict(settings),
     }
-    folder.require_same(identity)
-    if folder.result is not None:
-        log.info("This experiment has already finished.")
-        return folder.result
+    if (result := folder.earlier_result(identity)) is not None:
+        return result
     with PartialState().main_process_first():
         if arguments.should_save:
             folder.start(identity)

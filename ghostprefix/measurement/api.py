@@ -116,7 +116,8 @@ def _gather(
     weights: list[float] = []
     for layer in layers:
         tensors = activations.means(layer.name)
-        plain = (p for p in layer.module.parameters() if p.ndim > 1 and quantization.is_plain(p))
+        own = (p for name, p in layer.module.named_parameters() if "lora_" not in name)
+        plain = (p for p in own if p.ndim > 1 and quantization.is_plain(p))
         excess = [kurtosis(p.float()).item() - 3 for p in plain]
         weights += excess
         carriers = vocabulary.describe(activations.on_first[layer.name], activations.on_token[layer.name])

@@ -36,10 +36,8 @@ def finetune(
     identity = {"command": "finetune", "model": source.location, "n": n, "penalty": penalty, **asdict(settings)}
     identity |= {"data": data.digest, "held-out data": held_out.digest}
     identity |= {"sequences": len(data), "processes": arguments.world_size}
-    folder.require_same(identity)
-    if folder.result is not None:
-        log.info("This run has already finished.")
-        return folder.result
+    if (result := folder.earlier_result(identity)) is not None:
+        return result
     model = trainable_model(loader, source, settings, n=n, allow_untested=allow_untested)
     objective = penalised(_next_token_loss, model, penalty) if penalty else None
     run = Run(model, arguments, folder, tokenizer=source.tokenizer(), data=data, held_out=held_out, objective=objective)

@@ -1,6 +1,7 @@
 """A run's output folder. docs/saving.md has its layout."""
 
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from ..errors import InputError, first_line
 from ..storage import require_writable, write_json
 
+log = logging.getLogger(__name__)
 FORMAT = 1
 RUN_FILE = "ghostprefix_run.json"
 _COMPLETE = "complete"  # written into a checkpoint after all else
@@ -37,12 +39,18 @@ class RunFolder:
         """None until the run has finished."""
         return self.state.get("result")
 
-    def require_same(self, settings: dict[str, Any]) -> None:
-        """Settings that only one side knows are left alone, so that a later release can resume this run."""
+    def earlier_result(self, settings: dict[str, Any]) -> dict[str, Any] | None:
+        """The result if this run has finished. Raises if the folder holds a run with other settings.
+
+        Settings that only one side knows are left alone, so that a later release can resume this run.
+        """
         before, now = self.state.get("settings", {}), json.loads(json.dumps(settings))
         for name in (name for name in now if before.get(name, now[name]) != now[name]):
             change = "other data" if "data" in name else f"{name}={before[name]!r}, and this has {now[name]!r}"
             raise InputError(f"cannot resume: the run in {self.path} had {change}.")
+        if self.result is not None:
+            log.info("This run has already finished.")
+        return self.result
 
     def start(self, settings: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

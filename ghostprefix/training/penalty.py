@@ -29,7 +29,7 @@ def penalised(objective: Objective, model: nn.Module, weight: float) -> Objectiv
     def loss(training_model: Any, batch: Batch) -> Tensor:
         with _outputs_of(layers) as outputs:
             main = objective(training_model, batch)
-        if not any(states.requires_grad for states in outputs):
+        if torch.is_grad_enabled() and not any(states.requires_grad for states in outputs):
             raise TrainingError("the penalty needs the layers' gradients. Use checkpointing that is not reentrant.")
         excesses = [excess(states, batch.get("attention_mask")) for states in outputs[-len(layers) :]]
         return main + weight * torch.stack(excesses).mean()

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ..storage import json_ready
+
 
 @dataclass(frozen=True)
 class Check:
@@ -40,10 +42,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A number that is not finite becomes None."""
-        checks = [
-            {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in vars(check).items()}
-            for check in self.checks
-        ]
+        checks = [json_ready(vars(check)) for check in self.checks]
         return {"passed": self.passed, "verdict": self.verdict, "model": self.model, "n": self.n, "checks": checks}
 
     def __bool__(self) -> bool:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,9 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 import ghostprefix
 from ghostprefix.checkpoint import Source
+from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 
 peft = pytest.importorskip("peft")
+from ghostprefix.distillation import refit  # noqa: E402
 from ghostprefix.distillation.api import warnings_for  # noqa: E402
 from ghostprefix.distillation.teacher import Teacher  # noqa: E402
 
@@ -63,6 +67,7 @@ def test_the_penalty_shrinks_massive_activations(cli, spiky, text_file, tmp_path
     norms = []
     for weight in (0, 5):
         options = ("--steps", 12, "--seq-len", 32, "--lr", 3e-3, "--penalty", weight)
+        options += ("--no-refit",) * (command == "handover")
         cli(command, spiky, text_file, "-o", path := tmp_path / str(weight), *options)
         found = ghostprefix.outliers(ghostprefix.load(path), AutoTokenizer.from_pretrained(path), text_file, tokens=512)
         norms.append(found["block_inf_norm"])
@@ -73,6 +78,60 @@ def test_the_control_is_a_stock_model_and_says_that_the_sink_stayed(cli, spiky, 
     output = cli("handover", spiky, text_file, "-o", tmp_path, "--no-ghost", "--steps", 2, "--json")
     assert json.loads(output.stdout)["after"]["n"] == 0 and Source.open(str(tmp_path)).record is None
     assert "The sink did not move" in output.stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_lora_over_half_precision_weights(cli, spiky, text_file, tmp_path, device):
+    options = ("--lora", "--dtype", "bfloat16", "--device", device, "--steps", 2, "--seq-len", 24, "--eval-tokens", 48)
+    assert "Refitting" in cli("handover", spiky, text_file, "-o", tmp_path, *options).stderr
+    assert cli("verify", tmp_path).stdout.endswith("PASSED\n")
+
+
+def weights(path):
+    return load_file(path / "model.safetensors")
+
+
+def test_a_refit_that_does_harm_is_undone(spiky, text_file, tmp_path, monkeypatch):
+    ghostprefix.handover(spiky, tmp_path / "without", text_file, refit=False, **SHORT)
+    monkeypatch.setattr(refit, "refit", lambda model, *_, **__: model.model.norm.weight.data.mul_(-50))
+    ghostprefix.handover(spiky, tmp_path / "undone", text_file, **SHORT)
+    assert error(weights(tmp_path / "undone"), weights(tmp_path / "without")) == 0
+
+
+def test_a_model_that_cannot_be_refitted_is_trained_harder(cli, folder, text_file, tmp_path):
+    zoo.tiny("olmo2", vocab_size=320).float().save_pretrained(tmp_path / "olmo")
+    AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "olmo")
+    command = ("handover", tmp_path / "olmo", text_file, "-o", tmp_path / "out", "--steps", 2, "--eval-tokens", 64)
+    assert "cannot be refitted" in cli(*command).stderr
+    settings = json.loads((tmp_path / "out/ghostprefix_run.json").read_text())["settings"]
+    assert (settings["refit"], settings["lr"]) == (False, 2e-4)
+    assert "already finished" in cli(*command, "--resume").stderr
+
+
+def test_a_run_from_before_refits_resumes_with_its_own_settings(spiky, text_file, tmp_path):
+    ghostprefix.handover(spiky, tmp_path / "whole", text_file, refit=False, **SHORT)
+    state = json.loads((tmp_path / "whole/ghostprefix_run.json").read_text())
+    del state["result"], state["settings"]["refit"], state["settings"]["held-out data"]
+    (tmp_path / "cut").mkdir()
+    (tmp_path / "cut/ghostprefix_run.json").write_text(json.dumps(state))
+    ghostprefix.handover(spiky, tmp_path / "cut", text_file, resume=True, **SHORT | {"steps": None, "lr": None})
+    assert error(weights(tmp_path / "cut"), weights(tmp_path / "whole")) == 0
+
+
+def test_resuming_refuses_other_held_out_data(cli, spiky, text_file, tmp_path):
+    (other := tmp_path / "other.txt").write_text("Some other words. " * 20)
+    command = ("handover", spiky, "-o", tmp_path / "out", "--steps", 2, "--seq-len", 16, "--eval-tokens", 32)
+    cli(*command, "--eval-data", text_file)
+    assert "had other data" in cli(*command, "--eval-data", other, "--resume", status=2).stderr
+
+
+def test_two_processes_match_one(cli, spiky, text_file, tmp_path):
+    options = ["--steps", 3, "--seq-len", 24, "--eval-tokens", 48, "--set", "optim=sgd", "--lr", 0.1, "--device", "cpu"]
+    cli("handover", spiky, text_file, "-o", tmp_path / "one", *options)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = ["-m", "ghostprefix", "handover", spiky, text_file, "-o", tmp_path / "two", "--batch-size", 2, *options]
+    subprocess.run(list(map(str, [sys.executable, *torchrun, *command])), check=True, timeout=300)
+    assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
 
 
 def test_warnings():
