@@ -61,6 +61,9 @@ class Block:
     Each of the two has `readers`, the linear maps of its input, and a `writer`, which adds to the residual stream.
     """
 
+    attention_writer: Any
+    mlp_writer: Any
+
     def __init__(self, layer: Layer, states: Tensor, extras: Extras) -> None:
         if not layer.takes_ghost_row or len(layer.attentions) != 1:
             raise UnsupportedModelError("a layer holds more than one attention and one MLP")
@@ -71,8 +74,6 @@ class Block:
         linears = [module for module in self.module.modules() if type(module) in (nn.Linear, Conv1D)]
         inputs, outputs = self.watch(states[:1], extras, linears, [*linears, self.module])
         inside = set(self.module.get_submodule(next(iter(layer.attentions))).modules())
-        attention: list[Any]
-        mlp: list[Any]
         attention, mlp = ([module for module in inputs if (module in inside) == wanted] for wanted in (True, False))
         if any(
             len(part) < 2 or not all(inputs[m].equal(inputs[part[0]]) for m in part[:-1]) for part in (attention, mlp)
