@@ -29,7 +29,8 @@ def handover(
 ) -> None:
     """Move MODEL's attention sink to the ghost, to lose its massive activations.
 
-    The wrapped model learns to match the stock one. DATA is as for finetune; without it, MODEL writes its own.
+    The wrapped model is refitted and then trained to match the stock one. DATA is as for finetune; without it,
+    MODEL writes its own.
     """
     destination = options.required_dir(output_dir)
     options.require_agreement(not no_ghost, settings["n"])
