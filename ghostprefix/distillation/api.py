@@ -88,6 +88,7 @@ def handover(
     if corpus is not None and held_out is None:
         corpus, held_out = corpus.split(eval_tokens)
     identity = {"command": "handover", "model": source.location, "n": n, "penalty": penalty, "seq_len": seq_len}
+    # Saved runs hold both digests under "data", which is None without DATA.
     identity |= {"data": corpus and held_out and [corpus.digest, held_out.digest]}
     identity |= {"held-out data": held_out and held_out.digest, "eval_tokens": eval_tokens}
     identity |= {"processes": arguments.world_size}
