@@ -1,0 +1,78 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import ghostprefix
+from tests.oracle import TOLERANCE, error
+from tests.released import surface
+
+pytest.importorskip("peft")
+pytest.importorskip("matplotlib")
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
+def pinned(request, tmp_path, monkeypatch):
+    """Works in a copy of the release's folder."""
+    root = shutil.copytree(request.param, tmp_path / "released")
+    for file in (file for file in root.rglob("*") if file.suffix in (".json", ".md")):
+        text = file.read_text(encoding="utf-8")
+        if "<ROOT>" in text:
+            file.write_text(text.replace("<ROOT>", root.as_posix()), encoding="utf-8")
+    monkeypatch.chdir(root)
+    return json.loads(Path("pinned.json").read_text())
+
+
+def require_its_transformers(pinned):
+    if transformers.__version__.partition(".")[0] != pinned["transformers"].partition(".")[0]:
+        pytest.skip(f"holds objects and tokenizers of transformers {pinned['transformers']}")
+
+
+def assert_gives_its_logits(model, name):
+    logits = load_file("logits.safetensors")
+    ids = torch.cat([torch.tensor([[300]]), logits["ids"]], 1) if name == "export" else logits["ids"]
+    assert ghostprefix.is_wrapped(model)
+    assert error(model(input_ids=ids).logits, logits[name]) <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", "checkpoint adapter adapter-added-later export finetune lora handover".split())
+def test_a_model_opens_and_survives_being_saved_again(pinned, name):
+    assert_gives_its_logits(model := ghostprefix.load(name), name)
+    model.save_pretrained("again")
+    assert_gives_its_logits(ghostprefix.load("again"), name)
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "export"])
+def test_a_pickle_runs_and_saves(pinned, name):
+    require_its_transformers(pinned)
+    assert_gives_its_logits(model := torch.load(f"{name}.pickle", weights_only=False), name)
+    model.save_pretrained("again")
+    assert_gives_its_logits(ghostprefix.load("again"), name)
+    assert not ghostprefix.is_wrapped(ghostprefix.unwrap(model))
+
+
+@pytest.mark.parametrize("name", ["finetune", "lora", "handover", "experiment"])
+def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
+    require_its_transformers(pinned)
+    before = {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
+    printed = cli(*pinned["runs"][name].split(), "-o", name, "--resume", "--json").stdout
+    assert json.loads(printed) == json.loads(before[Path(name, "ghostprefix_run.json")])["result"]
+    assert {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()} == before
+
+
+@pytest.mark.parametrize("name", ["finetune", "lora", "handover", "experiment"])
+def test_an_interrupted_run_resumes_to_the_weights_that_its_release_reached(pinned, cli, name):
+    require_its_transformers(pinned)
+    assert "Resuming from" in cli(*pinned["runs"][name].split(), "-o", f"{name}-interrupted", "--resume").stderr
+    expected = {file.relative_to(name): load_file(file) for file in Path(name).rglob("*.safetensors")}
+    actual = {file: load_file(f"{name}-interrupted" / file) for file in expected}
+    assert expected and error(actual, expected) <= 1e-4  # another processor rounds differently, and Adam magnifies it
+
+
+def test_all_that_was_offered_still_is(pinned):
+    require_its_transformers(pinned)
+    assert sorted(set(pinned["surface"]) - set(surface.surface("scratch"))) == []
