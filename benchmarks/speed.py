@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import ghostprefix
-from ghostprefix import figures
+from ghostprefix.output import figures
 
 STOCK, CONTROL, GHOST = "stock", "stock again", "ghostprefix"
 

@@ -1,6 +1,8 @@
 """The errors that commands report as one message, without a traceback."""
 
+from collections.abc import Iterator
 from importlib.util import find_spec
+from os import PathLike, fspath
 
 
 class UnsupportedModelError(ValueError):
@@ -23,3 +25,16 @@ def first_line(error: BaseException) -> str:
 def require_extra(package: str, extra: str, purpose: str) -> None:
     if find_spec(package) is None:
         raise InputError(f'{purpose} needs {package}. In the ghostprefix folder, run: pip install ".[{extra}]"')
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def require_name(name: object) -> str:
+    if not isinstance(name, str | PathLike):
+        kind = type(name).__name__
+        raise InputError(f"this takes a hub name or a folder, not a {kind}. Save the model and its tokenizer first.")
+    return fspath(name)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ghostprefix.checkpoint import Source
+from ghostprefix.models.source import Source
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -1,79 +1,111 @@
-"""Options that commands share."""
+"""Options that commands share. Each has the name of its recipe's argument."""
 
-import sys
+import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import Any
 
 import click
 
-from ..storage import to_json
-
-if TYPE_CHECKING:
-    from ..checkpoint import Source
-    from ..loader import Loader
+from .. import defaults
+from . import terminal
 
 Command = Callable[..., Any]
+COUNT = click.IntRange(min=1)
 
-n = click.option("--n", type=click.IntRange(min=1), help="Ghosts, for softmax_n.  [default: as saved, or 1]")
+
+def recipe(name: str) -> Any:
+    """Imported only now, because it needs torch."""
+    terminal.take_over_messages(click.get_current_context())
+    return import_module(f"..recipes.{name}", __package__)
+
+
+def together(*options: Command) -> Command:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def output_dir(*, required: bool = True) -> Command:
+    return click.option(
+        "-o", "--output-dir", metavar="DIR", required=required, help="A new or empty folder for the result."
+    )
+
+
+n = click.option("--n", type=COUNT, help="Ghosts, for softmax_n.  [default: as saved, or 1]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-seed = click.option("--seed", type=click.IntRange(0, 2**31), default=0)
-output_dir = click.option("-o", "--output-dir", metavar="DIR", help="A new or empty folder for the result.")
+seed = click.option("--seed", type=click.IntRange(0, 2**31), default=defaults.SEED)
 text_column = click.option("--text-column", metavar="NAME", help="Read this column as plain text.")
-ghost = click.option(
-    "--ghost/--no-ghost", "use_ghost", default=None, help="Run with or without the ghost.  [default: as saved]"
-)
 allow_untested = click.option(
     "--allow-untested", is_flag=True, help="Accept an untested model type. Run `verify` on it first."
 )
+no_ghost = click.option(
+    "--no-ghost",
+    "ghost",
+    is_flag=True,
+    callback=lambda context, parameter, given: not given,
+    help="Train with stock softmax, as a matched control.",
+)
+loading = together(
+    click.option("--revision", help="A branch, tag or commit on the hub."),
+    click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default=defaults.DTYPE),
+    click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]"),
+    click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
+)
 
 
-def loading(command: Command) -> Command:
-    """The arguments of `loader`."""
-    for option in (
-        click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
-        click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]"),
-        click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"),
-        click.option("--revision", help="A branch, tag or commit on the hub."),
-    ):
-        command = option(command)
-    return command
+def penalty(usual: defaults.Training) -> Command:
+    weight = click.FloatRange(0, 1e6)
+    return click.option(
+        "--penalty", type=weight, default=usual.penalty, help="Weight of the loss on massive activations."
+    )
 
 
-def required_dir(output_dir: str | None) -> str:
-    """Not click's `required`, because a dry run writes nothing."""
-    if not output_dir:
-        raise click.UsageError("Missing option '-o' / '--output-dir'.")
-    return output_dir
+def training(usual: defaults.Training, other: defaults.Training, when: str) -> Command:
+    """`other` holds the defaults that apply `when`."""
+
+    def option(name: str, kind: Any, meaning: str) -> Command:
+        def shown(values: defaults.Training) -> str:
+            value = getattr(values, name.replace("-", "_"))
+            with_lora = name == "lr" and values.lora_lr is not None
+            return f"{value} ({values.lora_lr} with LoRA)" if with_lora else str(value or "one pass")
+
+        default = shown(usual) + (shown(other) != shown(usual)) * f", or {shown(other)} {when}"
+        return click.option(f"--{name}", type=kind, help=f"{meaning}  [default: {default}]")
+
+    held_out = f"the last {defaults.HELD_OUT_SHARE:.0%} of DATA"
+    return together(
+        option("steps", COUNT, "Optimizer steps."),
+        option("seq-len", click.IntRange(min=2), "Tokens a sequence."),
+        option("batch-size", COUNT, "Sequences a device and step."),
+        option("lr", float, "Peak learning rate."),
+        click.option("--eval-data", metavar="DATA", help=f"Score on this.  [default: {held_out}]"),
+        click.option("--eval-tokens", type=COUNT, default=usual.eval_tokens, help="Score on about this many at most."),
+        click.option("--resume", is_flag=True, help="Continue the run in DIR, if there is one."),
+        click.option(
+            "--set",
+            "overrides",
+            metavar="KEY=VALUE",
+            multiple=True,
+            callback=_parse_overrides,
+            help="Any other TrainingArguments field. May be repeated.",
+        ),
+        text_column,
+        seed,
+    )
 
 
-def print_json(value: Any) -> None:
-    click.echo(to_json(value))
-
-
-def quiet_transformers() -> None:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-
-
-def loader(loading: dict[str, Any]) -> "Loader":
-    from ..loader import Loader
-
-    quiet_transformers()
-    return Loader(**loading)
-
-
-def require_agreement(use_ghost: bool | None, n: int | None) -> None:
-    if use_ghost is False and n:
-        raise click.UsageError("--n and --no-ghost contradict each other.")
-
-
-def ghosts(source: "Source", use_ghost: bool | None, n: int | None) -> int:
-    """How many ghosts to run with: as asked, or else as saved."""
-    require_agreement(use_ghost, n)
-    if use_ghost is None and n is None and not source.saved_n:
-        click.echo(f"{source.name} was not saved with the ghost, so it runs stock softmax.", err=True)
-        return 0
-    return 0 if use_ghost is False else n or source.saved_n or 1
+def _parse_overrides(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    overrides = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
+        try:
+            overrides[key.replace("-", "_")] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            overrides[key.replace("-", "_")] = value
+    return overrides

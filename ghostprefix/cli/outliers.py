@@ -4,8 +4,10 @@ from typing import Any
 
 import click
 
-from ..text import number, printable
-from . import display, options
+from .. import defaults
+from ..output.tables import table
+from ..output.text import number, printable
+from . import options, terminal
 
 _ROWS = {
     "perplexity": "perplexity",
@@ -35,8 +37,12 @@ channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--data", metavar="DATA", help="As for finetune.  [default: Python's reference text]")
-@click.option("--seq-len", type=click.IntRange(min=2), help="Tokens a sequence.  [default: 256]")
-@click.option("--tokens", type=click.IntRange(min=1), default=4096, help="Measure on about this many at most.")
+@click.option(
+    "--seq-len", type=click.IntRange(min=2), help=f"Tokens a sequence.  [default: {defaults.OUTLIERS_SEQ_LEN}]"
+)
+@click.option(
+    "--tokens", type=options.COUNT, default=defaults.OUTLIERS_TOKENS, help="Measure on about this many at most."
+)
 @click.option("--compare", is_flag=True, help="Show each model both without and with the ghost.")
 @click.option("--layers", "by_layer", is_flag=True, help="Add a table by layer.")
 @click.option("--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure.")
@@ -45,62 +51,14 @@ channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in 
 @options.allow_untested
 @options.loading
 @options.as_json
-def outliers(
-    models: tuple[str, ...],
-    data: str | None,
-    seq_len: int | None,
-    tokens: int,
-    compare: bool,
-    by_layer: bool,
-    plot: Path | None,
-    text_column: str | None,
-    n: int | None,
-    allow_untested: bool,
-    as_json: bool,
-    **loading: Any,
-) -> None:
+def outliers(models: tuple[str, ...], by_layer: bool, as_json: bool, **arguments: Any) -> None:
     """Measure outliers, attention sinks and the cost of quantization.
 
     A model saved with the ghost runs with it, and any other runs stock softmax.
     """
-    from .. import figures
-    from ..data.corpus import Corpus
-    from ..ghost import unwrap
-    from ..loader import sequence_length
-    from ..measurement import plot as plotting
-    from ..measurement.api import SEQ_LEN, measure
-
-    if plot:
-        figures.require_figure_path(plot)
-    loader = options.loader(loading)
-    sources = [loader.open(name) for name in models]
-    seq_len = sequence_length(seq_len, SEQ_LEN, *sources)
-    jobs = []
-    for source in sources:  # all that can fail early does
-        ghosts, tokenizer = n or source.saved_n or int(compare), source.tokenizer()
-        if ghosts:
-            loader.require_support(source, allow_untested=allow_untested)
-        corpus = Corpus.read(data, tokenizer, seq_len, text_column=text_column, max_tokens=tokens)
-        jobs.append((source, ghosts, tokenizer, corpus))
-    click.echo(jobs[0][-1].describe(), err=True)
-
-    results: list[dict[str, Any]] = []
-    for source, ghosts, tokenizer, corpus in jobs:
-        model = loader.model(source, n=ghosts, allow_untested=allow_untested, default_dtype=loader.fast_dtype)
-        model = source.merged(model)
-        found = [measure(model, tokenizer, corpus, progress=True)]
-        if compare:
-            found.insert(0, measure(unwrap(model), tokenizer, corpus, progress=True))
-        for result in found:
-            suffix = " + ghost" if compare and result["n"] else ""
-            results.append({**result, "name": source.name + suffix, "data": corpus.summary()})
-        del model  # before the next one loads
-    if as_json:
-        options.print_json({"models": results})
-    else:
-        click.echo("\n\n".join([overview(results), *(map(_layer_table, results) if by_layer else ())]))
-    if plot:
-        plotting.plot(results, plot)
+    results = options.recipe("outliers").compare_outliers(models, progress=True, **arguments)
+    tables = [overview(results), *(map(_layer_table, results) if by_layer else ())]
+    terminal.show({"models": results}, "\n\n".join(tables), as_json)
 
 
 def overview(results: list[dict[str, Any]]) -> str:
@@ -110,7 +68,7 @@ def overview(results: list[dict[str, Any]]) -> str:
     carriers = [result["outliers"] for result in results]
     rows.append(["values beyond 6 deviations", *(f"{carrier['count']:,}" for carrier in carriers)])
     rows += [[label, *(f"{carrier[key]:.1%}" for carrier in carriers)] for key, label in _SHARES.items()]
-    lines = [display.table(rows), "", "Tokens with the most outliers, after the first position:"]
+    lines = [table(rows), "", "Tokens with the most outliers, after the first position:"]
     for name, carrier in zip(names, carriers, strict=True):
         top = ", ".join(f"{token['text']!r} {token['share']:.1%}" for token in carrier["top"])
         lines.append(f"  {name}: {top or 'none'}")
@@ -128,4 +86,4 @@ def _layer_table(result: dict[str, Any]) -> str:
         attention = [fmean(heads) if heads else None for heads in layer["heads"].values()]
         values = [*(layer[key] for key in keys), layer["weight_excess_kurtosis"], *attention]
         rows.append([str(index), *map(number, values)])
-    return f"{printable(result['name'], keep='')}\n{display.table(rows)}"
+    return f"{printable(result['name'], keep='')}\n{table(rows)}"

@@ -1,1 +1,1 @@
-"""The one data reader: files (files.py) hold rows (rows.py), which are documents, which become a corpus."""
+"""The one data reader: files hold rows, which are documents, which become a corpus of tokens."""

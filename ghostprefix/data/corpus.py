@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,7 +16,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..defaults import HELD_OUT_SHARE
 from ..errors import InputError
+from ..output.files import write_error
 from .documents import Document, Text
 from .encoding import Encoder
 from .reader import Reader
@@ -30,9 +33,12 @@ class Corpus:
     def __init__(self, documents: Reader, tokenizer: Any, seq_len: int, *, max_tokens: int | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="ghostprefix-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        with open(self.folder / "tokens", "wb") as tokens, open(self.folder / "ends", "wb") as ends:
-            writer = _Writer(tokens, ends, seq_len, max_tokens)
-            writer.write_all(documents, Encoder(tokenizer))
+        try:
+            with open(self.folder / "tokens", "wb") as tokens, open(self.folder / "ends", "wb") as ends:
+                writer = _Writer(tokens, ends, seq_len, max_tokens)
+                writer.write_all(documents, Encoder(tokenizer))
+        except OSError as error:  # the reader reports its own
+            raise write_error(self.folder, error) from error
         self.name = documents.source or "Python's reference text"
         self.rows = range(writer.sequences)
         self.layouts, self.digest, self.largest_id = (writer.layouts, writer.hash.hexdigest(), writer.largest_id)
@@ -43,7 +49,7 @@ class Corpus:
     @classmethod
     def read(
         cls,
-        source: str | None,
+        source: str | PathLike[str] | None,
         tokenizer: Any,
         seq_len: int,
         *,
@@ -73,7 +79,7 @@ class Corpus:
         part.rows, part._owner = self.rows[start:stop], self  # which keeps the files
         return part
 
-    def split(self, max_tokens: int, share: float = 0.05) -> tuple["Corpus", "Corpus"]:
+    def split(self, max_tokens: int, share: float = HELD_OUT_SHARE) -> tuple["Corpus", "Corpus"]:
         """Hold out the end, and not random sequences, whose neighbours would be trained on."""
         if len(self) < 2:
             raise InputError("the data fills one sequence, so none can be held out. Add data, or lower --seq-len.")

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from jinja2 import TemplateError
-
-from ..errors import InputError, first_line
-from ..ghost.baked import without_ghosts
+from ..ghost import without_ghosts
+from .chat import render_chat
 from .documents import Chat, Exchange, Messages, Text
 
 _ANCHOR = "a"
@@ -51,15 +49,7 @@ class Encoder:
         return self._started(self._ids(prompt)), ids if ids[-1:] == self.end else ids + self.end
 
     def _chat(self, place: str, messages: Messages, **options: Any) -> list[int]:
-        if not self.tokenizer.chat_template:
-            raise InputError(
-                f"{place}: this is a chat, and the model has no chat template. Use a chat model, such as its "
-                "Instruct version, or put a chat_template.jinja in the model's folder."
-            )
-        try:
-            return self._ids(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"{place}: the model's chat template refuses this: {first_line(error)}") from error
+        return self._ids(render_chat(self.tokenizer, messages, place, **options))
 
     def _ids(self, text: str) -> list[int]:
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,8 +1,8 @@
 """Open text as people save it: any Unicode encoding, any line ending, compressed or not."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,12 +13,6 @@ from typing import Any
 from ..errors import InputError, first_line
 
 MAX_RECORD = 4_000_000  # characters
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # Bytes that are not UTF-8 are decoded to surrogates, so that the error can name their line.
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
 
@@ -71,21 +65,16 @@ def open_text(path: Path) -> Iterator[TextFile]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as raw:
-            encoding = _encoding(path, raw.read(4096))
+            encoding = json.detect_encoding(start := raw.read(4096))
+            if _is_binary(start, encoding):
+                raise BinaryFileError(f"{path} is not text. Give text, JSON, JSON Lines, CSV, TSV or Parquet.")
             raw.seek(0)
             yield TextFile(path, io.TextIOWrapper(raw, encoding, errors="surrogateescape"))
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def _encoding(path: Path, start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if start.count(0) <= 1:  # a stray one gets an error with its line
-        return "utf-8-sig"
-    # UTF-16 without a mark: in Latin text, every other byte is zero.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 100:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    raise BinaryFileError(f"{path} is not text. Give text, JSON, JSON Lines, CSV, TSV or Parquet.")
+def _is_binary(start: bytes, encoding: str) -> bool:
+    """It holds zero bytes, and they are not halves of wide characters. A stray one gets an error with its line."""
+    characters = start.decode(encoding, "ignore").replace("\0", "")
+    return start.count(0) > 1 and len(start.decode(encoding, "replace")) - len(characters) > 1

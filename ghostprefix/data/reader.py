@@ -4,11 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
+from os import PathLike, fspath
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 from ..errors import InputError, first_line, require_extra
+from ..output.folders import is_output
 from .documents import Document, Text, documents_in, layouts_in
 from .files import BinaryFileError, TextFile, format_of, open_text
 from .json_rows import json_rows
@@ -23,8 +25,10 @@ _PIECE = 2**14  # characters
 class Reader:
     """Without a source, it reads the text that comes with Python. `notes` counts all that was left out."""
 
-    def __init__(self, source: str | None, text_column: str | None = None) -> None:
-        self.source, self.text_column = source, text_column
+    def __init__(self, source: str | PathLike[str] | None, text_column: str | None = None) -> None:
+        if not isinstance(source, str | PathLike | None):
+            raise InputError(f"data must be a file, a folder or a hub data set's name, not a {type(source).__name__}.")
+        self.source, self.text_column = None if source is None else fspath(source), text_column
         self.notes: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[Document]:
@@ -46,6 +50,9 @@ class Reader:
         for path in sorted(folder.iterdir()):
             if path.name.startswith(".") or (path.is_symlink() and not path.is_file()):
                 self.notes["hidden files and linked folders skipped"] += 1
+                continue
+            if path.is_dir() and is_output(path):
+                self.notes["folders of models and runs skipped"] += 1
                 continue
             try:
                 yield from self._folder(path) if path.is_dir() else self._file(path)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
+from ..compat import attention_backend
 from ..errors import UnsupportedModelError
 from .hooks import Call
 
@@ -35,10 +36,7 @@ def unpaged(cache: Any) -> Any:
 def reveal_ghost(attention: nn.Module, call: Call, cache: Any, n: int, rows: int) -> "FlashLayout | None":
     """Give the call's mask `n` columns and `rows` rows for the ghost. Flash also needs its keys laid out."""
     config = getattr(attention, "config", None)
-    # A config's own attribute lookup is slow enough to show in decoding, but the compiler can trace no other.
-    lookup: Any = getattr if torch.compiler.is_compiling() else object.__getattribute__
-    implementation = None if config is None else lookup(config, "_attn_implementation_internal")
-    if kind_of(implementation) == "flash":
+    if kind_of(None if config is None else attention_backend(config)) == "flash":
         return _reveal_to_flash(attention, call, cache, n, rows)
     mask = call["attention_mask"]
     if mask is not None:  # no mask stays no mask, which keeps SDPA on its causal kernel

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..compat import children
 from ..errors import UnsupportedModelError
 from .anatomy import Backbone
 from .hooks import ATTRIBUTE, Args, Hooks, Kwargs
@@ -57,7 +58,7 @@ def _check_attention(attention: nn.Module, index: int) -> None:
     if not hasattr(attention, ATTRIBUTE):
         raise UnsupportedModelError(f"the attention of layer {index} was replaced {_REWRAP}")
     # Latent attention expands keys and values after the cache, and adapters can add a bias there at any time.
-    expansion = attention._modules.get("kv_b_proj")
+    expansion = children(attention).get("kv_b_proj")
     if expansion is not None and any(name.endswith("bias") for name, _ in expansion.named_parameters()):
         raise UnsupportedModelError(
             f"kv_b_proj in layer {index} has a bias, which would fill the ghost's key and value. "

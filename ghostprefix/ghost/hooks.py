@@ -1,7 +1,6 @@
 """A pair of forward hooks that can be paused, removed, copied and pickled with its module."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+
+from ..compat import mark_for_compiler
+from ..errors import InputError
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -34,9 +36,7 @@ class Hooks:
 
     def attach(self, module: nn.Module) -> None:
         vars(module).setdefault(ATTRIBUTE, []).append(self)
-        # torch.compile does not notice new hooks, and would reuse a graph traced from this or any other stock
-        # model. It does notice the type of this dictionary.
-        module._modules = OrderedDict(module._modules)
+        mark_for_compiler(module, has_hooks=True)
         self.handles.append(module.register_forward_pre_hook(self._before, with_kwargs=True))
         # First in line, so that other hooks see outputs of the stock shape.
         self.handles.append(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
@@ -52,6 +52,8 @@ class Hooks:
 
 
 def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"this takes a model in memory, not {model!r:.80}. `ghostprefix.load` opens one by its name.")
     modules = model.modules() if recurse else [model]
     return [hooks for module in modules for hooks in vars(module).get(ATTRIBUTE, ())]
 
@@ -59,7 +61,7 @@ def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
 def remove_hooks(model: nn.Module) -> None:
     for module in model.modules():
         for hooks in vars(module).pop(ATTRIBUTE, ()):
-            module._modules = dict(module._modules)
+            mark_for_compiler(module, has_hooks=False)
             for handle in hooks.handles:
                 handle.remove()
 

@@ -42,6 +42,8 @@ class Record:
             )
         if not isinstance(fields, dict) or fields.get("format") != FORMAT or not is_count(fields.get("n")):
             raise InputError(f"the {KEY!r} entry in this model's config is damaged: {fields!r}")
+        if fields.get("token_id") is not None and not (fields["token_id"] == 0 or is_count(fields["token_id"])):
+            raise InputError(f"the {KEY!r} entry in this model's config has a damaged token_id: {fields!r}")
         untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
         return cls(fields["n"], untested, fields.get("token_id"), is_bos)
 
@@ -63,7 +65,10 @@ def is_count(n: object) -> bool:
 
 def record_in(config: Any) -> Record | None:
     fields = getattr(config, KEY, None)
-    return None if fields is None else Record.from_dict(fields)
+    record = None if fields is None else Record.from_dict(fields)
+    if record and record.token_id is not None and record.token_id >= (size := config.get_text_config().vocab_size):
+        raise InputError(f"this export's token_id is {record.token_id}, and its vocabulary has {size} tokens.")
+    return record
 
 
 class SaveWithRecord:

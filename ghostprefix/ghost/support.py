@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from ..compat import attention_backend
 from ..errors import UnsupportedModelError
 from . import backends
 from .anatomy import Backbone, cache_name_of, parameters_of, transformers_models_in
@@ -30,7 +31,7 @@ def check_support(model: nn.Module, backbones: list[Backbone], *, allow_untested
     if reason := _why_inexact(config, backbones):
         raise UnsupportedModelError(f"cannot wrap {config.model_type or type(model).__name__}: {reason}.")
     for backbone in backbones:
-        backends.kind_of(backbone.module.config._attn_implementation)
+        backends.kind_of(attention_backend(backbone.module.config))
     if not allow_untested and (untested := _what_is_untested(config, backbones)):
         raise UnsupportedModelError(
             f"{untested} has not been tested with the ghost. Check it with `ghostprefix verify MODEL` or "

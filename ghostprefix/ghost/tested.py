@@ -2,6 +2,8 @@
 
 import transformers
 
+from ..compat import version_of
+
 _EXACT_SINCE_4_57 = """
 arcee aria_text bamba biogpt bitnet cohere cohere2 dbrx deepseek_v2 deepseek_v3 diffllama dots1 ernie4_5
 ernie4_5_moe exaone4 falcon_h1 flex_olmo gemma gemma2 gemma3_text glm glm4 glm4_moe gpt2 gpt_neox
@@ -22,6 +24,5 @@ zamba zamba2
 
 
 def tested_types() -> set[str]:
-    version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-    names = _EXACT_SINCE_4_57 + _EXACT_SINCE_5_27 if version >= (5, 27) else _EXACT_SINCE_4_57
+    names = _EXACT_SINCE_4_57 + _EXACT_SINCE_5_27 if version_of(transformers) >= (5, 27) else _EXACT_SINCE_4_57
     return set(names.split())

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from .. import compat
 from ..errors import InputError, UnsupportedModelError
 from . import baked
 from .anatomy import Layer, cache_name_of, find_backbones, parameters_of, transformers_models_in
@@ -109,7 +110,7 @@ def attach(model: nn.Module, n: int, *, allow_untested: bool) -> None:
 
 
 def detach(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in model.modules() if is_wrapped(model) else ():
         if slot := next((hooks for hooks in hooks_in(module, recurse=False) if isinstance(hooks, Slot)), None):
             _resize_causal_buffer(module, -slot.n)
         vars(module).pop(ATTENTION_PATHS, None)
@@ -136,11 +137,11 @@ def _attach_to_layer(layer: Layer, n: int) -> None:
 
 def _resize_causal_buffer(attention: nn.Module, change: int) -> None:
     """Some attention keeps a causal triangle as large as the context, which the ghost would overflow."""
-    for name in attention._non_persistent_buffers_set:
-        buffer = attention._buffers[name]
+    for name in compat.unsaved_buffers(attention):
+        buffer = compat.buffers(attention)[name]
         if buffer is not None and buffer.dtype == torch.bool and buffer.ndim == 4:
             size = buffer.shape[-1] + change
-            attention._buffers[name] = buffer.new_ones((1, 1, size, size)).tril()
+            compat.buffers(attention)[name] = buffer.new_ones((1, 1, size, size)).tril()
 
 
 def _recorded(model: nn.Module) -> Record | None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..compat import backend_field
 from ..errors import UnsupportedModelError
 from .softmax import softmax_n
 
@@ -58,7 +59,7 @@ def implementation(model: nn.Module, **choices: str) -> Iterator[None]:
     with ExitStack() as undo:
         for config in configs.values():
             for kind, choice in choices.items():
-                if hasattr(config, name := f"_{kind}_implementation_internal"):
+                if hasattr(config, name := backend_field(kind)):
                     undo.callback(setattr, config, name, getattr(config, name))
                     setattr(config, name, choice)
         yield

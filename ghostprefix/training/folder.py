@@ -1,98 +1,122 @@
 """A run's output folder. docs/saving.md has its layout."""
 
 import json
-import logging
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, first_line
-from ..storage import require_writable, write_json
+from ..output.files import write_json, writing
+from ..output.folders import LOCK_FILE, RUN_FILE
+from .checkpoints import Checkpoints
 
-log = logging.getLogger(__name__)
-FORMAT = 1
-RUN_FILE = "ghostprefix_run.json"
-_COMPLETE = "complete"  # written into a checkpoint after all else
+FORMAT = 2
 _LAST_TO_MOVE = ("config.json", "adapter_config.json")  # without these, a half-moved model cannot be loaded
 
 
 class RunFolder:
-    """Writes nothing until `start`."""
+    """Writes nothing until `start`. Open it only while the folder is claimed."""
 
-    def __init__(self, path: str | Path, *, resume: bool) -> None:
-        self.path = Path(path)
-        self.checkpoints = self.path / "checkpoints"
-        self.staging = self.path / ".saving"
+    def __init__(self, path: Path, *, resume: bool) -> None:
+        self.path, self.staging = path, path / ".saving"
+        self.checkpoints = Checkpoints(path / "checkpoints")
         self.state: dict[str, Any] = {}
-        require_writable(self.path)
-        has_run = (self.path / RUN_FILE).is_file()
+        has_run = (path / RUN_FILE).is_file()
         if has_run and resume:
             self.state = self._read_state()
         elif has_run:
             raise InputError(f"{path} already holds a run. Pass --resume to continue it, or choose another folder.")
-        elif self.path.is_dir() and any(not file.name.startswith(f".{RUN_FILE}") for file in self.path.iterdir()):
+        elif self._contents():
             raise InputError(f"{path} is not empty, and holds no run to resume. Choose another folder.")
+
+    @property
+    def begun(self) -> dict[str, Any]:
+        """The settings that the run began with. Empty for a new one."""
+        return self.state.get("settings", {})
 
     @property
     def result(self) -> dict[str, Any] | None:
         """None until the run has finished."""
         return self.state.get("result")
 
-    def earlier_result(self, settings: dict[str, Any]) -> dict[str, Any] | None:
-        """The result if this run has finished. Raises if the folder holds a run with other settings.
-
-        Settings that only one side knows are left alone, so that a later release can resume this run.
-        """
-        before, now = self.state.get("settings", {}), json.loads(json.dumps(settings))
-        for name in (name for name in now if before.get(name, now[name]) != now[name]):
-            change = "other data" if "data" in name else f"{name}={before[name]!r}, and this has {now[name]!r}"
-            raise InputError(f"cannot resume: the run in {self.path} had {change}.")
-        if self.result is not None:
-            log.info("This run has already finished.")
-        return self.result
-
-    def start(self, settings: dict[str, Any]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.state = {"format": FORMAT, "settings": settings}
-        write_json(self.path / RUN_FILE, self.state)
-        for checkpoint in set(self.checkpoints.glob("checkpoint-*")) - set(self.complete_checkpoints()):
-            shutil.rmtree(checkpoint)
+    def start(self, settings: dict[str, Any], schedule: dict[str, Any]) -> None:
+        self.state = {}
+        self.note(format=FORMAT, settings=settings, schedule=schedule)
+        self.checkpoints.remove_incomplete()
         shutil.rmtree(self.staging, ignore_errors=True)
 
-    def complete_checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        folders = (marker.parent for marker in self.checkpoints.glob(f"checkpoint-*/{_COMPLETE}"))
-        return sorted(folders, key=lambda folder: int(folder.name.removeprefix("checkpoint-")))
+    def note(self, **entries: Any) -> None:
+        self.state |= entries
+        write_json(self.path / RUN_FILE, self.state)
 
-    def mark_complete(self, step: int) -> None:
-        """Keeps two checkpoints: the newer is not known to be good until it has given a finite loss."""
-        (self.checkpoints / f"checkpoint-{step}" / _COMPLETE).touch()
-        for checkpoint in self.complete_checkpoints()[:-2]:
-            (checkpoint / _COMPLETE).unlink()
-            shutil.rmtree(checkpoint)
-
-    def mark_bad(self, step: int) -> None:
-        (self.checkpoints / f"checkpoint-{step}" / _COMPLETE).unlink(missing_ok=True)
+    def mark_diverged(self, step: int) -> None:
+        """The run may then go on with another learning rate."""
+        self.checkpoints.mark_bad(step)
+        self.note(diverged=True)
 
     def finish(self, result: dict[str, Any]) -> None:
         """Move what was saved in `staging` into place, and only then let the checkpoints go."""
-        for file in sorted(self.staging.glob("*"), key=lambda file: file.name in _LAST_TO_MOVE):
-            if (self.path / file.name).is_dir():  # from a finish that was killed
-                shutil.rmtree(self.path / file.name)
-            os.replace(file, self.path / file.name)
-        self.state["result"] = result
-        write_json(self.path / RUN_FILE, self.state)
+        files = sorted(self.staging.glob("*"), key=lambda file: (file.name in _LAST_TO_MOVE, file.name))
+        sizes = {file.name: file.stat().st_size for file in files}
+        with writing(self.path):
+            for file in files:
+                if (self.path / file.name).is_dir():  # from a finish that was killed
+                    shutil.rmtree(self.path / file.name)
+                os.replace(file, self.path / file.name)
+        self.note(result=result, files=sizes)
         shutil.rmtree(self.staging, ignore_errors=True)
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        shutil.rmtree(self.checkpoints.path, ignore_errors=True)
+
+    def require_published(self) -> None:
+        """People edit cards and configs, and drop what they do not need. The weights and the results must be whole."""
+        essential = ("*.safetensors", "results.json")
+        # Format 1 lists no files.
+        sizes = self.state.get("files") or {f.name: f.stat().st_size for p in essential for f in self.path.glob(p)}
+        for name, size in (sizes or {"its weights file": 0}).items():
+            file = self.path / name
+            is_lost = not file.is_file() or (file.suffix == ".safetensors" and file.stat().st_size != size)
+            if is_lost and (not sizes or name in _LAST_TO_MOVE or any(map(file.match, essential))):
+                raise InputError(
+                    f"the run in {self.path} has finished, but {name} is missing or changed. Train it again in "
+                    "another folder."
+                )
+
+    def withdraw_if_empty(self) -> None:
+        """A run that failed before it had anything to keep must not stand in the way of a corrected one."""
+        kept = self._contents() - {RUN_FILE, self.staging.name, self.checkpoints.path.name}
+        if self.result is None and not kept and not self.checkpoints.complete():
+            for folder in (self.staging, self.checkpoints.path):
+                shutil.rmtree(folder, ignore_errors=True)
+            (self.path / RUN_FILE).unlink(missing_ok=True)
+
+    def _contents(self) -> set[str]:
+        names = {file.name for file in self.path.glob("*")}
+        return {name for name in names if name != LOCK_FILE and not name.startswith(f".{RUN_FILE}")}
 
     def _read_state(self) -> dict[str, Any]:
         file = self.path / RUN_FILE
         try:
             state = json.loads(file.read_text(encoding="utf-8"))
-            is_newer = state["format"] > FORMAT
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            if state["format"] > FORMAT:
+                raise InputError(f"{file} has format {state['format']}, from a later release. Upgrade ghostprefix.")
+            return _from_format_1(state) if state["format"] == 1 else state
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is damaged: {first_line(error)}") from error
-        if is_newer:
-            raise InputError(f"{file} has format {state['format']}, from a later release. Upgrade ghostprefix.")
-        return state
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not store its schedule. This is the one that its runs followed."""
+    settings = dict(state["settings"])
+    if isinstance(settings.get("data"), list):  # handover kept both digests there
+        settings["data"], settings["held-out data"] = settings["data"]
+    steps = settings.get("steps") or -(-settings.get("sequences", 0) // settings.get("batch_size", 1))
+    schedule = {"warmup_steps": min(steps // 20, 100)}
+    if settings.get("command") == "handover":
+        settings.setdefault("refit", False)
+        schedule = {
+            key: settings["overrides"][key] for key in ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
+        }
+    return state | {"settings": settings, "schedule": schedule}

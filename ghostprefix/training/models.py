@@ -5,27 +5,31 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from ..checkpoint import Source
 from ..errors import InputError, first_line
-from ..ghost.wrapping import is_wrapped, wrap
-from ..loader import Loader
-from .settings import Settings
+from ..ghost import is_wrapped, wrap
+from ..models.loading import LoadOptions
+from ..models.merging import merged
+from ..models.source import Source
+from .arguments import has_bfloat16, lora_config
+from .options import TrainOptions
 
 
-def trainable_model(loader: Loader, source: Source, settings: Settings, *, n: int, allow_untested: bool) -> Any:
+def training_dtype(loading: LoadOptions, options: TrainOptions) -> torch.dtype:
+    """Updates are lost to rounding in half precision, so weights that train are float32."""
+    return loading.dtype_or(torch.bfloat16 if options.lora and has_bfloat16(loading.target) else torch.float32)
+
+
+def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions) -> Any:
     """An adapter that came with the model goes on training under LoRA, and is merged otherwise."""
-    lora = settings.lora_config()
+    lora, n = lora_config(options), loading.ghosts(source)
     if not n and (source.is_export or (lora and source.record)):
         raise InputError(f"{source.name} needs the ghost, so this cannot be a --no-ghost control.")
-    set_seed(settings.seed)
-    # Updates are lost to rounding in half precision, so weights that train are float32.
-    frozen_in_half = lora and loader.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if frozen_in_half else torch.float32
-    model = loader.model(source, n=n, allow_untested=allow_untested, default_dtype=dtype)
+    set_seed(options.seed)
+    model = loading.model(source, n=n, default_dtype=training_dtype(loading, options))
     if source.adapter is not None and lora:
         model.set_adapter(model.active_adapter, inference_mode=False)
     elif source.adapter is not None:
-        model = source.merged(model).requires_grad_()
+        model = merged(model).requires_grad_()
     elif lora:
         model = _with_lora(model, source, lora)
     return wrap(model) if is_wrapped(model) else model  # so that the new outer model saves the record

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..data.corpus import Batch
 from ..errors import TrainingError
-from ..ghost.anatomy import layers_of
+from ..ghost import layers_of
 from .trainer import Objective
 
 ALLOWANCE = 3  # times the median token's peak

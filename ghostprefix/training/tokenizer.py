@@ -7,7 +7,7 @@ from pathlib import Path
 import sentencepiece
 
 from ..errors import InputError, first_line
-from ..storage import write_json
+from ..output.files import write_json
 
 
 def save_sentencepiece(lines: Iterable[str], vocab_size: int, folder: Path) -> None:

@@ -10,8 +10,11 @@ from tqdm.auto import tqdm
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from ..data.corpus import Batch, Corpus, collate
-from ..errors import TrainingError
-from ..evaluation import perplexity
+from ..errors import InputError, TrainingError
+from ..models.evaluation import perplexity
+from ..output.files import write_error, writing
+from ..processes import on_first_process
+from .checkpoints import Checkpoints
 from .folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -29,24 +32,29 @@ class Run(Trainer):
         tokenizer: Any,
         data: Corpus,
         held_out: Corpus,
-        objective: Objective | None = None,
+        objective: Objective | None,
+        advice: str,  # after a loss that is not finite
     ) -> None:
         super().__init__(
             model, arguments, collate, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer
         )
-        self.folder, self.held_out, self.objective = folder, held_out, objective
+        self.folder, self.held_out, self.objective, self.advice = folder, held_out, objective, advice
         if objective is not None:
             self.model_accepts_loss_kwargs = False  # so that the Trainer averages over accumulated batches
         self.remove_callback(PrinterCallback)
-        self.add_callback(_Keeper(self))
+        self.keeper = _Keeper(folder.checkpoints)
+        self.add_callback(self.keeper)
         self.add_callback(_Progress())
 
-    def train_or_resume(self, settings: dict[str, Any]) -> None:
-        self.on_first_process(lambda: self.folder.start(settings))
-        checkpoints = self.folder.complete_checkpoints()
-        if checkpoints:
-            log.info("Resuming from %s", checkpoints[-1])
-        self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+    def train_or_resume(self) -> None:
+        if checkpoint := self.folder.checkpoints.latest():
+            log.info("Resuming from %s", checkpoint)
+        try:
+            self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        except Exception as error:
+            if self.keeper.is_saving and not isinstance(error, InputError):
+                raise write_error(self.folder.checkpoints.path, error) from error
+            raise
 
     def held_out_perplexity(self) -> float:
         """Every process scores all of it, because a sharded model needs them in step."""
@@ -57,17 +65,8 @@ class Run(Trainer):
         """Save the model, out of sight until `publish`."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-        self.save_model(str(self.folder.staging))
-
-    def publish(self, result: dict[str, Any]) -> dict[str, Any]:
-        self.on_first_process(lambda: self.folder.finish(result))
-        return result
-
-    def on_first_process(self, action: Callable[[], Any]) -> None:
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            action()
-        self.accelerator.wait_for_everyone()
+        with writing(self.folder.path):
+            self.save_model(str(self.folder.staging))
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
         if self.objective is None or return_outputs:
@@ -83,22 +82,34 @@ class Run(Trainer):
         if math.isfinite(value):
             return
         step = self.state.global_step
-        self.on_first_process(lambda: self.folder.mark_bad(step))
-        good = self.folder.complete_checkpoints()
-        kept = f"The last good checkpoint is {good[-1]}." if good else "There is no good checkpoint yet."
-        raise TrainingError(f"{what} was {value} after {step} steps. {kept} Try a lower --lr.")
+        on_first_process(lambda: self.folder.mark_diverged(step))
+        good = self.folder.checkpoints.latest()
+        kept = f"The last good checkpoint is {good}." if good else "There is no good checkpoint yet."
+        raise TrainingError(f"{what} was {value} after {step} steps. {kept} {self.advice}")
 
 
 class _Keeper(TrainerCallback):
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self.checkpoints, self.is_saving = checkpoints, False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
+        """A checkpoint brings its own learning rate back, and the run may go on with another."""
+        for index, group in enumerate(optimizer.param_groups):
+            if state.global_step and group.get("initial_lr") not in (None, 0, args.learning_rate):
+                group["lr"] *= args.learning_rate / group["initial_lr"]
+                group["initial_lr"] = lr_scheduler.base_lrs[index] = args.learning_rate
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_save &= state.global_step < state.max_steps
+        self.is_saving = control.should_save
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.on_step_end(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps:  # resumed from its last step, the Trainer would take another
-            self.run.on_first_process(lambda: self.run.folder.mark_complete(state.global_step))
+            on_first_process(lambda: self.checkpoints.mark_complete(state.global_step))
+        self.is_saving = False
 
 
 class _Progress(TrainerCallback):
@@ -112,7 +123,9 @@ class _Progress(TrainerCallback):
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "loss" in logs and self.bar.disable:
+        if "eval_loss" in logs:
+            log.info("step %d/%d  evaluation loss %.4f", state.global_step, state.max_steps, logs["eval_loss"])
+        elif "loss" in logs and self.bar.disable:
             log.info("step %d/%d  loss %.4f", state.global_step, state.max_steps, logs["loss"])
         elif "loss" in logs:
             self.bar.set_postfix(loss=f"{logs['loss']:.4f}")

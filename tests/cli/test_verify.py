@@ -1,7 +1,10 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from transformers import BertConfig, BertModel
@@ -53,12 +56,31 @@ def test_a_bad_model_gets_one_message(cli, folder, tmp_path, fault, cause):
     assert message.startswith("Error: ") and cause in message
 
 
-def test_a_gated_model_says_how_to_get_in(cli, monkeypatch):
-    def gated(*_, **__):
-        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it")
+def test_a_gated_model_says_how_to_get_in(tmp_path):
+    """Through the real client, against a hub on this machine that answers as the real one does."""
 
-    monkeypatch.setattr("ghostprefix.checkpoint.cached_file", gated)
-    assert "hf auth login" in cli("verify", "some/model", status=2).stderr
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        command = [sys.executable, "-m", "ghostprefix", "verify", "some/model"]
+        result = subprocess.run(command, env=os.environ | hub | {"NO_PROXY": "*"}, capture_output=True, text=True)
+        server.shutdown()
+    assert result.returncode == 2 and "it is gated. Ask for access" in result.stderr
+
+
+def test_a_broken_folder_is_not_judged_by_its_name(cli, tmp_path):
+    (path := tmp_path / "aggregated-trust_remote_code").mkdir()
+    (path / "config.json").write_text("{")
+    assert "not a valid JSON" in cli("verify", path, status=2).stderr
 
 
 @pytest.mark.parametrize(("option", "cause"), [("--text=a", "6 to 256 tokens"), ("--device=abacus", "--device")])

@@ -98,6 +98,14 @@ def test_a_folder_is_read_in_order_and_counts_what_it_skips(read, tmp_path):
     assert sorted(reader.notes.values()) == [1, 1, 1]
 
 
+@pytest.mark.parametrize(
+    "start", [b"\0\0\0 ftypisom\0\0\2\0isom", b"\0\0\1\0\1\0\x10\x10\0\0\0\0", b"B\0\0\0\0\0\0\0\0\0\0\0"]
+)
+def test_a_binary_file_that_starts_like_wide_text_is_still_binary(read, start):
+    with pytest.raises(InputError, match="is not text"):
+        list(read("a.bin", start))
+
+
 def test_empty_rows_are_counted(read):
     reader = read("a.jsonl", '{"text": ""}\n{"text": null}\n{"text": "a"}\n{}\nnull')
     assert (texts(reader), reader.notes) == (["a"], {"empty rows skipped": 4})

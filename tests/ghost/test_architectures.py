@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
 from ghostprefix.ghost import tested
+from ghostprefix.recipes.verify import runs
+from ghostprefix.recipes.verify.float64 import in_float64
 from ghostprefix.reference.swap import explicit_softmax
-from ghostprefix.verification import runs
-from ghostprefix.verification.float64 import in_float64
 from tests import flash, zoo
 from tests.oracle import TOLERANCE, error, tokens
 
@@ -49,8 +50,9 @@ def test_exact(model_type, monkeypatch):
                 continue  # the stock model's own back ends disagree
         try:
             assert error(prefill_and_decode(other), prefill_and_decode(model)) <= 1e-9, backend
-        except UnsupportedModelError:
-            assert backend != "sdpa"
+        except UnsupportedModelError as refused:
+            assert backend != "sdpa" and "would slide past the ghost" in str(refused)
+            assert getattr(model.config, "sliding_window", None), "refused for a window that it does not have"
 
 
 def refusal(model_type):
@@ -69,7 +71,10 @@ def test_all_others_are_refused_as_the_docs_say():
     for model_type in sorted(set(zoo.MODEL_TYPES) - set(EXACT)):
         by_reason.setdefault(refusal(model_type), []).append(model_type)
     lines = [
-        f"With transformers {TABLE_VERSION}, {len(EXACT)} of {len(zoo.MODEL_TYPES)} decoder types are exact:",
+        f"transformers {TABLE_VERSION} maps {len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)} types to a causal language model. "
+        f"{len(zoo.MODEL_TYPES)} of them are text decoders, and are tested.",
+        "The others are multimodal wrappers, encoders, halves of encoder-decoders, drafters and aliases.",
+        f"{len(EXACT)} are exact:",
         "",
         ", ".join(EXACT),
         "",

@@ -1,0 +1,69 @@
+"""Every private name of torch and transformers that we use, each with its reason."""
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map as tree_map  # nested arguments; there is no public name
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# Leaves a TorchFunctionMode for one block, from code that the mode did not call.
+without_function_modes = torch._C.DisableTorchFunction
+
+
+def version_of(library: Any) -> tuple[int, ...]:
+    """Major and minor."""
+    return tuple(int(part) for part in library.__version__.split(".")[:2])
+
+
+def backend_field(kind: str) -> str:
+    """Where a config keeps its choice of "attn" or "experts". The public setter refuses to change some."""
+    return f"_{kind}_implementation_internal"
+
+
+def attention_backend(config: Any) -> Any:
+    # A config's own attribute lookup is slow enough to show in decoding, but the compiler can trace no other.
+    lookup: Any = getattr if torch.compiler.is_compiling() else object.__getattribute__
+    return lookup(config, "_attn_implementation_internal")
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Several times quicker than `getattr`, which shows in checks that run for every token."""
+    return module._modules
+
+
+def mark_for_compiler(module: nn.Module, *, has_hooks: bool) -> None:
+    """torch.compile does not notice new hooks, and would reuse a graph traced from this or any other stock model.
+
+    It does notice the type of this dictionary.
+    """
+    module._modules = (OrderedDict if has_hooks else dict)(module._modules)
+
+
+def buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dictionary, in which a buffer can be replaced as it was registered."""
+    return module._buffers
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor:
+    """What a view is a view of."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def find_file(name: str, file: str, **hub: Any) -> Path | None:
+    """A file of a folder or a hub model, downloaded if need be. None if there is none, also when offline."""
+    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    path = transformers.utils.cached_file(name, file, **hub, **quiet)
+    return None if path is None else Path(path)
+
+
+def use_one_gpu(arguments: Any) -> None:
+    """A Trainer that sees several GPUs uses DataParallel, which changes the batch size unasked."""
+    arguments._n_gpu = 1

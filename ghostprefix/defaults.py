@@ -1,0 +1,39 @@
+"""What the commands do unless told otherwise. The functions and `--help` both read it, so it imports no torch."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Training:
+    steps: int | None  # None is one pass over the data
+    seq_len: int
+    batch_size: int
+    lr: float
+    eval_tokens: int
+    lora_lr: float | None = None
+    penalty: float = 0.0
+
+
+FINETUNE = Training(steps=None, seq_len=256, batch_size=4, lr=5e-5, lora_lr=3e-4, eval_tokens=8192)
+FINETUNE_ON_A_GPU = replace(FINETUNE, seq_len=1024)
+# After a refit, training only polishes. Without one, it has to move the sink.
+HANDOVER = Training(steps=48, seq_len=96, batch_size=4, lr=5e-5, lora_lr=2e-4, eval_tokens=2048, penalty=0.3)
+HANDOVER_WITHOUT_REFIT = replace(HANDOVER, steps=160, lr=2e-4, lora_lr=1e-3)
+EXPERIMENT = Training(steps=200, seq_len=128, batch_size=8, lr=3e-3, eval_tokens=4096)
+EXPERIMENT_FROM_WEIGHTS = replace(EXPERIMENT, lr=1e-4)
+
+SEED = 0
+DTYPE = "auto"
+HELD_OUT_SHARE = 0.05
+LORA = {"task_type": "CAUSAL_LM", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+
+EXPERIMENT_SEEDS = 3
+EXPERIMENT_LAYERS = 4
+EXPERIMENT_WIDTH = 128
+EXPERIMENT_VOCAB_SIZE = 2048
+
+OUTLIERS_SEQ_LEN = 256
+OUTLIERS_TOKENS = 4096
+
+MAX_NEW_TOKENS = 128
+TEMPERATURE = 0.0

@@ -1,0 +1,44 @@
+"""Run a model without changing it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..compat import buffers
+from ..data.corpus import IGNORED, Batch
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode for the block, and free of the caller's autocast and compilation."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            undo.callback(buffers(module).update, dict(buffers(module)))  # dynamic RoPE replaces its buffer
+            module.training = False
+        yield
+
+
+def logits_for(model: Any, batch: Batch) -> Tensor:
+    device = next(model.parameters()).device
+    inputs = {name: tensor.to(device) for name, tensor in batch.items() if name != "labels"}
+    return model(**inputs, use_cache=False).logits[:, -batch["input_ids"].shape[1] :]  # prompt tuning adds rows
+
+
+@torch.no_grad()
+def perplexity(model: Any, batches: Iterable[Batch]) -> float:
+    """The model should be in eval mode."""
+    total, count = 0.0, 0
+    for batch in batches:
+        for logits, labels in zip(logits_for(model, batch), batch["labels"], strict=True):
+            total += F.cross_entropy(logits[:-1].float(), labels[1:].to(logits.device), reduction="sum").item()
+            count += int((labels[1:] != IGNORED).sum())
+    return torch.tensor(total / count, dtype=torch.float64).exp().item()  # overflows to inf, and does not raise

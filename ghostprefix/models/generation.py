@@ -1,0 +1,20 @@
+"""A model's generation settings, which must survive being saved again."""
+
+from typing import Any
+
+from transformers import GenerationConfig
+
+
+class AsPublished(GenerationConfig):
+    """transformers loads settings that it refuses to save, such as a `temperature` without `do_sample`.
+
+    Engines and callers who turn sampling on use them, so they are kept as they are.
+    """
+
+    def validate(self, strict: bool = False, *args: Any, **kwargs: Any) -> None:
+        super().validate(False, *args, **kwargs)
+
+
+def keep_saveable(model: Any) -> None:
+    if type(getattr(model, "generation_config", None)) is GenerationConfig:
+        model.generation_config.__class__ = AsPublished

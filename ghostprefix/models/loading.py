@@ -1,0 +1,99 @@
+"""Load a model as the options that all commands share ask."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import torch
+
+from .. import defaults
+from ..errors import InputError, first_line
+from ..ghost import check_support, find_backbones, require_count
+from ..options import Options
+from .generation import keep_saveable
+from .memory import require_memory
+from .source import Source
+
+
+@dataclass(frozen=True)
+class LoadOptions(Options):
+    ghost: bool | None = None  # None is as the model was saved
+    n: int | None = None
+    allow_untested: bool = False
+    dtype: torch.dtype | str = defaults.DTYPE
+    device: str | torch.device | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        require_count(self.n)
+        if self.ghost is False and self.n:
+            raise InputError("--n and --no-ghost contradict each other.")
+        self.dtype_or(None)
+
+    @cached_property
+    def target(self) -> torch.device:
+        """The device to load on, which is known to work."""
+        try:
+            device = torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+            if device.type == "cuda":  # under torchrun, each process has its own
+                device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index or 0)))
+                torch.cuda.set_device(device)
+            torch.zeros(1, device=device).item()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise InputError(f"cannot use --device {self.device}: {first_line(error)}") from error
+        return device
+
+    @property
+    def fast_dtype(self) -> torch.dtype | None:
+        """Most CPUs emulate half precision, many times slower than float32."""
+        return torch.float32 if self.target.type == "cpu" else None
+
+    def dtype_or(self, default: torch.dtype | None) -> Any:
+        if self.dtype == "auto":
+            return default
+        dtype = getattr(torch, str(self.dtype).removeprefix("torch."), None)
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise InputError(f"dtype must be auto, float32, bfloat16 or float16, not {self.dtype!r}.")
+        return dtype
+
+    def open(self, name: str | PathLike[str]) -> Source:
+        return Source.open(name, revision=self.revision, trust_remote_code=self.trust_remote_code)
+
+    def ghosts(self, source: Source) -> int:
+        """How many to run with: as asked, or else as saved."""
+        return 0 if self.ghost is False else self.n or source.saved_n or int(bool(self.ghost))
+
+    def require_support(self, source: Source) -> None:
+        """Refuse from the config alone, before any weights are downloaded."""
+        skeleton = source.skeleton()
+        allowed = self.allow_untested or bool(source.record and source.record.allow_untested)
+        check_support(skeleton, find_backbones(skeleton), allow_untested=allowed)
+
+    def model(self, source: Source, *, n: int, default_dtype: torch.dtype | None = None) -> Any:
+        """Wrapped with `n` ghosts, or stock if `n` is 0. Its input must hold no export's ghost token."""
+        if n:
+            self.require_support(source)
+        dtype = self.dtype_or(default_dtype) or source.config.dtype or torch.float32
+        if not hasattr(source.config, "quantization_config"):
+            size = source.skeleton().num_parameters() * dtype.itemsize
+            require_memory(size, self.target, advice="Try --dtype bfloat16, or another --device.")
+        model = source.stock_model(dtype=dtype).to(self.target)
+        keep_saveable(model)
+        return source.wrap(model, n=n, allow_untested=self.allow_untested, by_hooks=True) if n else model
+
+    def require_unused(self, function: str) -> None:
+        """For a function that got a model in memory, and not a name."""
+        for name in ("dtype", "device", "revision", "trust_remote_code"):
+            if getattr(self, name) != getattr(LoadOptions, name):
+                raise InputError(f"`{name}` is for loading a model by its name, and {function} got a loaded one.")
+
+
+def sequence_length(asked: int | None, default: int, *contexts: int | None) -> int:
+    context = min(filter(None, contexts), default=None)
+    if asked is not None and not 2 <= asked <= (context or asked):
+        problem = "under 2" if asked < 2 else f"over the model's context of {context}"
+        raise InputError(f"--seq-len {asked} is {problem} tokens.")
+    return asked or min(default, context or default)

@@ -1,0 +1,52 @@
+"""Fold an adapter into the weights, without touching a weight that another module shares."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from torch import nn
+
+
+def merged(model: Any) -> Any:
+    """The model under a PEFT model, with its adapter folded in. Any other comes back as it is."""
+    if not hasattr(model, "peft_config") or not hasattr(model.base_model, "merge_and_unload"):
+        return model
+    _untie_if_adapted(model.get_base_model())
+    return model.merge_and_unload()
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """An adapter on a tied head or on tied embeddings changes that one alone."""
+    tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
+    if any(any(table.children()) for table in tables):
+        for module in tables[-1].modules():
+            if isinstance(module, nn.Linear):
+                module.weight = nn.Parameter(module.weight.detach().clone(), module.weight.requires_grad)
+        model.config.tie_word_embeddings = False
+
+
+@contextmanager
+def merging(model: nn.Module) -> Iterator[nn.Module]:
+    """For the block, each adapted module is a plain copy that computes the same. Yields the model to run."""
+    with ExitStack() as undo:
+        for parent, name, adapted in list(_adapted_modules(model)):
+            with suppress(NotImplementedError):  # some adapters are no change of weights
+                setattr(parent, name, _plain(copy.deepcopy(adapted)))
+                undo.callback(setattr, parent, name, adapted)
+        holder: Any = model
+        is_in_the_weights = hasattr(holder, "get_base_model") and not holder.active_peft_config.is_prompt_learning
+        yield holder.get_base_model() if is_in_the_weights else model
+
+
+def _adapted_modules(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
+    for name, child in parent.named_children():
+        yield from [(parent, name, child)] if hasattr(child, "base_layer") else _adapted_modules(child)
+
+
+def _plain(module: Any) -> nn.Module:
+    while hasattr(module, "base_layer"):
+        if not module.disable_adapters and not module.merged:
+            module.merge()
+        module = module.base_layer
+    return module

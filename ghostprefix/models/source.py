@@ -1,0 +1,206 @@
+"""Open a hub model, a checkpoint or an adapter folder, and honour its record."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import metadata_load
+from huggingface_hub.errors import GatedRepoError
+from transformers import AutoConfig, AutoTokenizer
+
+from ..compat import find_file
+from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
+from ..ghost import KEY, Record, attach, context_of, record_in, requested_record, wrap
+from . import weights
+from .adapters import ADAPTER_OPTIONS, with_adapter
+from .merging import merged
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
+_HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def load(
+    name_or_path: str | PathLike[str], *, n: int | None = None, allow_untested: bool = False, **kwargs: Any
+) -> Any:
+    """Return the wrapped model at a hub name, a checkpoint folder or an adapter folder.
+
+    `n` and `allow_untested` are as in `wrap`, and default to what was saved. Other arguments go to
+    `from_pretrained`.
+    """
+    source = Source.open(name_or_path, **kwargs)
+    return source.wrap(source.stock_model(), n=n, allow_untested=allow_untested)
+
+
+@dataclass
+class Source:
+    """What a name points to, read without touching the weights."""
+
+    name: str
+    config: Any
+    record: Record | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for `from_pretrained`
+    adapter: dict[str, Any] | None = None  # its config
+    base: "Source | None" = None  # under the adapter
+    is_saved: bool = True  # false for a model that is only a config so far
+
+    @classmethod
+    def open(cls, name_or_path: str | PathLike[str], **options: Any) -> "Source":
+        name = require_name(name_or_path)
+        options = {"trust_remote_code": False, **options}  # None would prompt
+        hub = _only(options, _HUB_OPTIONS)
+        _require_model_folder(name, options.get("subfolder", ""))
+        with _explained(name):
+            adapter_path = find_file(name, "adapter_config.json", **hub)
+            if adapter_path is None:
+                config = AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **hub)
+                return cls(name, config, record_in(config), options)
+            adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
+            if not adapter.get("base_model_name_or_path"):
+                raise InputError(f"the adapter in {name} does not name its base model.")
+            shared = _only(options, options.keys() - {"revision", "subfolder", *ADAPTER_OPTIONS})
+            base = cls.open(adapter["base_model_name_or_path"], revision=adapter.get("revision"), **shared)
+            record = Record.from_dict(adapter[KEY]) if KEY in adapter else _record_in_card(name, hub)
+            record = base.record if base.is_export or record is None else record
+            return cls(name, base.config, record, options, adapter, base)
+
+    @property
+    def location(self) -> str:
+        """The name, in a form that does not depend on the working directory."""
+        return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+
+    @property
+    def saved_n(self) -> int:
+        return self.record.n if self.record else 0
+
+    @property
+    def is_export(self) -> bool:
+        return self.record is not None and self.record.token_id is not None
+
+    @property
+    def context(self) -> int | None:
+        return context_of(self.config)
+
+    @property
+    def vocab_size(self) -> int:
+        """An adapter may have added tokens."""
+        return max(self.config.get_text_config().vocab_size, len(self._own_tokenizer() or ()) if self.base else 0)
+
+    def file(self, name: str) -> Path | None:
+        return find_file(self.name, name, **_only(self.options, _HUB_OPTIONS))
+
+    def weight_files(self) -> list[Path]:
+        """An adapter's, and then its base's."""
+        with _explained(self.name):
+            candidates = weights.ADAPTER_FILES if self.base else weights.MODEL_FILES
+            own = weights.weight_files(self.name, candidates, **_only(self.options, _HUB_OPTIONS))
+        return own + self.base.weight_files() if self.base else own
+
+    def stock_model(self, **overrides: Any) -> Any:
+        model, missing = self._with_weights(self._auto_class(), overrides)
+        if missing:
+            raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {min(missing)}.")
+        vars(model.config).pop(KEY, None)  # `wrap` brings it back; a stock model must not save it
+        return model
+
+    def skeleton(self) -> Any:
+        """The model on the meta device: enough to refuse it or size it."""
+        with _explained(self.name), torch.device("meta"):
+            return self._auto_class().from_config(self.config, trust_remote_code=self.options["trust_remote_code"])
+
+    def wrap(self, model: Any, *, n: int | None = None, allow_untested: bool = False, by_hooks: bool = False) -> Any:
+        """`by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input."""
+        if self.record:
+            setattr(model.config, KEY, self.record.to_dict())
+        if by_hooks:
+            record = requested_record(model, n, allow_untested)
+            attach(model, record.n, allow_untested=record.allow_untested)
+        return wrap(model, n=n, allow_untested=allow_untested)
+
+    def tokenizer(self) -> Any:
+        if (tokenizer := self.find_tokenizer()) is None:
+            raise InputError(f"{self.name} has no tokenizer. Save one in its folder.")
+        return tokenizer
+
+    def find_tokenizer(self) -> Any:
+        """None if there is none. An adapter without one uses its base model's."""
+        tokenizer = self._own_tokenizer()
+        return self.base.find_tokenizer() if tokenizer is None and self.base else tokenizer
+
+    def _own_tokenizer(self) -> Any:
+        with _explained(self.name):
+            if not any(map(self.file, _TOKENIZER_FILES)):
+                return None
+            return AutoTokenizer.from_pretrained(self.name, **_only(self.options, (*_HUB_OPTIONS, "trust_remote_code")))
+
+    def _with_weights(self, auto_class: Any, overrides: dict[str, Any]) -> tuple[Any, set[str]]:
+        """The model, and the names of the weights that its files lack."""
+        with _explained(self.name):
+            if self.base is None:
+                model, info = auto_class.from_pretrained(
+                    self.name, output_loading_info=True, **self.options | overrides
+                )
+                return model, set(info["missing_keys"])
+            require_extra("peft", "train", "an adapter folder")
+            model, missing = self.base._with_weights(auto_class, overrides)
+            options = _only(self.options, (*_HUB_OPTIONS, *ADAPTER_OPTIONS))
+            tokens = len(self._own_tokenizer() or ())
+            return with_adapter(merged(model), self.name, missing=missing, tokens=tokens, **options), set()
+
+    def _auto_class(self) -> Any:
+        architecture, may_be_backbone = (self.config.architectures or [""])[0], self.record is not None
+        if self.adapter is not None:
+            task, named = self.adapter.get("task_type"), self.adapter.get("auto_mapping") or {}
+            by_task = _HEADS | {"CAUSAL_LM": "CausalLM", "FEATURE_EXTRACTION": "Model"}
+            architecture, may_be_backbone = by_task.get(str(task), named.get("base_model_class", architecture)), True
+        if head := next((head for head in _HEADS.values() if architecture.endswith(head)), None):
+            return getattr(transformers, f"AutoModelFor{head}")
+        is_backbone = may_be_backbone and architecture.endswith("Model") and "LMHead" not in architecture
+        return transformers.AutoModel if is_backbone else transformers.AutoModelForCausalLM
+
+
+def _only(options: dict[str, Any], keys: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in keys}
+
+
+def _require_model_folder(name: str, subfolder: str) -> None:
+    path = Path(name)
+    if path.is_dir():
+        if not any((path / subfolder / file).is_file() for file in ("config.json", "adapter_config.json")):
+            raise InputError(f"{name} holds no model: it has no config.json or adapter_config.json.")
+    elif path.exists():
+        raise InputError(f"{name} is a file. Give the folder that holds the model, or a hub name.")
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f"there is no folder {name!r}, and that is not a hub name.")
+
+
+def _record_in_card(name: str, hub: dict[str, Any]) -> Record | None:
+    card = find_file(name, "README.md", **hub)
+    return Record.from_tags(((card and metadata_load(card)) or {}).get("tags") or [])
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Loading fails in many libraries, each with exception types of its own."""
+    try:
+        yield
+    except (InputError, UnsupportedModelError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = first_line(error)
+        if "`trust_remote_code=True`" in str(error):
+            cause = "it runs its own code. To allow that, pass --trust-remote-code or trust_remote_code=True."
+        elif any(isinstance(inner, GatedRepoError) for inner in causes_of(error)):
+            cause = "it is gated. Ask for access on its hub page, then run `hf auth login`."
+        elif type(error).__name__ == "SafetensorError":
+            cause = f"its weights file is truncated or damaged ({cause})."
+        elif isinstance(error, OSError) and not Path(name).exists():
+            cause = f"there is no such folder, and the hub did not provide it. {cause}"
+        raise InputError(f"cannot load {name}: {cause}") from error

@@ -1,0 +1,1 @@
+"""Atomic files, tables, figures and printable text."""

@@ -1,0 +1,19 @@
+"""Under torchrun, one process writes and speaks for all."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def on_first_process(action: Callable[[], Any]) -> None:
+    """The others neither run ahead of it nor lag behind."""
+    from accelerate import PartialState
+
+    PartialState().wait_for_everyone()
+    if is_first_process():
+        action()
+    PartialState().wait_for_everyone()

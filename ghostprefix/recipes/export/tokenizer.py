@@ -1,0 +1,111 @@
+"""Write a tokenizer that puts the ghost first, exactly once.
+
+A post-processor, which is how tokenizers add a BOS, cannot see that a rendered chat has the ghost already, and
+would make softmax_2. So the normalizer adds the ghost, and the BOS behind it, to any text that lacks it.
+"""
+
+import copy
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from ...data.chat import render_chat
+from ...errors import UnsupportedModelError
+from ...ghost import TOKEN
+from ...output.files import write_json
+
+_TEXTS = ("The keeper wrote: 112 steps.\n\nNothing else.", " Ünïcode 語,\tand  spaces ")
+_CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
+
+
+def save_tokenizer(original: Any, n: int, folder: Path) -> None:
+    """Saves, reloads and compares, because transformers rebuilds parts of a tokenizer as it loads one."""
+    # SentencePiece puts a space before a text's first word, which the ghost in a chat would keep it from doing.
+    for gap in ("", " "):
+        tokenizer = _with_token(original, TOKEN * n + gap)
+        _save_generic(tokenizer, _prepending(tokenizer, TOKEN * n), folder)
+        saved = AutoTokenizer.from_pretrained(folder)
+        if _probe(saved) == [[len(original)] * n + ids for ids in _probe(original)]:
+            return
+    raise UnsupportedModelError("cannot export this tokenizer: with the ghost in front, it splits text differently.")
+
+
+def save_for_llama_cpp(original: Any, folder: Path) -> None:
+    """Its converter refuses a tokenizer that encodes differently, and it prepends nothing but the BOS."""
+    tokenizer = _with_token(original, TOKEN, "{% set bos_token = " + json.dumps(original.bos_token or "") + " %}")
+    tokenizer.save_pretrained(folder, save_jinja_files=False)
+    _edit_config(folder, bos_token=TOKEN, add_bos_token=True)
+
+
+def _with_token(original: Any, chat_prefix: str, chat_setup: str = "") -> Any:
+    if not original.is_fast:
+        raise UnsupportedModelError("cannot export this tokenizer: it has no tokenizer.json form.")
+    tokenizer = copy.deepcopy(original)
+    tokenizer.add_tokens([TOKEN], special_tokens=True)
+    if tokenizer.convert_tokens_to_ids(TOKEN) != len(original):
+        raise UnsupportedModelError(f"cannot export this tokenizer: it has {TOKEN} already, or gaps in its ids.")
+    templates = tokenizer.chat_template
+    # As an expression, which the template's own whitespace control cannot trim.
+    prefix = chat_setup + "{{ " + json.dumps(chat_prefix) + " }}"
+    if isinstance(templates, dict):
+        tokenizer.chat_template = {name: prefix + template for name, template in templates.items()}
+    elif templates:
+        tokenizer.chat_template = prefix + templates
+    return tokenizer
+
+
+def _prepending(tokenizer: Any, ghosts: str) -> dict[str, Any]:
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    spec["truncation"] = spec["padding"] = None
+    bos = "".join(_take_leading_tokens(spec["post_processor"]))
+    # Unless they are normalized too, added tokens cut the text up first, and every piece would get a ghost.
+    for token in spec["added_tokens"]:
+        token["normalized"] = True
+    # Their own spellings then pass through the normalizer, and must come out as they went in.
+    added = "|".join(re.escape(token["content"]) for token in spec["added_tokens"])
+    start = rf"\A(?!{re.escape(TOKEN)}|(?:{added})\z)(?:{re.escape(bos)})?"
+    prepend = {"type": "Replace", "pattern": {"Regex": start}, "content": ghosts + bos}
+    spec["normalizer"] = {"type": "Sequence", "normalizers": [*filter(None, [spec["normalizer"]]), prepend]}
+    return spec
+
+
+def _take_leading_tokens(processor: dict[str, Any] | None) -> list[str]:
+    """Remove from a post-processor what it puts before the text, and return it."""
+    if processor is None:
+        return []
+    taken = [token for inner in processor.get("processors", ()) for token in _take_leading_tokens(inner)]
+    while processor.get("single") and "SpecialToken" in processor["single"][0]:
+        taken.append(processor["single"].pop(0)["SpecialToken"]["id"])
+    return taken
+
+
+def _save_generic(tokenizer: Any, spec: dict[str, Any], folder: Path) -> None:
+    """As the plain class, because a model's own tokenizer class would put its own normalizer back."""
+    kept = ("model_max_length", "padding_side", "model_input_names", "clean_up_tokenization_spaces", "chat_template")
+    special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    backend = Tokenizer.from_str(json.dumps(spec))
+    options = {name: getattr(tokenizer, name) for name in kept}
+    PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options).save_pretrained(folder)
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "special_tokens_map.json").unlink(missing_ok=True)
+    added = {str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in spec["added_tokens"]}
+    _edit_config(folder, tokenizer_class="PreTrainedTokenizerFast", added_tokens_decoder=added)
+
+
+def _edit_config(folder: Path, **changes: Any) -> None:
+    path = folder / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text(encoding="utf-8")) | changes)
+
+
+def _probe(tokenizer: Any) -> list[list[int]]:
+    texts = [*_TEXTS, f"One.{tokenizer.eos_token or ''} Two"]
+    chats = [_CHAT] if tokenizer.chat_template else []
+    encoded = [
+        *map(tokenizer, texts),
+        *(tokenizer(render_chat(tokenizer, chat), add_special_tokens=False) for chat in chats),
+    ]
+    return [encoding["input_ids"] for encoding in encoded]

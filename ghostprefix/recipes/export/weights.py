@@ -1,0 +1,63 @@
+"""Give a model a token whose embedding is zero, if that is enough to make the token a ghost."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import UnsupportedModelError
+from ...ghost import layers_of
+
+# These change where a row looks or which expert it gets, and leave a zero row zero.
+_HARMLESS_BIAS = re.compile(r"(q_proj|router|gate)\.")
+
+
+def require_exportable(model: Any) -> None:
+    if reason := _why_not(model):
+        raise UnsupportedModelError(
+            f"cannot export {model.config.model_type}: {reason}. A stock engine would not compute softmax_1."
+        )
+
+
+def _why_not(model: Any) -> str | None:
+    config = model.config.get_text_config()
+    if model.get_output_embeddings() is None:
+        return "it has no language model head"
+    if hasattr(model.config, "quantization_config"):
+        return "its weights are quantized; export the original, and quantize the export"
+    if any(re.search(r"wpe|embed_positions|position_embed", name) for name, _ in model.named_modules()):
+        return "it adds learned or fixed positions to the embeddings, the ghost's too"
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type") == "longrope" or rope.get("llama_4_scaling_beta"):
+        return "its attention depends on absolute positions, which the ghost would shift"
+    window = getattr(config, "sliding_window", None)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if window and slides and window < getattr(config, "max_position_embeddings", torch.inf):
+        return f"its sliding window of {window} tokens is shorter than its context, and would leave the ghost behind"
+    for layer in layers_of(model):
+        for name, bias in layer.module.named_parameters(layer.name):
+            if name.endswith("bias") and not _HARMLESS_BIAS.search(name) and bias.any():
+                return f"the bias {name} would fill the ghost's slot"
+    return None
+
+
+@torch.no_grad()
+def add_zero_token(model: Any, token_id: int) -> None:
+    """`token_id` is the first id that the tokenizer does not use. A padded vocabulary has a row for it."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    # A tied zero row would score 0, above every real token whenever they all score below it. The mean row
+    # scores their mean, so it is never the likeliest, and its probability is at most 1 / vocabulary.
+    for name, parameter in list(head.named_parameters()):
+        setattr(head, name, _with_row(parameter, token_id, parameter.mean(0, dtype=torch.float32)))
+    embeddings.weight = _with_row(embeddings.weight, token_id, 0.0)
+    model.config.vocab_size = embeddings.num_embeddings = head.out_features = len(embeddings.weight)
+    model.config.tie_word_embeddings = False
+    generation = model.generation_config
+    generation.suppress_tokens = sorted({*(generation.suppress_tokens or ()), token_id})
+
+
+def _with_row(table: Tensor, index: int, row: Tensor | float) -> nn.Parameter:
+    table = torch.cat([table, table[:1]]) if index == len(table) else table.clone()
+    table[index] = row
+    return nn.Parameter(table)

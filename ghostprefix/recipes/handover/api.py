@@ -1,0 +1,151 @@
+"""`handover`: refit the wrapped model, and distil it from the stock one while penalising massive activations."""
+
+import logging
+from os import PathLike
+from typing import Any
+
+import torch
+
+from ... import defaults
+from ...data.corpus import Corpus
+from ...errors import InputError
+from ...models.evaluation import evaluating
+from ...models.loading import LoadOptions, sequence_length
+from ...processes import on_first_process
+from ...training import refit as refitting
+from ...training.arguments import sequences_a_step
+from ...training.job import Job
+from ...training.models import trainable_model
+from ...training.options import TrainOptions
+from ...training.penalty import penalised
+from ...training.trainer import Objective
+from ..outliers import measure
+from .teacher import Teacher
+
+log = logging.getLogger(__name__)
+SAMPLES_FILE = "samples.json"
+QUALITY_LIMIT = 0.03  # of perplexity
+
+
+def handover(
+    name_or_path: str | PathLike[str],
+    output_dir: str | PathLike[str],
+    data: str | PathLike[str] | None = None,
+    *,
+    lora: bool = False,
+    ghost: bool = True,
+    n: int | None = None,
+    penalty: float = defaults.HANDOVER.penalty,
+    refit: bool = True,
+    steps: int | None = None,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    eval_data: str | PathLike[str] | None = None,
+    eval_tokens: int = defaults.HANDOVER.eval_tokens,
+    text_column: str | None = None,
+    overrides: dict[str, Any] | None = None,
+    seed: int = defaults.SEED,
+    resume: bool = False,
+    allow_untested: bool = False,
+    dtype: torch.dtype | str = defaults.DTYPE,
+    device: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Train a model to use the ghost as its attention sink, and save it in `output_dir`.
+
+    The arguments are the command's options; `overrides` is `--set`. Without `data`, the model samples its own.
+    Returns `{"before", "after", "warnings"}`; the first two are as from `outliers`, on held-out text.
+    """
+    options, loading = TrainOptions.among(locals()), LoadOptions.among(locals())
+    with Job.open("handover", output_dir, options, loading) as job:
+        source = loading.open(name_or_path)
+        n = loading.ghosts(source)
+        if (source.saved_n and n != source.saved_n) or (lora and source.adapter):
+            raise InputError(
+                f"{source.name} is its own teacher, so its ghosts cannot change, nor can it have two adapters."
+            )
+        refit = refit and job.folder.begun.get("refit", True)
+        job.prepare(
+            source, source.tokenizer(), defaults.HANDOVER if refit else defaults.HANDOVER_WITHOUT_REFIT, _schedule
+        )
+        return job.earlier_result(n=n, refit=refit) or _hand_over(job)
+
+
+def _schedule(steps: int) -> dict[str, Any]:
+    return {
+        "lr_scheduler_type": "warmup_stable_decay",
+        "lr_scheduler_kwargs": {"num_decay_steps": steps // 2, "decay_type": "linear"},
+        "warmup_steps": steps // 16,
+    }
+
+
+def _hand_over(job: Job) -> dict[str, Any]:
+    model = trainable_model(job.source, job.loading, job.options)
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.requires_grad_(False)  # a short run sees few of the tokens
+    if job.identity["refit"] and (reason := refitting.obstacle(model)):
+        log.info("This model cannot be refitted, so training has to move its sink: %s.", reason)
+        job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
+        job.identity |= {"refit": False, "lr": job.options.lr, "steps": job.options.steps}
+    teacher = Teacher(model, shares_weights=job.options.lora, has_ghost=bool(job.source.saved_n))
+    if job.options.data is None:
+        job.use(_samples(job, teacher))
+    objective = penalised(teacher.divergence, model, job.options.penalty)
+    if job.identity["refit"] and not job.folder.checkpoints.latest():
+        _refit_if_better(model, teacher, job.data, objective, job.tokenizer.all_special_ids)
+    run = job.trainer(model, objective)
+    with teacher.teaching() as original:
+        before = measure(original, job.tokenizer, job.held_out, progress=True)
+    run.train_or_resume()
+    run.stage()
+    model = run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)
+    after = measure(model, job.tokenizer, job.held_out, progress=True)
+    run.require_finite(after["perplexity"], "held-out perplexity")
+    named = {"before": {**before, "name": "before"}, "after": {**after, "name": "after"}}
+    return job.publish({**named, "warnings": warnings_for(before, after)})
+
+
+def _samples(job: Job, teacher: Teacher) -> Corpus:
+    path, options = job.folder.path / SAMPLES_FILE, job.options
+
+    def sample() -> None:
+        if not path.exists():
+            tokens = job.arguments.max_steps * sequences_a_step(job.arguments) * job.seq_len
+            tokens += options.eval_tokens if options.eval_data is None else 0
+            log.info("Sampling %s tokens to train on", f"{tokens:,}")
+            length = sequence_length(None, 2 * job.seq_len - 1, job.source.context)  # and an end of text
+            teacher.write_samples(path, job.tokenizer, tokens=tokens, length=length, seed=options.seed)
+
+    job.start()
+    on_first_process(sample)
+    return job.read(path, as_given=False)
+
+
+def _refit_if_better(
+    model: Any, teacher: Teacher, corpus: Corpus, objective: Objective, special_ids: list[int]
+) -> None:
+    def loss() -> float:
+        with evaluating(model), torch.no_grad():
+            return objective(model, next(corpus.batches(4))).item()
+
+    log.info("Refitting the layers")
+    original = {name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters() if p.requires_grad}
+    before = loss()
+    refitting.refit(model, corpus, special_ids=special_ids, teacher_has_ghost=teacher.has_ghost)
+    if (after := loss()) < before:
+        log.info("The loss went from %.4f to %.4f", before, after)
+    else:
+        log.info("The refit was undone, because the loss went from %.4f to %.4f. Try --no-refit.", before, after)
+        model.load_state_dict(original, strict=False)
+
+
+def warnings_for(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    warnings = []
+    first, ghost = after["first_token_attention"], after["ghost_attention"]
+    if not first <= min(before["first_token_attention"] / 2, ghost):
+        warnings.append(f"The sink did not move: the first token gets {first:.2f} of attention, the ghost {ghost:.2f}.")
+    if not (rise := after["perplexity"] / before["perplexity"] - 1) <= QUALITY_LIMIT:
+        warnings.append(f"Quality fell: held-out perplexity rose by {rise:.1%}.")
+    return warnings

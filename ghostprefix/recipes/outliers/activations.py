@@ -1,0 +1,83 @@
+"""Running statistics of the tensors that Qualcomm's "Quantizable Transformers" code watches."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ghost import Backbone, Layer
+
+BLOCK = "block"
+FINAL = "final"
+DEVIATIONS = 6
+FIELDS = ("inf_norm", "kurtosis", "inf_norm_without_first", "kurtosis_without_first")
+
+
+def standardized(x: Tensor) -> Tensor:
+    centered = x - x.mean()
+    return centered / centered.square().mean().sqrt()
+
+
+def kurtosis(x: Tensor) -> Tensor:
+    """Pearson's: a Gaussian has 3."""
+    return standardized(x).square().square().mean()
+
+
+def watched_in(layer: Layer) -> dict[str, nn.Module]:
+    parts = {
+        name: child
+        for name, child in layer.module.named_children()
+        if re.search("Norm|MLP|Mo[eE]|FeedForward|FFN", type(child).__name__) or name == "fc2"
+    }
+    return {BLOCK: layer.module, **layer.attentions, **parts}
+
+
+def _final_norm(backbone: Backbone) -> dict[str, nn.Module]:
+    decoder = backbone.module.get_submodule(next(iter(backbone.stacks)).rpartition(".")[0])
+    return dict([item for item in decoder.named_children() if "Norm" in type(item[1]).__name__][-1:])
+
+
+class Activations:
+    """Sees one sequence at a time, so there is no padding. Set `ids` before each."""
+
+    def __init__(self) -> None:
+        self.ids = torch.empty(0)
+        self._sums: dict[tuple[str, str], Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
+        self._counts: Counter[tuple[str, str]] = Counter()
+        # Outlying values in each layer's output: at the first position, and by token at the others.
+        self.on_first: Counter[str] = Counter()
+        self.on_token: dict[str, Counter[int]] = defaultdict(Counter)
+
+    @contextmanager
+    def watching(self, backbone: Backbone) -> Iterator[None]:
+        groups = {layer.name: watched_in(layer) for layer in backbone.layers} | {FINAL: _final_norm(backbone)}
+        with ExitStack() as hooks:
+            for group, modules in groups.items():
+                for name, module in modules.items():
+                    hooks.enter_context(module.register_forward_hook(partial(self._see, group, name)))
+            yield
+
+    def means(self, group: str) -> dict[str, dict[str, float]]:
+        return {
+            name: dict(zip(FIELDS, (sums / self._counts[owner, name]).tolist(), strict=True))
+            for (owner, name), sums in self._sums.items()
+            if owner == group
+        }
+
+    def _see(self, group: str, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        states = output if isinstance(output, Tensor) else output[0]
+        states = states.flatten(0, -2)[-len(self.ids) :].float()  # the ghost's rows come first
+        values = [statistic for x in (states, states[1:]) for statistic in (x.abs().max(), kurtosis(x))]
+        self._sums[group, name] += torch.stack(values).cpu()
+        self._counts[group, name] += 1
+        if name == BLOCK:
+            first, *later = (standardized(states).abs() > DEVIATIONS).sum(-1).tolist()
+            self.on_first[group] += first
+            for token, count in zip(self.ids[1:].tolist(), later, strict=True):
+                if count:
+                    self.on_token[group][token] += count

@@ -1,0 +1,108 @@
+"""`outliers`: measure a model in memory, or several by name."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import defaults
+from ...data.corpus import Corpus
+from ...errors import InputError
+from ...ghost import context_of, ghost_attached, requested_record, unwrap
+from ...models.loading import LoadOptions, sequence_length
+from ...options import Options, require_whole
+from ...output import figures
+from . import plot as plotting
+from .measuring import measure, only_backbone
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Text(Options):
+    data: str | PathLike[str] | None
+    seq_len: int | None
+    tokens: int
+    text_column: str | None
+
+    def read(self, tokenizer: Any, *contexts: int | None) -> Corpus:
+        require_whole(1, tokens=self.tokens)
+        seq_len = sequence_length(self.seq_len, defaults.OUTLIERS_SEQ_LEN, *contexts)
+        return Corpus.read(self.data, tokenizer, seq_len, text_column=self.text_column, max_tokens=self.tokens)
+
+
+def outliers(
+    model: nn.Module | str | PathLike[str],
+    tokenizer: Any = None,
+    data: str | PathLike[str] | None = None,
+    *,
+    seq_len: int | None = None,
+    tokens: int = defaults.OUTLIERS_TOKENS,
+    text_column: str | None = None,
+    progress: bool = False,
+    dtype: torch.dtype | str = defaults.DTYPE,
+    device: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Measure a causal language model as it is, wrapped or not, on about `tokens` tokens of `data`.
+
+    `data` is what the commands read: a file, a folder or a hub data set. By default it is a built-in text.
+    Returns what `ghostprefix outliers --json` prints for one model. The model is left as it was.
+    A hub name or a folder is loaded as it was saved, with its tokenizer, as the last four arguments ask.
+    """
+    arguments = dict(locals())
+    if not isinstance(model, nn.Module):
+        return compare_outliers([model], **arguments)[0]
+    LoadOptions.among(arguments).require_unused("outliers")
+    if not callable(tokenizer):
+        raise InputError(f"a model in memory needs its tokenizer, not {tokenizer!r}.")
+    corpus = _Text.among(arguments).read(tokenizer, context_of(only_backbone(model).module.config))
+    record = requested_record(model, None)
+    # An export's ghost token was left out of the corpus, so that it enters no statistic.
+    with nullcontext() if record.token_id is None else ghost_attached(model, record.n):
+        return {**measure(model, tokenizer, corpus, progress=progress), "data": corpus.summary()}
+
+
+def compare_outliers(
+    names: Sequence[str | PathLike[str]],
+    *,
+    tokenizer: Any = None,
+    compare: bool = False,
+    plot: Path | None = None,
+    progress: bool = False,
+    **arguments: Any,
+) -> list[dict[str, Any]]:
+    """Several models side by side. `compare` measures each both without and with the ghost."""
+    text, loading = _Text.among(arguments), LoadOptions.among(arguments | {"ghost": compare or None})
+    if plot:
+        figures.require_figure_path(plot)
+    if tokenizer is not None and not callable(tokenizer):
+        raise InputError(f"{tokenizer!r} is not a tokenizer. To measure on a file, pass it as `data`.")
+    sources, tasks = [loading.open(name) for name in names], []
+    for source in sources:  # all that can fail early does
+        if loading.ghosts(source):
+            loading.require_support(source)
+        its_tokenizer = source.tokenizer() if tokenizer is None else tokenizer
+        tasks.append((source, its_tokenizer, text.read(its_tokenizer, *(other.context for other in sources))))
+    log.info("%s", tasks[0][-1].describe())
+
+    results: list[dict[str, Any]] = []
+    for source, its_tokenizer, corpus in tasks:
+        model = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
+        found = [measure(model, its_tokenizer, corpus, progress=progress)]
+        if compare:
+            found.insert(0, measure(unwrap(model), its_tokenizer, corpus, progress=progress))
+        for result in found:
+            suffix = " + ghost" if compare and result["n"] else ""
+            results.append({**result, "name": source.name + suffix, "data": corpus.summary()})
+        del model  # before the next one loads
+    if plot:
+        plotting.plot(results, plot)
+    return results

@@ -1,0 +1,118 @@
+"""Run a model over a corpus, and gather the statistics."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ...data.corpus import Batch, Corpus
+from ...errors import UnsupportedModelError
+from ...ghost import (
+    Backbone,
+    Layer,
+    find_backbones,
+    hooks_in,
+    transformers_models_in,
+)
+from ...models.evaluation import evaluating, perplexity
+from ...models.merging import merging
+from ...reference.swap import explicit_softmax
+from . import attention, quantization
+from .activations import BLOCK, FINAL, Activations, kurtosis
+from .tokens import Vocabulary
+
+_TOKENS_A_BATCH = 2048  # of the quantized passes, which round the weights again for each batch
+
+
+@torch.no_grad()
+def measure(model: nn.Module, tokenizer: Any, corpus: Corpus, *, progress: bool = False) -> dict[str, Any]:
+    """An adapter counts as merged, which is how it would be quantized."""
+    with merging(model) as plain:
+        return _measure(plain, tokenizer, corpus, progress)
+
+
+def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, progress: bool) -> dict[str, Any]:
+    backbone = only_backbone(model)
+    corpus.require_vocabulary(backbone.module.config.vocab_size)
+    n = next((hooks.n for hooks in hooks_in(model) if not hooks.is_paused()), 0)
+    matrices = quantization.matrices_in(backbone.layers)
+    activations, calibration = Activations(), quantization.Calibration(matrices, n)
+    heads = attention.Attention(n, may_have_virtual_tokens=hasattr(model, "peft_config"))
+    bar = tqdm(desc="measure", total=3 * len(corpus), unit="seq", leave=False, disable=None if progress else True)
+
+    def batches(size: int) -> Iterator[Batch]:
+        for batch in corpus.batches(size):
+            activations.ids = batch["input_ids"][0]
+            heads.length = calibration.length = len(activations.ids)
+            yield batch
+            bar.update(len(batch["input_ids"]))
+
+    def quantized(mode: Any) -> float:
+        with mode if matrices else nullcontext():
+            return perplexity(model, batches(math.ceil(_TOKENS_A_BATCH * len(corpus) / corpus.tokens)))
+
+    with bar, evaluating(model), torch.no_grad():
+        with activations.watching(backbone), explicit_softmax(model, 0, heads), calibration:
+            scores = {"perplexity": perplexity(model, batches(1))}
+        scores["perplexity_w8a8"] = quantized(quantization.W8A8(matrices, calibration))
+        scores["perplexity_w4"] = quantized(quantization.W4(matrices))
+    decoder = [p for layer in backbone.layers for p in layer.module.parameters() if p.ndim > 1]
+    scores["quantized_share"] = sum(m.numel() for m in matrices) / sum(p.numel() for p in decoder)
+    name = transformers_models_in(model)[0].config.name_or_path or type(model).__name__
+    statistics = _gather(backbone.layers, activations, heads, Vocabulary(tokenizer))
+    return {"name": name, "n": n, "tokens": corpus.tokens, **scores, **statistics}
+
+
+def only_backbone(model: nn.Module) -> Backbone:
+    backbones = find_backbones(model)
+    if len(backbones) != 1 or transformers_models_in(model)[0].get_output_embeddings() is None:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} is not a language model with one stack of attention layers and a head."
+        )
+    return backbones[0]
+
+
+def _mean(values: Iterable[float]) -> float:
+    """A constant tensor has no kurtosis, and is left out."""
+    return torch.tensor(list(values), dtype=torch.float64).nanmean().item()
+
+
+def _overall(tensors: list[dict[str, float]]) -> dict[str, float]:
+    summary = {}
+    for suffix in ("", "_without_first"):
+        summary[f"max_inf_norm{suffix}"] = torch.tensor([t[f"inf_norm{suffix}"] for t in tensors]).max().item()
+        summary[f"mean_kurtosis{suffix}"] = _mean(t[f"kurtosis{suffix}"] for t in tensors)
+    return summary
+
+
+def _gather(
+    layers: list[Layer], activations: Activations, heads: attention.Attention, vocabulary: Vocabulary
+) -> dict[str, Any]:
+    rows: list[dict[str, Any]] = []
+    weights: list[float] = []
+    for layer in layers:
+        tensors = activations.means(layer.name)
+        own = (p for name, p in layer.module.named_parameters() if "lora_" not in name)
+        plain = (p for p in own if p.ndim > 1 and quantization.is_plain(p))
+        excess = [kurtosis(p.float()).item() - 3 for p in plain]
+        weights += excess
+        carriers = vocabulary.describe(activations.on_first[layer.name], activations.on_token[layer.name])
+        row = {"name": layer.name, **_overall(list(tensors.values())), "weight_excess_kurtosis": _mean(excess)}
+        rows.append({**row, "outliers": carriers, "heads": heads.by_head(layer.name), "tensors": tensors})
+    final = activations.means(FINAL)
+    blocks = _overall([row["tensors"][BLOCK] for row in rows])
+    return {
+        **_overall([*(tensor for row in rows for tensor in row["tensors"].values()), *final.values()]),
+        "block_inf_norm": blocks["max_inf_norm"],
+        "block_kurtosis": blocks["mean_kurtosis"],
+        "weight_excess_kurtosis": _mean(weights),
+        **{field: _mean(head for row in rows for head in row["heads"][field]) for field in attention.FIELDS},
+        "outliers": vocabulary.describe(activations.on_first.total(), sum(activations.on_token.values(), Counter())),
+        "final_norm": next(iter(final.values()), None),
+        "layers": rows,
+    }

@@ -1,0 +1,88 @@
+"""`verify`: prepare a model and its input for the checks, and leave the model as it was."""
+
+import logging
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ... import defaults
+from ...errors import InputError
+from ...ghost import check_support, find_backbones, ghost_attached, requested_record, transformers_models_in, unpaused
+from ...models.evaluation import evaluating
+from ...models.loading import LoadOptions
+from . import builtin
+from .checks import Checker
+from .exported import verify_export
+from .inputs import input_ids, require_plain_weights, require_room
+from .report import Report
+
+log = logging.getLogger(__name__)
+
+
+def verify(
+    model: nn.Module | str | PathLike[str] | None = None,
+    *,
+    tokenizer: Any = None,
+    text: str | None = None,
+    n: int | None = None,
+    progress: bool = False,
+    dtype: torch.dtype | str = defaults.DTYPE,
+    device: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Compare `model` under the ghost with explicit softmax_n, in float64, and report whether it `.passed`.
+
+    The model need not be wrapped, may be of an untested type, and is left as it was. With a `tokenizer` the
+    input is `text` or a built-in sentence; without one it is seeded random tokens. `n` is as in `wrap`.
+    An export is checked as a stock model, through the `tokenizer`.
+
+    A hub name or a folder is loaded with its tokenizer, as the last four arguments ask. Without a model, small
+    built-in ones are checked.
+    """
+    loading = LoadOptions.among({**locals(), "ghost": True, "allow_untested": True})
+    if isinstance(model, nn.Module):
+        loading.require_unused("verify")
+        return _verify(model, tokenizer, text, n, progress)
+    if model is None:
+        if text is not None:
+            raise InputError("--text needs a MODEL: the built-in models have no tokenizer.")
+        models = (small.to(loading.target, loading.dtype_or(torch.float32)) for small in builtin.small_models())
+        return builtin.worst_of([_verify(small, None, None, n, False) for small in models])
+    source = loading.open(model)
+    loading.require_support(source)
+    if tokenizer is None and (tokenizer := source.find_tokenizer()) is None:
+        if text is not None:
+            raise InputError(f"--text needs a tokenizer, and {source.name} has none.")
+        log.info("%s has no tokenizer, so the input is random tokens.", source.name)
+    report = _verify(loading.model(source, n=loading.ghosts(source)), tokenizer, text, None, progress)
+    return replace(report, model=source.name)  # an adapter's config names its base
+
+
+def _verify(model: nn.Module, tokenizer: Any, text: str | None, n: int | None, progress: bool) -> Report:
+    check_support(model, find_backbones(model), allow_untested=True)
+    require_plain_weights(model)
+    record = requested_record(model, n)
+    if record.token_id is not None:
+        return verify_export(model, tokenizer, record, text)
+    outermost = transformers_models_in(model)[0]
+    ids = input_ids(outermost, tokenizer, text)
+    require_room(model, len(ids), ids.device)
+    with (
+        tqdm(total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True) as bar,
+        evaluating(model),
+        unpaused(),
+        ghost_attached(model, record.n),
+    ):
+        checks = Checker(_token_level(model), ids.clone(), record.n, bar.update).all_checks()
+    return Report(outermost.config.name_or_path or outermost.config.model_type, record.n, tuple(checks))
+
+
+def _token_level(model: nn.Module) -> nn.Module:
+    """A head that pools tokens has no output per token to compare, so its backbone stands in for it."""
+    outermost = transformers_models_in(model)[0]
+    return model if outermost.get_output_embeddings() is not None else outermost.base_model

@@ -1,0 +1,196 @@
+"""Compare the ghost with explicit softmax_n. docs/verify.md says what each check proves."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import attention_backend
+from ...errors import UnsupportedModelError, first_line
+from ...ghost import disabled, layers_of, transformers_models_in
+from ...reference.swap import Observer, explicit_softmax, implementation
+from . import runs
+from .float64 import in_float64
+from .report import CONTROL, Check
+from .runs import Run
+
+TOLERANCE = 1e-9  # of the largest reference value; float64 rounding stays near 1e-13
+CONTROL_MARGIN = 1000
+ROUNDING_MARGIN = 4
+_BREAKAGE = (RuntimeError, ValueError, TypeError, AttributeError, LookupError)
+
+
+def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """NaN if either holds one, which fails every comparison."""
+    if actual.shape != expected.shape:
+        return math.inf
+    scale = expected.abs().max().clamp(min=max(floor, torch.finfo(torch.float64).tiny))
+    return ((actual.double() - expected).abs().max() / scale).item()
+
+
+def rms_error(actual: Tensor, expected: Tensor) -> float:
+    return ((actual.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+
+
+def summarise(name: str, errors: dict[str, float], tolerance: float, *, blame: str = "first diverges in") -> Check:
+    """The worst of `errors`, naming the first place that is over the limit."""
+    worst = math.nan if any(map(math.isnan, errors.values())) else max(errors.values(), default=math.nan)
+    culprit = next((place for place, error in errors.items() if not error <= tolerance), None)
+    return Check(name, worst, tolerance, worst <= tolerance, f"{blame} {culprit}" if culprit else "")
+
+
+def compare(name: str, actual: Run, expected: Run) -> Check:
+    errors = {layer: relative_error(actual.layers[layer], states) for layer, states in expected.layers.items()}
+    return summarise(name, {**errors, "the output": relative_error(actual.output, expected.output)}, TOLERANCE)
+
+
+def control(stock: Run, expected: Run) -> Check:
+    distance = relative_error(stock.output, expected.output)
+    return Check(CONTROL, distance, CONTROL_MARGIN * TOLERANCE, distance > CONTROL_MARGIN * TOLERANCE)
+
+
+class Checker:
+    """Runs the checks on a model that has `n` ghosts attached."""
+
+    PASSES = 12
+
+    def __init__(self, model: nn.Module, ids: Tensor, n: int, on_pass: Callable[[], Any]) -> None:
+        self.model, self.ids, self.n, self.on_pass = model, ids, n, on_pass
+        self.own_backend = attention_backend(transformers_models_in(model)[0].config)
+        self.wide_backend = "sdpa" if self.own_backend == "sdpa" else "eager"  # the others lack float64
+
+    def all_checks(self) -> list[Check]:
+        plain = runs.plain(self.ids)
+        expected_weights: dict[str, list[Tensor]] = {}
+
+        def keep_weights(name: str, scores: Tensor, weights: Tensor) -> None:
+            expected_weights.setdefault(name, []).append(weights.detach())
+
+        try:
+            with self._explicit(keep_weights) as sketches:
+                expected = runs.run(self.model, plain, sketches)
+        except torch.OutOfMemoryError:
+            raise
+        except _BREAKAGE as error:
+            raise UnsupportedModelError(f"the float64 reference cannot run this model. {_describe(error)}") from error
+        self._require_swap_in_every_layer(expected_weights)
+        with disabled(self.model), self._float64():
+            stock = runs.run(self.model, plain)
+        return [
+            *_attempt(["zero slot", "attention weights"], lambda: self._inside_attention(expected_weights)),
+            *_attempt(["logits", "gradients"], lambda: self._forward_and_backward(expected)),
+            *_attempt(["padding"], lambda: [self._same_on("padding", runs.padded(self.ids))]),
+            *_attempt(["packing"], lambda: [self._same_on("packing", runs.packed(self.ids))]),
+            *_attempt(["cached decoding"], lambda: [self._cached_decoding(expected)]),
+            control(stock, expected),
+            *_attempt([self._own_precision_name()], lambda: [self._own_precision(expected, stock)]),
+        ]
+
+    @contextmanager
+    def _float64(self) -> Iterator[dict[str, Tensor]]:
+        with implementation(self.model, attn=self.wide_backend, experts="eager"), in_float64(self.model) as sketches:
+            yield sketches
+        self.on_pass()
+
+    @contextmanager
+    def _explicit(self, observer: Observer | None = None) -> Iterator[dict[str, Tensor]]:
+        with disabled(self.model), self._float64() as sketches, explicit_softmax(self.model, self.n, observer):
+            yield sketches
+
+    def _require_swap_in_every_layer(self, swapped: dict[str, list[Tensor]]) -> None:
+        names = {module: name for name, module in self.model.named_modules()}
+        for layer in layers_of(self.model):
+            if not {names[attention] for attention in layer.attentions.values()} <= swapped.keys():
+                raise UnsupportedModelError(f"the reference found no softmax to replace in {layer.name}.")
+
+    def _inside_attention(self, expected_weights: dict[str, list[Tensor]]) -> list[Check]:
+        n = self.n
+        slot: dict[str, float] = {}
+        seen: dict[str, list[Tensor]] = {name: [] for name in expected_weights}  # looped models attend again
+
+        def see_slot(place: str, values: Tensor) -> None:
+            slot[place] = max(values.abs().max().item(), slot.get(place, 0.0))
+
+        def see_input(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+            see_slot(name, (args[0] if args else kwargs["hidden_states"])[:, :n])
+
+        def see_softmax(name: str, scores: Tensor, weights: Tensor) -> None:
+            see_slot(f"the ghost's score in {name}", scores[..., n:, :n])
+            seen[name].append(weights[..., n:, n:])
+
+        with ExitStack() as hooks:
+            for layer in layers_of(self.model):
+                for entrance in [layer.module] if layer.takes_ghost_row else layer.attentions.values():
+                    hook = partial(see_input, layer.name)
+                    hooks.enter_context(entrance.register_forward_pre_hook(hook, with_kwargs=True))
+            with self._float64(), explicit_softmax(self.model, 0, see_softmax):
+                runs.run(self.model, runs.plain(self.ids))
+        weights_errors = {
+            name: relative_error(torch.stack(seen[name]), torch.stack(weights), floor=1)
+            for name, weights in expected_weights.items()
+        }
+        return [
+            summarise("zero slot", slot, 0.0, blame="first not zero in"),
+            summarise("attention weights", weights_errors, TOLERANCE),
+        ]
+
+    def _forward_and_backward(self, expected: Run) -> list[Check]:
+        with self._float64() as sketches:
+            actual = runs.run(self.model, runs.plain(self.ids), sketches)
+        # A gradient that is zero in theory is rounding noise in practice, so it needs a scale from the others.
+        floor = 1e-4 * max(gradient.abs().max().item() for gradient in expected.gradients.values())
+        errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
+        return [compare("logits", actual, expected), summarise("gradients", errors, TOLERANCE)]
+
+    def _same_on(self, name: str, inputs: runs.Inputs) -> Check:
+        with self._explicit():
+            expected = runs.run(self.model, inputs)
+        with self._float64():
+            return compare(name, runs.run(self.model, inputs), expected)
+
+    def _cached_decoding(self, expected: Run) -> Check:
+        with self._float64():
+            check = compare("cached decoding", runs.run_cached(self.model, self.ids), expected)
+        if not check.passed:
+            # Some stock models decode differently from how they prefill, so compare like with like.
+            with self._explicit():
+                expected = runs.run_cached(self.model, self.ids)
+            with self._float64():
+                check = compare("cached decoding", runs.run_cached(self.model, self.ids), expected)
+        return check
+
+    def _own_precision_name(self) -> str:
+        dtype = str(transformers_models_in(self.model)[0].dtype).removeprefix("torch.")
+        return f"as run: {dtype}, {self.own_backend}"
+
+    def _own_precision(self, expected: Run, stock: Run) -> Check:
+        """The ghost may round as much as stock softmax or the explicit formula does in the same dtype."""
+        plain = runs.plain(self.ids)
+        with disabled(self.model):
+            rounding = rms_error(runs.run(self.model, plain).output, stock.output)
+            self.on_pass()
+            with explicit_softmax(self.model, self.n):
+                rounding = max(rounding, rms_error(runs.run(self.model, plain).output, expected.output))
+            self.on_pass()
+        error = rms_error(runs.run(self.model, plain).output, expected.output)
+        self.on_pass()
+        tolerance = max(ROUNDING_MARGIN * rounding, TOLERANCE)
+        return Check(self._own_precision_name(), error, tolerance, error <= tolerance < math.inf)
+
+
+def _attempt(names: list[str], checks: Callable[[], list[Check]]) -> list[Check]:
+    """A model that the ghost breaks has failed, and the other checks may still say where."""
+    try:
+        return checks()
+    except (UnsupportedModelError, torch.OutOfMemoryError):
+        raise
+    except _BREAKAGE as error:
+        return [Check(name, math.nan, TOLERANCE, False, _describe(error)) for name in names]
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

@@ -1,0 +1,65 @@
+"""Check an export as its users run it: a stock model, through its own tokenizer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.chat import render_chat
+from ...ghost import Record, hooks_in, paused, transformers_models_in
+from ...models.evaluation import evaluating
+from ...reference.swap import explicit_softmax, implementation
+from . import runs
+from .checks import compare, control
+from .float64 import in_float64
+from .inputs import TEXT, input_ids, require_room
+from .report import Check, Report
+
+
+def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | None = None) -> Report:
+    """Without a tokenizer, the weights alone are checked."""
+    outermost = transformers_models_in(model)[0]
+    raw = input_ids(outermost, tokenizer, text).tolist()
+    ghosts = [record.token_id] * record.n
+    if tokenizer is None or record.ghost_is_bos:  # llama.cpp prepends the ghost itself
+        raw = ghosts + [token for token in raw if token != record.token_id]
+    prompts = {"raw text": raw}
+    if tokenizer is not None and tokenizer.chat_template:
+        chat = [{"role": "user", "content": text or TEXT.partition(",")[0]}]
+        rendered = render_chat(tokenizer, chat, add_generation_prompt=True)
+        prompts["chat"] = tokenizer(rendered, add_special_tokens=False)["input_ids"]
+    row = outermost.get_input_embeddings().weight[record.token_id]
+    size = row.abs().max().item()
+    checks = [Check("zero embedding", size, 0.0, size == 0, "" if size == 0 else "the ghost's row is not zero")]
+    checks += [_ghosts_lead(f"ghost first: {name}", ids, record) for name, ids in prompts.items()]
+    if "chat" in prompts and not record.ghost_is_bos:
+        checks.append(_ghosts_lead("ghost first: chat, tokenized again", tokenizer(rendered)["input_ids"], record))
+    require_room(model, max(map(len, prompts.values())), row.device)
+    with evaluating(model), paused(hooks_in(model)), implementation(model, attn="eager", experts="eager"):
+        for name, ids in prompts.items():
+            checks += _same_as_explicit(model, name, torch.tensor(ids, device=row.device), record)
+    return Report(outermost.config.name_or_path, record.n, tuple(checks))
+
+
+def _ghosts_lead(name: str, ids: list[Any], record: Record) -> Check:
+    leading = next((index for index, token in enumerate(ids) if token != record.token_id), len(ids))
+    missing, extra = max(record.n - leading, 0), max(ids.count(record.token_id) - record.n, 0)
+    cause = "the ghost is missing" if missing else "the ghost is doubled" if extra else ""
+    return Check(name, missing + extra, 0.0, not cause, cause)
+
+
+def _same_as_explicit(model: nn.Module, name: str, ids: Tensor, record: Record) -> list[Check]:
+    assert record.token_id is not None
+    is_real = ids != record.token_id
+    with in_float64(model):
+        actual = runs.run(model, runs.plain(ids), keep=is_real[None])
+        with explicit_softmax(model, record.n):
+            expected = runs.run(model, runs.plain(ids[is_real]))
+    checks = [compare(f"logits: {name}", actual, expected)]
+    if name == "raw text":
+        with in_float64(model):
+            checks.append(control(runs.run(model, runs.plain(ids[is_real])), expected))
+        chance = actual.output.softmax(-1)[:, record.token_id].max().item()
+        limit = 1 / actual.output.shape[-1]
+        checks.append(Check("chance of generating the ghost", chance, limit, chance <= limit))
+    return checks

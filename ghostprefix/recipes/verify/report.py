@@ -1,0 +1,64 @@
+"""What `verify` found."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ...output.files import json_ready
+from ...output.tables import table
+
+
+@dataclass(frozen=True)
+class Check:
+    """A comparison passes if `error` is within `tolerance`, except the control, which must exceed it."""
+
+    name: str
+    error: float
+    tolerance: float
+    passed: bool
+    detail: str = ""
+
+
+CONTROL = "control: stock softmax"
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    n: int
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def verdict(self) -> str:
+        """One of "passed", "failed" and "inconclusive"."""
+        failed = [check for check in self.checks if not check.passed]
+        if not failed:
+            return "passed"
+        only_control = all(check.name == CONTROL and math.isfinite(check.error) for check in failed)
+        return "inconclusive" if only_control else "failed"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values. A number that is not finite becomes None."""
+        checks = [json_ready(vars(check)) for check in self.checks]
+        return {"passed": self.passed, "verdict": self.verdict, "model": self.model, "n": self.n, "checks": checks}
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        rows = [["check", "error", "limit", "", ""]]
+        for check in self.checks:
+            limit = f"{'>' if check.name == CONTROL else '<='} {check.tolerance:.0e}"
+            rows.append([check.name, f"{check.error:.1e}", limit, "ok" if check.passed else "FAIL", check.detail])
+        summary = {
+            "passed": "PASSED",
+            "failed": "FAILED",
+            "inconclusive": "INCONCLUSIVE: on this input, stock softmax would have passed too",
+        }
+        return "\n".join(
+            [f"{self.model} against explicit softmax_{self.n}", table(rows, "lrrll"), summary[self.verdict]]
+        )

@@ -1,0 +1,98 @@
+"""Run a model on the inputs of each check, and keep what the checks compare."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import without_function_modes
+from ...ghost import CACHE_NAMES, layers_of
+
+Inputs = dict[str, Tensor]
+
+
+@dataclass
+class Run:
+    """Everything is on the CPU. Outputs and layers are [tokens, width], without padding."""
+
+    output: Tensor
+    layers: dict[str, Tensor]
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+
+
+def plain(ids: Tensor) -> Inputs:
+    return {"input_ids": ids[None]}
+
+
+def padded(ids: Tensor) -> Inputs:
+    """Two rows of half the length: one padded on the left, one on the right."""
+    half = len(ids) // 2
+    mask = torch.ones(2, half, dtype=torch.long, device=ids.device)
+    mask[0, : half // 3] = mask[1, half - half // 3 :] = 0
+    return {"input_ids": ids[: 2 * half].view(2, half), "attention_mask": mask}
+
+
+def packed(ids: Tensor) -> Inputs:
+    """Three documents in one row, the second of one token."""
+    lengths = (len(ids) // 2, 1, len(ids) - len(ids) // 2 - 1)
+    positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
+    return {"input_ids": ids[None], "position_ids": positions[None]}
+
+
+def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None, keep: Tensor | None = None) -> Run:
+    """With `sketches`, also take the gradient of a fixed random function of the output.
+
+    `keep` picks the tokens to return, if the inputs have no mask.
+    """
+    with _layer_outputs(model) as layers, torch.set_grad_enabled(sketches is not None):
+        output = model(**inputs, use_cache=False, return_dict=True)[0]
+        gradients = {} if sketches is None else _gradients(output, sketches)
+    mask = inputs.get("attention_mask", keep)
+    by_layer = {name: _real_tokens(torch.cat(states, -2), mask) for name, states in layers.items()}
+    return Run(_real_tokens(output, mask), by_layer, gradients)
+
+
+def run_cached(model: nn.Module, ids: Tensor) -> Run:
+    """A prompt, one token, a second turn, and one more token."""
+    outputs = []
+    cache: dict[str, Any] = {}
+    first = len(ids) // 2
+    with _layer_outputs(model) as layers, torch.no_grad():
+        for chunk in ids[None].split([first, 1, len(ids) - first - 2, 1], 1):
+            result = model(input_ids=chunk, use_cache=True, return_dict=True, **cache)
+            outputs.append(result[0])
+            cache = next(({name: result[name]} for name in CACHE_NAMES if name in result), {})
+    by_layer = {name: _real_tokens(torch.cat(states, -2), None) for name, states in layers.items()}
+    return Run(_real_tokens(torch.cat(outputs, 1), None), by_layer)
+
+
+def _gradients(output: Tensor, sketches: dict[str, Tensor]) -> dict[str, Tensor]:
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    loss = (output * direction).sum()
+    with without_function_modes():  # backward is in float64 already
+        gradients = torch.autograd.grad(loss, list(sketches.values()), materialize_grads=True)
+    return dict(zip(sketches, gradients, strict=True))
+
+
+def _real_tokens(states: Tensor, mask: Tensor | None) -> Tensor:
+    states = states.detach().cpu()
+    if mask is not None and states.shape[-3:-1] == mask.shape:
+        states = states[..., mask.cpu().bool(), :]
+    return states.reshape(-1, states.shape[-1])
+
+
+@contextmanager
+def _layer_outputs(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
+    outputs: dict[str, list[Tensor]] = {}
+
+    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        outputs.setdefault(name, []).append((output if isinstance(output, Tensor) else output[0]).detach().cpu())
+
+    with ExitStack() as hooks:
+        for layer in layers_of(model):
+            hooks.enter_context(layer.module.register_forward_hook(partial(keep, layer.name)))
+        yield outputs

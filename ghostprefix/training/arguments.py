@@ -1,0 +1,144 @@
+"""Turn the options into the Trainer's arguments, and try them out before any work depends on them."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
+
+from .. import compat, defaults
+from ..errors import InputError, first_line, require_extra
+from .options import TrainOptions
+
+# Resuming after a kill depends on these.
+_RESERVED = ("output_dir", "resume_from_checkpoint", "save_only_model", "save_total_limit", "load_best_model_at_end")
+_LORA_PREFIX = "lora."
+
+
+def training_arguments(
+    options: TrainOptions, checkpoints: Path, device: torch.device, schedule: dict[str, Any]
+) -> TrainingArguments:
+    """`schedule` holds the defaults that depend on the length of the run."""
+    overrides = {key: value for key, value in (options.overrides or {}).items() if not key.startswith(_LORA_PREFIX)}
+    _require_fields(TrainingArguments, overrides)
+    if reserved := [key for key in _RESERVED if key in overrides]:
+        raise InputError(f"--set cannot change {reserved[0]}, which safe resuming depends on.")
+    on_gpu = device.type == "cuda"
+    chooses_precision = "bf16" in overrides or "fp16" in overrides
+    usual = {
+        "output_dir": str(checkpoints),
+        "max_steps": options.steps or -1,
+        "num_train_epochs": 1,
+        "learning_rate": options.lr,
+        "per_device_train_batch_size": options.batch_size,
+        "per_device_eval_batch_size": options.batch_size,
+        "seed": options.seed,
+        "use_cpu": device.type == "cpu",
+        "bf16": has_bfloat16(device) and not chooses_precision,
+        "fp16": on_gpu and not has_bfloat16(device) and not chooses_precision,
+        "dataloader_pin_memory": on_gpu,
+        "ddp_find_unused_parameters": False,
+        "remove_unused_columns": False,
+        "label_names": ["labels"],
+        "prediction_loss_only": True,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    with _blamed_on("bad training argument"):
+        arguments = TrainingArguments(**usual | schedule | overrides)
+    for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"):
+        if not getattr(arguments, name) > 0:
+            raise InputError(f"--set {name} must be more than 0.")
+    if on_gpu and arguments.world_size == 1:
+        compat.use_one_gpu(arguments)
+    return arguments
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def sequences_a_step(arguments: TrainingArguments) -> int:
+    return arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+
+
+def step_count(arguments: TrainingArguments, sequences: int) -> int:
+    if arguments.max_steps > 0:
+        return arguments.max_steps
+    return math.ceil(arguments.num_train_epochs * math.ceil(sequences / sequences_a_step(arguments)))
+
+
+def usual_schedule(steps: int) -> dict[str, Any]:
+    return {
+        "warmup_steps": min(steps // 20, 100),
+        "save_steps": min(max(steps // 5, 10), 500),
+        "logging_steps": min(max(steps // 20, 1), 50),
+    }
+
+
+def lora_config(options: TrainOptions) -> Any:
+    """None without `lora`."""
+    pairs = (options.overrides or {}).items()
+    overrides = {key.removeprefix(_LORA_PREFIX): value for key, value in pairs if key.startswith(_LORA_PREFIX)}
+    if overrides and not options.lora:
+        raise InputError(f"--set {_LORA_PREFIX}{next(iter(overrides))} needs --lora.")
+    if not options.lora:
+        return None
+    require_extra("peft", "train", "--lora")
+    from peft import LoraConfig
+
+    _require_fields(LoraConfig, overrides)
+    with _blamed_on("cannot add LoRA"):
+        return LoraConfig(**defaults.LORA | overrides)
+
+
+def rehearse(arguments: TrainingArguments, options: TrainOptions, skeleton: Any) -> None:
+    """Build the adapter, optimizer, schedule and loggers on a model without weights."""
+    if lora := lora_config(options):
+        from peft import get_peft_model
+
+        lora.init_lora_weights = True  # the other ways read the weights
+        with _blamed_on("cannot add LoRA"), torch.device("meta"):
+            get_peft_model(skeleton, lora)
+    with _blamed_on("bad training argument"):
+        optimizer_class, settings = Trainer.get_optimizer_cls_and_kwargs(arguments, skeleton)
+        is_torchs_own = (
+            getattr(optimizer_class, "__module__", "").startswith("torch.optim") and "params" not in settings
+        )
+        weights = [torch.nn.Parameter(torch.zeros(1))]
+        optimizer = optimizer_class(weights, **settings) if is_torchs_own else torch.optim.SGD(weights)
+        steps = step_count(arguments, 1000)
+        get_scheduler(
+            arguments.lr_scheduler_type,
+            optimizer,
+            arguments.get_warmup_steps(steps),
+            steps,
+            arguments.lr_scheduler_kwargs,
+        )
+        for callback in get_reporting_integration_callbacks(arguments.report_to):
+            callback()
+
+
+@contextmanager
+def _blamed_on(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from several libraries, each with exception types of its own
+        raise InputError(f"{cause}: {first_line(error)}") from error
+
+
+def _require_fields(cls: Any, values: dict[str, Any]) -> None:
+    usual = {entry.name: entry.default for entry in dataclasses.fields(cls) if entry.init}
+    for name, value in values.items():
+        if name not in usual:
+            close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, usual, 1))
+            raise InputError(f"{cls.__name__} has no setting {name!r}.{close}")
+        if isinstance(usual[name], int | float) and not isinstance(value, int | float):
+            kind = "true or false" if isinstance(usual[name], bool) else "a number"
+            raise InputError(f"--set {name} must be {kind}, not {value!r}.")

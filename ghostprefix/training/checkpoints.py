@@ -1,0 +1,61 @@
+"""A run's checkpoints. One counts only once it is complete, and is resumed only if it is whole."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import InputError
+
+_COMPLETE = "complete"  # written into a checkpoint after all else
+# The Trainer would go on without these, with a new optimizer or other random numbers.
+_NEEDED = ("optimizer*", "scheduler.pt", "trainer_state.json", "rng_state*")
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def complete(self) -> list[Path]:
+        """Oldest first."""
+        folders = (marker.parent for marker in self.path.glob(f"checkpoint-*/{_COMPLETE}"))
+        return sorted(folders, key=lambda folder: int(folder.name.removeprefix("checkpoint-")))
+
+    def latest(self) -> Path | None:
+        return next(reversed(self.complete()), None)
+
+    def mark_complete(self, step: int) -> None:
+        """Keeps two: the newer is not known to be good until it has given a finite loss."""
+        (self.path / f"checkpoint-{step}" / _COMPLETE).touch()
+        for checkpoint in self.complete()[:-2]:
+            (checkpoint / _COMPLETE).unlink()
+            shutil.rmtree(checkpoint)
+
+    def mark_bad(self, step: int) -> None:
+        (self.path / f"checkpoint-{step}" / _COMPLETE).unlink(missing_ok=True)
+
+    def remove_incomplete(self) -> None:
+        for checkpoint in set(self.path.glob("checkpoint-*")) - set(self.complete()):
+            shutil.rmtree(checkpoint)
+
+    def require_whole(self) -> None:
+        if (latest := self.latest()) is None:
+            return
+        faults = [f"{name.rstrip('*')} is missing" for name in _NEEDED if not any(latest.glob(name))]
+        faults += [f"{file.name} is damaged" for file in sorted(latest.iterdir()) if not _is_whole(file)]
+        if faults:
+            fallback = "the checkpoint before it" if len(self.complete()) > 1 else "the beginning"
+            raise InputError(f"cannot resume from {latest}: {faults[0]}. Delete that folder to go on from {fallback}.")
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
+        elif file.suffix == ".safetensors":
+            safe_open(file, "pt")
+    except (ValueError, SafetensorError):
+        return False
+    return file.suffix not in (".pt", ".pth", ".bin") or zipfile.is_zipfile(file)

@@ -1,0 +1,208 @@
+"""One run of a command that trains. The Job owns its data, identity, lock, resuming and publishing."""
+
+import copy
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from .. import defaults
+from ..data.corpus import Corpus
+from ..errors import InputError, require_extra
+from ..models import weights
+from ..models.loading import LoadOptions, sequence_length
+from ..models.source import Source
+from ..output.files import writing
+from ..output.folders import claimed
+from ..processes import is_first_process, on_first_process
+from .arguments import rehearse, step_count, training_arguments, usual_schedule
+from .folder import RunFolder
+from .models import training_dtype
+from .options import TrainOptions
+from .trainer import Objective, Run
+
+log = logging.getLogger(__name__)
+Schedule = Callable[[int], dict[str, Any]]  # TrainingArguments' defaults, from the number of steps
+
+
+class Job:
+    """A recipe calls `prepare` and `earlier_result`, and if there is none, `trainer` and `publish`."""
+
+    source: Source
+    tokenizer: Any
+    seq_len: int
+    options: TrainOptions  # as asked, and then as settled by `plan`
+    data: Corpus  # set if there is data; see `use`
+    held_out: Corpus
+    arguments: Any
+    identity: dict[str, Any]
+
+    def __init__(self, command: str, folder: RunFolder, options: TrainOptions, loading: LoadOptions) -> None:
+        self.command, self.folder, self.loading = command, folder, loading
+        self.asked = self.options = options
+        self.advice = "Pass --resume with a lower --lr."
+        self._read: dict[str, Corpus] = {}
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, command: str, output_dir: str | PathLike[str] | None, options: TrainOptions, loading: LoadOptions
+    ) -> Iterator["Job"]:
+        require_extra("accelerate", "train", command)
+        if not output_dir:
+            raise InputError(f"{command} needs a folder for its result: -o / --output-dir.")
+        with _opened(Path(output_dir), resume=options.resume) as folder:
+            yield cls(command, folder, options, loading)
+
+    @contextmanager
+    def part(self, name: str, *, seed: int, **identity: Any) -> Iterator["Job"]:
+        """A run of its own in a subfolder, on the same data and settings."""
+        with _opened(self.folder.path / name, resume=True) as folder:
+            part = copy.copy(self)
+            part.folder, part.options = folder, replace(self.options, seed=seed)
+            part.identity = self.identity | {"seed": seed, **identity}
+            part.arguments = part._arguments(self._schedule)
+            part.advice = "Start again with a lower --lr, in another folder."  # the other parts must match
+            yield part
+
+    def prepare(
+        self,
+        source: Source,
+        tokenizer: Any,
+        usual: defaults.Training,
+        schedule: Schedule = usual_schedule,
+        *,
+        reads_built_in_text: bool = False,  # if no data was given
+    ) -> None:
+        """Check the settings, and then read the data, which may take long."""
+        self.source, self.tokenizer = source, tokenizer
+        self.seq_len = sequence_length(
+            self.asked.seq_len, self.folder.begun.get("seq_len", usual.seq_len), source.context
+        )
+        self.plan(usual, schedule)
+        if self.asked.eval_data is not None:
+            self.held_out = self._read["held-out data"] = self.read(self.asked.eval_data, self.asked.eval_tokens)
+        if self.asked.data is not None or reads_built_in_text:
+            self.use(self.read(self.asked.data))
+            self._read = {"data": self.data, "held-out data": self.held_out}
+            self.plan(usual, schedule)
+
+    def plan(self, usual: defaults.Training, schedule: Schedule = usual_schedule) -> None:
+        self.options = self.asked.settled(usual, self.folder.begun)
+        steps = step_count(self._arguments({}), len(self._read.get("data", ())))
+        self._schedule = usual_schedule(steps) | (self.folder.state.get("schedule") or schedule(steps))
+        overrides = self.options.overrides or {}
+        if overrides.get("lr_scheduler_type") not in (None, self._schedule.get("lr_scheduler_type")):
+            self._schedule.pop("lr_scheduler_kwargs", None)  # they belong to the type that was replaced
+        if "warmup_ratio" in overrides and not self.folder.begun:
+            del self._schedule["warmup_steps"]  # which would win
+        self.arguments = self._arguments(self._schedule)
+        rehearse(self.arguments, self.options, self.source.skeleton())
+
+    def read(self, data: str | PathLike[str] | None, max_tokens: int | None = None, *, as_given: bool = True) -> Corpus:
+        """`as_given` is false for data that the recipe brings, which the user's way of reading must not touch."""
+        text_column = self.asked.text_column if as_given else None
+        corpus = Corpus.read(data, self.tokenizer, self.seq_len, text_column=text_column, max_tokens=max_tokens)
+        corpus.require_vocabulary(self.source.vocab_size)
+        log.info("%s", corpus.describe())
+        return corpus
+
+    def use(self, corpus: Corpus) -> None:
+        """Train on this, but for its end if there is nothing else to score on."""
+        if self.asked.eval_data is None:
+            corpus, self.held_out = corpus.split(self.asked.eval_tokens)
+        self.data = corpus
+
+    def earlier_result(self, **own_settings: Any) -> dict[str, Any] | None:
+        """The result if this run has finished. Raises if the folder holds a run with other settings.
+
+        Settings that only one side knows are left alone, so that a later release can resume this run.
+        """
+        self.identity = json.loads(json.dumps(self._settings() | own_settings))
+        before, now = ({**s, **self._in_effect(s)} for s in (self.folder.begun, self.identity))
+        if self.folder.state.get("diverged"):
+            del before["lr"]
+        for name in (name for name in now if before.get(name, now[name]) != now[name]):
+            change = _OTHER.get(name, f"{name}={before[name]!r}, and this has {now[name]!r}")
+            raise InputError(f"cannot resume: the run in {self.folder.path} had {change}.")
+        if self.folder.result is not None:
+            self.folder.require_published()
+            log.info("This run has already finished.")
+        return self.own_result()
+
+    def own_result(self) -> dict[str, Any] | None:
+        """None if there is training left to do, which is then known to be resumable."""
+        if self.folder.result is None:
+            self.folder.checkpoints.require_whole()
+        return self.folder.result
+
+    def start(self) -> None:
+        on_first_process(lambda: self.folder.start(self.identity, self._schedule))
+
+    def trainer(self, model: Any, objective: Objective | None = None) -> Run:
+        self.start()
+        parts = {"tokenizer": self.tokenizer, "data": self.data, "held_out": self.held_out}
+        return Run(model, self.arguments, self.folder, objective=objective, advice=self.advice, **parts)
+
+    def publish(self, result: dict[str, Any], write: Callable[[Path], Any] = lambda folder: None) -> dict[str, Any]:
+        """`write` adds files to the model that the trainer staged. All appear together."""
+
+        def finish() -> None:
+            with writing(self.folder.path):
+                self.folder.staging.mkdir(exist_ok=True)
+                write(self.folder.staging)
+            self.folder.finish(result)
+
+        on_first_process(finish)
+        return result
+
+    def _arguments(self, schedule: dict[str, Any]) -> Any:
+        return training_arguments(self.options, self.folder.checkpoints.path, self.loading.target, schedule)
+
+    def _settings(self) -> dict[str, Any]:
+        source, options = self.source, self.options
+        configs = filter(None, map(source.file, ("config.json", "adapter_config.json"))) if source.is_saved else ()
+        return {
+            "command": self.command,
+            "model": source.location,
+            "revision": self.loading.revision,
+            "weights": weights.digest([*configs, *source.weight_files()]) if source.is_saved else None,
+            "dtype": str(training_dtype(self.loading, options)).removeprefix("torch."),
+            **{name: getattr(options, name) for name in ("lr", "batch_size", "steps", "seed", "lora", "penalty")},
+            "overrides": options.overrides or {},
+            "seq_len": self.seq_len,
+            "eval_tokens": options.eval_tokens,
+            **{name: self._read[name].digest if name in self._read else None for name in ("data", "held-out data")},
+            "sequences": len(self._read.get("data", ())),
+            "processes": self.arguments.world_size,
+        }
+
+    def _in_effect(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """To spell out a default changes nothing."""
+        return {"overrides": self._schedule | settings["overrides"]} if "overrides" in settings else {}
+
+
+_OTHER = {
+    "data": "other data",
+    "held-out data": "other data",
+    "weights": "other weights: the files of the model that it started from have changed",
+}
+
+
+@contextmanager
+def _opened(path: Path, *, resume: bool) -> Iterator[RunFolder]:
+    with ExitStack() as stack:
+        if is_first_process():  # the others write only when it does
+            stack.enter_context(claimed(path))
+        folder = RunFolder(path, resume=resume)
+        is_new = not folder.begun
+        try:
+            yield folder
+        except Exception:
+            if is_new and is_first_process():
+                folder.withdraw_if_empty()
+            raise

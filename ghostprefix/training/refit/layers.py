@@ -1,0 +1,172 @@
+"""Refit one layer after another."""
+
+import random
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ...data.corpus import Corpus, collate
+from ...errors import UnsupportedModelError
+from ...ghost import Layer, context_of, disabled, find_backbones, layers_of
+from ...models.evaluation import evaluating
+from ..penalty import ALLOWANCE
+from . import adapters, neurons
+from .block import Block, Extras, embedded, extras_for
+from .offsets import Offsets, find_offsets
+from .regression import Editor, Sample, weight_of
+
+TOKENS = 16_384
+_OFFSET_TOKENS = 1024
+_OUTSIZED_IMPORTANCE = 0.3
+
+
+def obstacle(model: Any) -> str | None:
+    """Why the model cannot be refitted, if it cannot."""
+    layers = layers_of(model)
+    ids = torch.arange(4, device=model.device)[None]
+    try:
+        with evaluating(model), torch.no_grad():
+            adapters.rank_in(layers)
+            states = embedded(model, layers[0], ids)
+            for layer, extras in zip(layers, extras_for(model, layers, ids), strict=True):
+                Block(layer, states, extras)
+    except UnsupportedModelError as error:
+        return str(error)
+    return None
+
+
+def refit(model: Any, corpus: Corpus, *, special_ids: list[int], teacher_has_ghost: bool) -> None:
+    """Changes the weights, or under LoRA only the adapter, which must be new."""
+    layers = layers_of(model)
+    ids, is_real = (tensor.to(model.device) for tensor in _calibration(model, corpus))
+    with evaluating(model), torch.no_grad():
+        torch.manual_seed(0)
+        state = _Refit(
+            taught=embedded(model, layers[0], ids),
+            states=embedded(model, layers[0], ids[:, 1:]),
+            is_real=is_real,
+            is_special=torch.isin(ids[:, 1:], ids.new_tensor(special_ids)),
+            rank=adapters.rank_in(layers),
+            teacher_has_ghost=teacher_has_ghost,
+        )
+        steps = zip(layers, extras_for(model, layers, ids), extras_for(model, layers, ids[:, 1:]), strict=True)
+        for step in tqdm(steps, desc="refit", total=len(layers), unit="layer", leave=False, disable=None):
+            state.advance(*step)
+        state.write_previous()
+
+
+def _calibration(model: Any, corpus: Corpus) -> tuple[Tensor, Tensor]:
+    """Sequences from all over the corpus, each behind the token that precedes it; and which tokens are no padding."""
+    rows = random.Random(0).sample(range(len(corpus)), min(len(corpus), TOKENS * len(corpus) // corpus.tokens + 1))
+    batch = collate([corpus[row] for row in rows])
+    preceding = torch.stack([corpus[row - 1]["input_ids"][-1:] for row in rows])
+    ids = torch.cat([preceding, batch["input_ids"]], 1)[:, : context_of(find_backbones(model)[0].module.config)]
+    is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+    return ids, is_real[:, : ids.shape[1] - 1]
+
+
+@dataclass
+class _Refit:
+    """The teacher reads one more token in front, which it spends as its sink, where the student has the ghost.
+
+    So the student's first token has an ordinary token's hidden state to match.
+    """
+
+    taught: Tensor  # the teacher's residual stream, [B, 1 + T, D]
+    states: Tensor  # the student's, [B, T, D]
+    is_real: Tensor
+    is_special: Tensor
+    rank: int | None
+    teacher_has_ghost: bool
+
+    def __post_init__(self) -> None:
+        self.is_ordinary = self.is_real  # the tokens on which the two should agree
+        self.few = slice(max(1, _OFFSET_TOKENS * len(self.states) // int(self.is_real.sum())))  # sequences
+        self.previous: tuple[Layer, Block, Editor] | None = None
+
+    def advance(self, layer: Layer, teacher_extras: Extras, extras: Extras) -> None:
+        block = Block(layer, self.states, extras)
+        readers, writer = block.attention_readers, block.attention_writer
+        with nullcontext() if self.teacher_has_ghost else disabled(block.module):
+            _, taught = block.watch(self.taught, teacher_extras, [], [*readers, writer, block.module])
+        is_sink = self._outsized(self.taught)[:, 0]
+        is_outsized = self._outsized(taught[block.module])[:, 1:]
+        # An end-of-text token becomes a second sink for all that follows it, and one ghost cannot be both.
+        follows_boundary = nn.functional.pad((is_outsized & self.is_special)[:, 1:].cumsum(1), (1, 0)) > 0
+        self.is_ordinary = self.is_ordinary & ~is_outsized & ~follows_boundary
+        few = self.few
+        offsets, constant = find_offsets(
+            block,
+            self.states[few],
+            extras,
+            wanted=taught[writer][few, 1:],
+            counted=self.is_ordinary[few],
+            sinks={reader: taught[reader][is_sink, 0].mean(0) for reader in readers},
+            scales={reader: taught[reader][few, 1:].std() for reader in readers},
+        )
+        self._refit_attention(block, extras, offsets, constant, wanted=(self.taught + taught[writer])[:, 1:])
+        self.write_previous()
+        self.taught = taught[block.module]
+        self.previous = layer, block, self._refit_mlp(block, extras)
+
+    def _refit_attention(
+        self, block: Block, extras: Extras, offsets: Offsets, constant: Tensor, wanted: Tensor
+    ) -> None:
+        readers, writer = block.attention_readers, block.attention_writer
+        before = block.input_of(readers[0], self.states, extras)
+        if self.rank is None and writer.bias is not None:
+            writer.bias += constant
+        elif self.previous is not None:  # attention cannot add a constant, so the MLP before it does
+            editor = self.previous[-1]
+            self.states = self.states - editor.output()
+            editor.change(constant=constant)
+            self.states += editor.output()
+        sample = self._sample(block, readers[0], extras)
+        # That constant shifts attention's input, and through the norm it scales it. The readers undo both.
+        old_mean, mean = sample.mean(before), sample.mean(sample.inputs)
+        for reader in readers:
+            weight = weight_of(reader)
+            old, new = ((x[self.few] - m) @ weight.T for x, m in ((before, old_mean), (sample.inputs, mean)))
+            scale = (old * new).sum() / new.square().sum()
+            shift = offsets[reader] + weight @ (old_mean - scale * mean)
+            Editor(reader, sample, self.rank).change(matrix=(scale - 1) * weight, constant=shift)
+        editor = Editor(writer, self._sample(block, writer, extras), self.rank)
+        editor.correct(wanted - self.states - editor.output(), with_constant=editor.has_bias)
+
+    def _refit_mlp(self, block: Block, extras: Extras) -> Editor:
+        reader, writer, mlp = block.mlp_readers[0], block.mlp_writer, block.gated_mlp
+        inputs, outputs = block.watch(self.states, extras, [reader, writer], [writer, block.module])
+        rest, activations = outputs[block.module] - outputs[writer], inputs[writer]
+        if mlp is not None and (self.rank is not None or writer.bias is None):
+            neurons.make_constant(mlp, Sample(inputs[reader], self.is_ordinary.float()), activations)
+        # Asking for no output where the student's is outsized silences the few neurons that make sinks.
+        is_outsized = self._outsized(outputs[block.module]) & ~self.is_ordinary
+        wanted = (self.taught[:, 1:] - rest) * ~is_outsized[..., None]
+        importance = self.is_ordinary + _OUTSIZED_IMPORTANCE * is_outsized
+        editor = Editor(writer, Sample(activations, importance), self.rank)
+        editor.correct(wanted - editor.output(), with_constant=True)
+        self.states = rest + editor.output()
+        return editor
+
+    def write_previous(self) -> None:
+        if self.previous is None:
+            return
+        layer, block, editor = self.previous
+        if self.rank is not None:
+            adapters.write(layer, block)
+            return
+        if block.gated_mlp is not None:
+            neurons.balance(block.gated_mlp, editor.sample.inputs[self.is_real].abs().amax(0))
+        layer.module.load_state_dict(block.module.state_dict())
+
+    def _sample(self, block: Block, linear: nn.Module, extras: Extras) -> Sample:
+        return Sample(block.input_of(linear, self.states, extras), self.is_ordinary.float())
+
+    def _outsized(self, states: Tensor) -> Tensor:
+        peaks = states.abs().amax(-1)
+        is_real = nn.functional.pad(self.is_real, (states.shape[1] - self.is_real.shape[1], 0), value=True)
+        return is_real & (peaks > ALLOWANCE * peaks[is_real].median())

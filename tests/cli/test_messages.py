@@ -1,0 +1,35 @@
+import json
+import shutil
+
+import pytest
+
+ESCAPE = "\x1b]0;owned\x07"
+
+
+@pytest.fixture
+def model(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "model")
+
+
+def assert_escaped(result):
+    assert "\x1b" not in result.output and "\x07" not in result.output and "owned" in result.output
+
+
+def test_escapes_in_a_name_a_type_and_a_note(cli, model, tmp_path):
+    (data := tmp_path / f"{ESCAPE}.txt").write_text("Some words.")
+    assert_escaped(cli("finetune", model, data, "--dry-run"))
+    assert_escaped(cli("outliers", model, "--data", data))
+    assert_escaped(cli("verify", model, ESCAPE, status=2))
+    (model / "config.json").write_text(json.dumps({"model_type": ESCAPE}))
+    assert_escaped(cli("verify", model, status=2))
+
+
+@pytest.mark.parametrize("fault", [f"raise_exception('{ESCAPE}')", "'{owned}'.format()"])
+@pytest.mark.parametrize("command", ["generate {} Hi --chat", "export {} -o out", "finetune {} a.jsonl --dry-run"])
+def test_a_chat_template_that_raises(cli, model, tmp_path, monkeypatch, command, fault):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").write_text('{"instruction": "Hi", "output": "Hello"}')
+    (model / "chat_template.jinja").write_text("{{ " + fault + " }}")
+    result = cli(*command.format("model").split(), status=2)
+    assert "chat template refuses" in result.stderr
+    assert_escaped(result)

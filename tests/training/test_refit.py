@@ -1,0 +1,128 @@
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ghostprefix
+from ghostprefix.data.corpus import Corpus
+from ghostprefix.ghost.tested import tested_types as exact_types
+from tests import zoo
+from tests.oracle import TOLERANCE, error
+
+peft = pytest.importorskip("peft")
+from ghostprefix.training.refit import neurons  # noqa: E402
+from ghostprefix.training.refit.layers import obstacle, refit  # noqa: E402
+from ghostprefix.training.refit.regression import Sample  # noqa: E402
+
+REFITTABLE = """apertus apertus1p5_text arcee biogpt bitnet codegen cohere cohere2 cohere_compass_text cwm diffllama
+ernie4_5 exaone gemma glm gpt2 gpt_bigcode gpt_neox gptj granite helium hunyuan_v1_dense internlm3 iquestcoder jais2
+llama ministral ministral3 mistral modernbert-decoder nanochat nemotron olmo opt persimmon phi phi3 qwen2 qwen3
+seed_oss smollm3 stablelm starcoder2 vaultgemma xglm""".split()
+
+
+@pytest.fixture(scope="module")
+def corpus(folder):
+    return Corpus.read(None, AutoTokenizer.from_pretrained(folder), 24, max_tokens=2400)
+
+
+def tiny(model_type, **settings):
+    """With a channel that is large on every token, as trained models have. It stands in for missing biases."""
+    model = zoo.tiny(model_type, vocab_size=320, **settings).float()
+    model.get_input_embeddings().weight.data[:, 0] = 20
+    return model
+
+
+def refitted(model, corpus):
+    assert obstacle(model) is None
+    refit(model, corpus, special_ids=[], teacher_has_ghost=False)
+    return model
+
+
+@torch.no_grad()
+def distance(model, stock, ids):
+    """Between last hidden states, where the stock model reads one more token first."""
+    expected = stock(ids, output_hidden_states=True).hidden_states[-1][:, 1:]
+    return (model(ids[:, 1:], output_hidden_states=True).hidden_states[-1] - expected).norm(dim=-1).median()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "phi3", "gpt2", "gpt_neox", "opt"])
+def test_each_layout_comes_closer_to_the_stock_model_and_stays_exact(corpus, model_type):
+    stock, ids = tiny(model_type), next(corpus.batches(32))["input_ids"]
+    model = ghostprefix.wrap(copy.deepcopy(stock))
+    before = distance(model, stock, ids)
+    assert distance(refitted(model, corpus), stock, ids) < before
+    assert ghostprefix.verify(model).passed
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_under_lora_only_the_adapter_changes(corpus, model_type):
+    stock, ids = tiny(model_type), next(corpus.batches(32))["input_ids"]
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model = peft.get_peft_model(ghostprefix.wrap(copy.deepcopy(stock)), config).eval()
+    before = distance(model, stock, ids)
+    assert distance(refitted(model, corpus), stock, ids) < before
+    assert error(model.unload().state_dict(), stock.state_dict()) == 0
+
+
+@pytest.mark.parametrize(
+    ("model_type", "lora", "reason"),
+    [
+        ("mixtral", None, "more than one attention and one MLP"),
+        ("gemma2", None, "scales or normalizes"),
+        ("llama", {"target_modules": ["q_proj"]}, "leaves out"),
+        ("llama", {"target_modules": "all-linear", "use_dora": True}, "not plain LoRA"),
+    ],
+)
+def test_what_cannot_be_refitted_is_named(model_type, lora, reason):
+    model = ghostprefix.wrap(tiny(model_type))
+    assert reason in obstacle(peft.get_peft_model(model, peft.LoraConfig(**lora)) if lora else model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sorted(exact_types() & set(zoo.MODEL_TYPES)))
+def test_every_type_is_refitted_or_turned_down_as_expected(corpus, model_type):
+    model = ghostprefix.wrap(zoo.tiny(model_type).float())
+    model.resize_token_embeddings(320, mean_resizing=False)
+    assert (obstacle(model) is None) == (model_type in REFITTABLE)
+    if model_type not in REFITTABLE:
+        return
+    few = corpus.part(None, 8)
+    assert refitted(model, few)(few[0]["input_ids"][None]).logits.isfinite().all()
+
+
+@torch.no_grad()
+def test_balancing_lowers_the_peak_and_keeps_the_function(llama):
+    mlp, x = llama.model.layers[0].mlp, torch.randn(50, 64, dtype=torch.float64)
+    mlp.up_proj.weight[3] *= 100
+
+    def peaks():
+        return (mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)).abs().amax(0)
+
+    expected, before = mlp(x), peaks()
+    neurons.balance(mlp, before)
+    assert error(mlp(x), expected) <= TOLERANCE and peaks().max() < before.max() / 5
+
+
+@torch.no_grad()
+def test_the_constant_neuron_is_steadier_than_what_it_is_made_of():
+    mlp = tiny("llama", mlp_bias=True).model.layers[0].mlp
+    x = torch.randn(8, 100, 64, generator=torch.Generator().manual_seed(0))
+    x[..., 0] = 10 + 0.3 * x[..., 0]
+    sample, activations = Sample(x, torch.ones(8, 100)), mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)
+    neurons.make_constant(mlp, sample, activations)
+    assert error(activations, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)) < 1e-5
+    assert (activations.std((0, 1)) / activations.mean((0, 1)).abs()).min() < (x @ sample.unit).std() / 4
+
+
+@pytest.mark.download
+def test_real_layers_lose_their_massive_activations_and_need_the_ghost_for_it(hub):
+    name = hub("HuggingFaceTB/SmolLM2-135M")
+    stock = AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=5, dtype=torch.float32)
+    corpus = Corpus.read(None, AutoTokenizer.from_pretrained(name), 64, max_tokens=1792)
+    seen, ids = corpus.part(None, 24), next(corpus.part(24, None).batches(4))["input_ids"]
+    model, control = refitted(ghostprefix.wrap(copy.deepcopy(stock)), seen), refitted(copy.deepcopy(stock), seen)
+    after, before = (m(ids, output_hidden_states=True).hidden_states[4].abs().max() for m in (model, stock))
+    assert after < before / 4
+    assert distance(model, stock, ids) < distance(control, stock, ids)
