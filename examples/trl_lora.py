@@ -12,11 +12,10 @@ import ghostprefix
 name, text_file, output_dir = sys.argv[1:]
 lines = [line for line in Path(text_file).read_text(encoding="utf-8").splitlines() if line.strip()]
 trainer = SFTTrainer(
-    ghostprefix.load(name, dtype="float32"),  # the model and not its name, which TRL would load as stock
+    ghostprefix.load(name, dtype="float32"),  # the only change: the model, wrapped, in place of its name
     SFTConfig(output_dir, max_steps=10, max_length=64, per_device_train_batch_size=2, bf16=False, report_to="none"),
     train_dataset=Dataset.from_dict({"text": lines}),
     peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
 )
-ghostprefix.wrap(trainer.model)  # so that the adapter's own config records the ghost
 trainer.train()
 trainer.save_model()  # open it with ghostprefix.load(output_dir)

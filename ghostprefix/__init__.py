@@ -5,6 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from . import plugins
 from .errors import UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ _MOVED = {
     "verification": "recipes.verify",
     "verification.report": "recipes.verify.report",
 }
+
+
+plugins.install()
 
 
 class _Moved(ModuleType):

@@ -67,3 +67,30 @@ def find_file(name: str, file: str, **hub: Any) -> Path | None:
 def use_one_gpu(arguments: Any) -> None:
     """A Trainer that sees several GPUs uses DataParallel, which changes the batch size unasked."""
     arguments._n_gpu = 1
+
+
+def commit_of(config: Any) -> str | None:
+    """The hub commit that a config was loaded from."""
+    return vars(config).get("_commit_hash")
+
+
+def pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def holds(module: nn.Module, before: int, after: int) -> bool:
+    """Whether two hooks are still registered. Tools clear these dictionaries, and a handle cannot tell."""
+    return before in module._forward_pre_hooks and after in module._forward_hooks
+
+
+def forward_of(module: nn.Module) -> Any:
+    """Seen through accelerate's wrapper for offloading, which only moves tensors."""
+    own = vars(module)
+    return own["_old_forward"] if "_hf_hook" in own and "_old_forward" in own else module.forward
+
+
+def is_for_context_parallelism(function: Any) -> bool:
+    """torch's replacement of SDPA, or the hook that torch or accelerate puts on attention."""
+    function = getattr(function, "func", function)
+    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"
+    return "context_parallel" in name or name.startswith("torch.distributed.tensor.experimental._attention")

@@ -1,11 +1,15 @@
 """Under torchrun, one process writes and speaks for all."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 
 def is_first_process() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() == 0
     return os.environ.get("RANK", "0") == "0"
 
 

@@ -15,7 +15,7 @@ ROOT = Path(ghostprefix.__file__).parent
 TREES = {
     file.relative_to(ROOT).with_suffix("").parts: ast.parse(file.read_text("utf-8")) for file in ROOT.rglob("*.py")
 }
-LEVELS = {"cli": 4, "recipes": 3, "training": 2, "models": 1, "data": 1, "ghost": 0, "reference": 0}
+LEVELS = {"cli": 4, "recipes": 3, "training": 2, "plugins": 2, "models": 1, "data": 1, "ghost": 0, "reference": 0}
 
 
 def imports():

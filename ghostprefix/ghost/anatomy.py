@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, cast
@@ -86,20 +86,23 @@ def _attentions_in(layer: nn.Module) -> dict[str, nn.Module]:
 def find_backbones(model: nn.Module) -> list[Backbone]:
     """Look through heads and wrappers (PEFT, DDP, `torch.compile`) for lists of layers that attend."""
     backbones: dict[int, Backbone] = {}
-
-    def visit(module: nn.Module, name: str, owner: PreTrainedModel | None, path: str) -> None:
-        if isinstance(module, PreTrainedModel):
-            owner, path = module, ""
-        if isinstance(module, nn.ModuleList) and owner is not None:
-            layers = [Layer(f"{name}.{i}", layer, _attentions_in(layer)) for i, layer in enumerate(module)]
-            if any(layer.attentions for layer in layers):
-                backbones.setdefault(id(owner), Backbone(owner, {})).stacks[path] = layers
-            return
-        for child_name, child in module.named_children():
-            visit(child, f"{name}.{child_name}".lstrip("."), owner, f"{path}.{child_name}".lstrip("."))
-
-    visit(model, "", None, "")
+    for owner, path, layers in _stacks_in(model, "", None, ""):
+        backbones.setdefault(id(owner), Backbone(owner, {})).stacks[path] = layers
     return list(backbones.values())
+
+
+def _stacks_in(
+    module: nn.Module, name: str, owner: PreTrainedModel | None, path: str
+) -> Iterator[tuple[PreTrainedModel, str, list[Layer]]]:
+    if isinstance(module, PreTrainedModel):
+        owner, path = module, ""
+    if isinstance(module, nn.ModuleList) and owner is not None:
+        layers = [Layer(f"{name}.{i}", layer, _attentions_in(layer)) for i, layer in enumerate(module)]
+        if any(layer.attentions for layer in layers):
+            yield owner, path, layers
+        return
+    for child_name, child in module.named_children():
+        yield from _stacks_in(child, f"{name}.{child_name}".lstrip("."), owner, f"{path}.{child_name}".lstrip("."))
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
@@ -115,3 +118,9 @@ def context_of(config: Any) -> int | None:
 def transformers_models_in(model: nn.Module) -> list[PreTrainedModel]:
     """Outermost first."""
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def home_of(function: Any) -> str:
+    """The module whose code a callable runs. `functools.wraps` can fake `__module__`, but not this."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__

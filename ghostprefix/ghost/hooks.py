@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..compat import mark_for_compiler
+from ..compat import holds, mark_for_compiler
 from ..errors import InputError
 
 Args = tuple[Any, ...]
@@ -41,6 +41,9 @@ class Hooks:
         # First in line, so that other hooks see outputs of the stock shape.
         self.handles.append(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
 
+    def is_on(self, module: nn.Module) -> bool:
+        return holds(module, self.handles[0].id, self.handles[1].id)
+
     def is_paused(self) -> bool:
         return any(self is other for other in getattr(_this_thread, "paused", ()))
 
@@ -56,6 +59,15 @@ def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
         raise InputError(f"this takes a model in memory, not {model!r:.80}. `ghostprefix.load` opens one by its name.")
     modules = model.modules() if recurse else [model]
     return [hooks for module in modules for hooks in vars(module).get(ATTRIBUTE, ())]
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether the module was given hooks, and still has them all."""
+    own = vars(module).get(ATTRIBUTE)
+    for hooks in own or ():
+        if not hooks.is_on(module):
+            return False
+    return bool(own)
 
 
 def remove_hooks(model: nn.Module) -> None:

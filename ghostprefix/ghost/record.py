@@ -1,23 +1,19 @@
 """The record that tells a saved model's readers that it needs the ghost. docs/saving.md has the format."""
 
-import json
 import re
+import weakref
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from torch import distributed, nn
+from torch import nn
 
 from ..errors import InputError
 from .anatomy import transformers_models_in
 
 KEY = "ghostprefix"
-FORMAT = 1
-_TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")
-_CARD_NOTE = """\
-> **This model needs ghostprefix's zero token.** Load it with `ghostprefix.load(path)`. Loaded any other
-> way it runs stock softmax, without a warning, and gives different results.
-"""
+FORMAT = 2
+KEPT = "_ghostprefix_record"
+_TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,11 @@ class Record:
     # Exports only: the token with the zero embedding, which the tokenizer puts first.
     token_id: int | None = None
     ghost_is_bos: bool = False  # the layout for llama.cpp, which adds the token itself
+
+    @property
+    def needs_hooks(self) -> bool:
+        """False for an export, which stock code runs rightly."""
+        return self.token_id is None
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"format": FORMAT, "n": self.n, "allow_untested": self.allow_untested}
@@ -40,104 +41,99 @@ class Record:
                 f"this model was saved in ghostprefix format {fields['format']}, and this release reads up to "
                 f"format {FORMAT}. Upgrade ghostprefix."
             )
-        if not isinstance(fields, dict) or fields.get("format") != FORMAT or not is_count(fields.get("n")):
+        if not isinstance(fields, dict) or not is_count(fields.get("format")) or not is_count(fields.get("n")):
             raise InputError(f"the {KEY!r} entry in this model's config is damaged: {fields!r}")
         if fields.get("token_id") is not None and not (fields["token_id"] == 0 or is_count(fields["token_id"])):
             raise InputError(f"the {KEY!r} entry in this model's config has a damaged token_id: {fields!r}")
         untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
         return cls(fields["n"], untested, fields.get("token_id"), is_bos)
 
-    @property
-    def tag(self) -> str:
-        return f"ghostprefix-format{FORMAT}-n{self.n}"
-
-    @classmethod
-    def from_tags(cls, tags: list[str]) -> "Record | None":
-        for tag in tags:
-            if match := _TAG.fullmatch(str(tag)):
-                return cls.from_dict({"format": int(match[1]), "n": int(match[2])})
-        return None
-
 
 def is_count(n: object) -> bool:
     return isinstance(n, int) and not isinstance(n, bool) and n >= 1
 
 
+def fields_in_tags(tags: list[str]) -> dict[str, int] | None:
+    matches = (_TAG.fullmatch(str(tag)) for tag in tags)
+    return next(({"format": int(match[1]), "n": int(match[2])} for match in matches if match), None)
+
+
 def record_in(config: Any) -> Record | None:
-    fields = getattr(config, KEY, None)
+    """What a config was loaded with."""
+    fields = vars(config).get(KEY)
     record = None if fields is None else Record.from_dict(fields)
     if record and record.token_id is not None and record.token_id >= (size := config.get_text_config().vocab_size):
         raise InputError(f"this export's token_id is {record.token_id}, and its vocabulary has {size} tokens.")
     return record
 
 
-class SaveWithRecord:
-    """Replaces one object's `save_pretrained`.
+class Kept:
+    """What each transformers model within a wrapped one keeps of it.
 
-    The record is added to the files and not to the config in memory, which a stock model may share.
+    Not in the config, which a stock model may share, and with no reference to the model, which `del` must free.
     """
 
-    def __init__(self, model: nn.Module, record: Record) -> None:
-        self.model, self.record = model, record
+    alive: ClassVar["weakref.WeakSet[Kept]"] = weakref.WeakSet()
 
-    def __call__(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self.model
-        is_adapter = hasattr(model, "peft_config")
-        missing = object()
-        before = vars(model.config).get(KEY, missing)
-        setattr(model.config, KEY, self.record.to_dict())
-        try:
-            result = type(model).save_pretrained(model, save_directory, *args, **kwargs)
-        finally:
-            delattr(model.config, KEY) if before is missing else setattr(model.config, KEY, before)
-        if kwargs.get("is_main_process", True) and _is_first_process():
-            folder = Path(save_directory)
-            for name in model.peft_config if is_adapter else ():
-                _add_to_adapter_config(folder if name == "default" else folder / name, self.record)
-            if is_adapter:  # transformers saves its active adapter at the top, whatever its name
-                _add_to_adapter_config(folder, self.record)
-            if self.record.token_id is None:
-                _add_to_model_card(folder / "README.md")
-        return result
+    def __init__(self, record: Record, config: Any, backbones: list[list[str]], is_by_loading: bool) -> None:
+        self.record, self.config, self.backbones, self.is_by_loading = record, config, backbones, is_by_loading
+        self.alive.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.alive.add(self)
 
 
-def _is_first_process() -> bool:
-    return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
+class SaveWithRecord:
+    """Pickles of format 1 hold one of these as their `save_pretrained`."""
+
+    model: Any
+    record: Record
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.model).save_pretrained(self.model, *args, **kwargs)
 
 
-def _add_to_adapter_config(folder: Path, record: Record) -> None:
-    path = folder / "adapter_config.json"
-    if path.is_file():
-        fields = {**json.loads(path.read_text(encoding="utf-8")), KEY: record.to_dict()}
-        path.write_text(json.dumps(fields, indent=2, sort_keys=True), encoding="utf-8")
+def record_of(model: nn.Module) -> Record | None:
+    """What the model is wrapped with, or else what it was loaded with."""
+    models = transformers_models_in(model)
+    kept = (getattr(vars(inner).get(name), "record", None) for inner in models for name in (KEPT, "save_pretrained"))
+    return next(filter(None, kept), None) or next(filter(None, (record_in(inner.config) for inner in models)), None)
 
 
-def _add_to_model_card(path: Path) -> None:
-    card = path.read_text(encoding="utf-8") if path.is_file() else ""
-    if path.parent.is_dir() and _CARD_NOTE not in card:
-        metadata = re.match(r"---\n.*?\n---\n", card, re.DOTALL)
-        split = metadata.end() if metadata else 0
-        path.write_text(f"{card[:split]}{_CARD_NOTE}\n{card[split:]}", encoding="utf-8")
+def record_of_config(config: Any) -> Record | None:
+    """For a config that is saved without its model."""
+    return next((kept.record for kept in list(Kept.alive) if kept.config is config), None) or record_in(config)
 
 
-def start_recording(model: nn.Module, record: Record) -> None:
-    stop_recording(model)
-    for module in model.modules():
-        if hasattr(type(module), "save_pretrained") and hasattr(module, "config"):
-            vars(module)["save_pretrained"] = SaveWithRecord(module, record)
-    outermost = transformers_models_in(model)[0]
-    # An adapter added later saves itself without asking us, but copies these tags to its model card.
-    outermost.model_tags = [*(outermost.model_tags or []), record.tag]
-    if outermost.base_model is outermost:  # a head that we cannot see may be what gets saved
-        setattr(outermost.config, KEY, record.to_dict())
+def is_by_loading(model: nn.Module) -> bool:
+    """Whether nobody asked for this ghost, which then gives way to one that is asked for."""
+    kept = [vars(inner)[KEPT] for inner in transformers_models_in(model) if KEPT in vars(inner)]
+    return bool(kept) and all(each.is_by_loading for each in kept)
+
+
+def start_recording(model: nn.Module, record: Record, backbones: list[nn.Module], *, by_loading: bool) -> None:
+    _forget(model)
+    for inner in transformers_models_in(model):
+        paths = [[*filter(None, path.split("."))] for path, module in inner.named_modules() if module in backbones]
+        vars(inner)[KEPT] = Kept(record, inner.config, paths, by_loading)
+        if KEY in vars(inner.config):
+            setattr(inner.config, KEY, record.to_dict())
 
 
 def stop_recording(model: nn.Module) -> None:
+    record = record_of(model)
+    _forget(model)
+    for inner in transformers_models_in(model):
+        vars(inner.config).pop(KEY, None)
+        if record and not record.needs_hooks:  # an export stays one
+            setattr(inner.config, KEY, record.to_dict())
+
+
+def _forget(model: nn.Module) -> None:
     for module in model.modules():
+        vars(module).pop(KEPT, None)
         if isinstance(vars(module).get("save_pretrained"), SaveWithRecord):
-            record = vars(module).pop("save_pretrained").record
-            vars(module.config).pop(KEY, None)
-            if record.token_id is not None:  # an export stays one
-                setattr(module.config, KEY, record.to_dict())
+            del vars(module)["save_pretrained"]
             if tags := [tag for tag in vars(module).pop("model_tags", None) or () if not _TAG.fullmatch(tag)]:
                 vars(module)["model_tags"] = tags

@@ -142,11 +142,14 @@ class Slot(Hooks):
         weights = output[1] if isinstance(output, tuple) and len(output) > 1 else None
         if weights is None:
             return None
-        # Flex attention returns each row's log-sum-exp instead.
-        trimmed = weights[..., cache.rows :] if weights.ndim == 3 else weights[..., cache.rows :, self.n :]
         if not torch.compiler.is_compiling():
-            weights.without_ghost = trimmed  # transformers 4 records weights before any hook runs
-        return (output[0], trimmed, *output[2:])
+            weights.ghost_rows = cache.rows  # transformers 4 records weights before any hook runs
+        return (output[0], without_ghost(weights, cache.rows, self.n), *output[2:])
+
+
+def without_ghost(weights: Tensor, rows: int, n: int) -> Tensor:
+    """Flex attention returns each row's log-sum-exp in place of its weights."""
+    return weights[..., rows:] if weights.ndim == 3 else weights[..., rows:, n:]
 
 
 def _token_count(call: Call) -> int | None:

@@ -10,7 +10,7 @@ from ..compat import attention_backend
 from ..errors import UnsupportedModelError
 from . import backends
 from .anatomy import Backbone, cache_name_of, parameters_of, transformers_models_in
-from .tested import tested_types
+from .tested import tested_types, warn_of_untested_versions
 
 # Config settings under which the ghost is not exact, whatever the model type.
 _REFUSED_SETTINGS = {
@@ -32,6 +32,8 @@ def check_support(model: nn.Module, backbones: list[Backbone], *, allow_untested
         raise UnsupportedModelError(f"cannot wrap {config.model_type or type(model).__name__}: {reason}.")
     for backbone in backbones:
         backends.kind_of(attention_backend(backbone.module.config))
+    if not allow_untested:
+        warn_of_untested_versions()
     if not allow_untested and (untested := _what_is_untested(config, backbones)):
         raise UnsupportedModelError(
             f"{untested} has not been tested with the ghost. Check it with `ghostprefix verify MODEL` or "

@@ -1,20 +1,22 @@
 """Attach the ghost to a model, pause it, and take it off."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from .. import compat
 from ..errors import InputError, UnsupportedModelError
-from . import baked
+from . import baked, mark
 from .anatomy import Layer, cache_name_of, find_backbones, parameters_of, transformers_models_in
-from .guard import ATTENTION_PATHS, Guard
-from .hooks import hooks_in, paused, remove_hooks
-from .record import Record, is_count, record_in, start_recording, stop_recording
+from .guard import ATTENTION_PATHS, Guard, lost_backbone
+from .hooks import hooks_in, is_hooked, paused, remove_hooks
+from .record import KEPT, KEY, Record, is_by_loading, is_count, record_in, record_of, start_recording, stop_recording
 from .slot import Rows, Slot
 from .support import check_support
 
@@ -29,12 +31,28 @@ def wrap(model: Model, *, n: int | None = None, allow_untested: bool = False) ->
     Raises `UnsupportedModelError`, and changes nothing, if the result would not be exact.
     An export has its ghost among its tokens: it gets no second one, and becomes safe to train.
     """
-    record = requested_record(model, n, allow_untested)
-    if record.token_id is None or _has_slots(model):
+    return _wrap(model, requested_record(model, n, allow_untested), by_loading=False)
+
+
+def wrap_as_saved(model: nn.Module) -> None:
+    """For a model whose config has a record. Programs that open format 1 expect a stock model, and get one."""
+    config = transformers_models_in(model)[0].config
+    mark.unmark(vars(config))
+    if (record := record_in(config)) and record.needs_hooks and vars(config)[KEY]["format"] > 1:
+        _wrap(model, record, by_loading=True)
+
+
+def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
+    backbones = find_backbones(model)
+    has_slots = record.needs_hooks or _has_slots(model)
+    check_support(model, backbones, allow_untested=record.allow_untested or not has_slots)
+    if _is_damaged(model) or any(hooks.n != record.n for hooks in hooks_in(model)):
+        detach(model)
+    if has_slots:
         attach(model, record.n, allow_untested=record.allow_untested)
-    elif not is_wrapped(model):
-        baked.attach(find_backbones(model)[0], record)
-    start_recording(model, record)
+    elif not ghost_count(model):
+        baked.attach(backbones[0], record)
+    start_recording(model, record, [backbone.module for backbone in backbones], by_loading=by_loading)
     return model
 
 
@@ -47,13 +65,13 @@ def unwrap(model: Model) -> Model:
 
 def is_wrapped(model: nn.Module) -> bool:
     """Whether `model` has the ghost. `disabled` does not change the answer."""
-    return ghost_count(model) > 0
+    return ghost_count(model) > 0 and not _is_damaged(model)
 
 
 @contextmanager
 def disabled(model: Model) -> Iterator[Model]:
     """Run stock softmax inside the block. It nests, and like `torch.no_grad` it affects this thread alone."""
-    if is_wrapped(model) and not _has_slots(model):
+    if ghost_count(model) and not _has_slots(model):
         raise UnsupportedModelError("an export's ghost is one of its input tokens, so it cannot be disabled.")
     with paused(hooks_in(model)):
         yield model
@@ -63,8 +81,11 @@ def disabled(model: Model) -> Iterator[Model]:
 def ghost_attached(model: nn.Module, n: int) -> Iterator[None]:
     """For the block, hooks supply the ghost, whether the model is wrapped, stock or an export."""
     with ExitStack() as undo:
+        if _has_slots(model) and ghost_count(model) != n:  # it was wrapped by loading, and another n is asked for
+            undo.callback(_wrap, model, record_of(model) or Record(), by_loading=True)
+            unwrap(model)
         if not _has_slots(model):
-            if is_wrapped(model):
+            if ghost_count(model):
                 undo.callback(wrap, model)
                 detach(model)
             undo.callback(detach, model)
@@ -80,9 +101,11 @@ def require_count(n: int | None) -> None:
 def requested_record(model: nn.Module, n: int | None, allow_untested: bool = False) -> Record:
     require_count(n)
     current = ghost_count(model)
-    if current and n not in (None, current):
+    if current and n not in (None, current) and not is_by_loading(model):
         raise InputError(f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}.")
-    known = _recorded(model) or Record()
+    for inner in transformers_models_in(model):  # which a model's own class may have loaded without us
+        mark.unmark(vars(inner.config))
+    known = record_of(model) or Record()
     if known.token_id is not None and n not in (None, known.n):
         raise InputError(f"this is an export with n={known.n}, which its tokenizer fixes.")
     return replace(known, n=n or current or known.n, allow_untested=allow_untested or known.allow_untested)
@@ -96,7 +119,7 @@ def attach(model: nn.Module, n: int, *, allow_untested: bool) -> None:
     """The hooks alone, without the record. Layers that already have theirs keep them."""
     backbones = find_backbones(model)
     check_support(model, backbones, allow_untested=allow_untested)
-    was_wrapped = is_wrapped(model)
+    was_wrapped = ghost_count(model)
     try:
         for backbone in backbones:
             for layer in backbone.layers:
@@ -110,11 +133,15 @@ def attach(model: nn.Module, n: int, *, allow_untested: bool) -> None:
 
 
 def detach(model: nn.Module) -> None:
-    for module in model.modules() if is_wrapped(model) else ():
+    for module in model.modules() if ghost_count(model) else ():
         if slot := next((hooks for hooks in hooks_in(module, recurse=False) if isinstance(hooks, Slot)), None):
             _resize_causal_buffer(module, -slot.n)
         vars(module).pop(ATTENTION_PATHS, None)
     remove_hooks(model)
+
+
+def _is_damaged(model: nn.Module) -> bool:
+    return any(hooks_in(module, recurse=False) and not is_hooked(module) for module in model.modules())
 
 
 def _has_slots(model: nn.Module) -> bool:
@@ -124,7 +151,7 @@ def _has_slots(model: nn.Module) -> bool:
 def _attach_to_layer(layer: Layer, n: int) -> None:
     if ATTENTION_PATHS not in vars(layer.module) and layer.takes_ghost_row:
         Rows(n).attach(layer.module)
-    has_own_rows = not hooks_in(layer.module, recurse=False)
+    has_own_rows = not any(isinstance(hooks, Rows) for hooks in hooks_in(layer.module, recurse=False))
     for attention in layer.attentions.values():
         if not hooks_in(attention, recurse=False):
             if has_own_rows:
@@ -144,8 +171,26 @@ def _resize_causal_buffer(attention: nn.Module, change: int) -> None:
             compat.buffers(attention)[name] = buffer.new_ones((1, 1, size, size)).tril()
 
 
-def _recorded(model: nn.Module) -> Record | None:
-    for inner in transformers_models_in(model):
-        if record := getattr(vars(inner).get("save_pretrained"), "record", None) or record_in(inner.config):
-            return record
+@torch.compiler.assume_constant_result
+def _why_stock(model: Any) -> str | None:
+    """Why a call would run stock softmax where the ghost is due. A model built from a saved config gets it now."""
+    if KEPT in vars(model):
+        return lost_backbone(model)
+    if KEY in vars(model.config) and not ghost_count(model):
+        wrap_as_saved(model)
+        if not ghost_count(model) and (record := record_in(model.config)) and record.needs_hooks:
+            warnings.warn(
+                "This model was saved with the ghost, in format 1, and is running stock softmax. Call "
+                "`ghostprefix.wrap` on it, or `ghostprefix.unwrap` if that is what you want.",
+                stacklevel=2,
+            )
     return None
+
+
+def _checked_call(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if fault := _why_stock(model):
+        raise UnsupportedModelError(fault)
+    return super(PreTrainedModel, model).__call__(*args, **kwargs)
+
+
+PreTrainedModel.__call__ = _checked_call

@@ -11,18 +11,16 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import metadata_load
 from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer
 
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
-from ..ghost import KEY, Record, attach, context_of, record_in, requested_record, wrap
+from ..ghost import KEY, Record, attach, context_of, record_in, requested_record, unwrap, wrap
 from . import weights
-from .adapters import ADAPTER_OPTIONS, with_adapter
+from .adapters import ADAPTER_OPTIONS, CONFIG_FILE, HUB_OPTIONS, saved_record, with_adapter
 from .merging import merged
 
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -55,19 +53,21 @@ class Source:
     def open(cls, name_or_path: str | PathLike[str], **options: Any) -> "Source":
         name = require_name(name_or_path)
         options = {"trust_remote_code": False, **options}  # None would prompt
-        hub = _only(options, _HUB_OPTIONS)
+        hub = _only(options, HUB_OPTIONS)
         _require_model_folder(name, options.get("subfolder", ""))
         with _explained(name):
-            adapter_path = find_file(name, "adapter_config.json", **hub)
+            adapter_path = find_file(name, CONFIG_FILE, **hub)
             if adapter_path is None:
                 config = AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **hub)
-                return cls(name, config, record_in(config), options)
+                record = record_in(config)
+                vars(config).pop(KEY, None)  # what is built from it is stock
+                return cls(name, config, record, options)
             adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
             if not adapter.get("base_model_name_or_path"):
                 raise InputError(f"the adapter in {name} does not name its base model.")
             shared = _only(options, options.keys() - {"revision", "subfolder", *ADAPTER_OPTIONS})
             base = cls.open(adapter["base_model_name_or_path"], revision=adapter.get("revision"), **shared)
-            record = Record.from_dict(adapter[KEY]) if KEY in adapter else _record_in_card(name, hub)
+            record = None if (fields := saved_record(name, **hub)) is None else Record.from_dict(fields)
             record = base.record if base.is_export or record is None else record
             return cls(name, base.config, record, options, adapter, base)
 
@@ -94,20 +94,20 @@ class Source:
         return max(self.config.get_text_config().vocab_size, len(self._own_tokenizer() or ()) if self.base else 0)
 
     def file(self, name: str) -> Path | None:
-        return find_file(self.name, name, **_only(self.options, _HUB_OPTIONS))
+        return find_file(self.name, name, **_only(self.options, HUB_OPTIONS))
 
     def weight_files(self) -> list[Path]:
         """An adapter's, and then its base's."""
         with _explained(self.name):
             candidates = weights.ADAPTER_FILES if self.base else weights.MODEL_FILES
-            own = weights.weight_files(self.name, candidates, **_only(self.options, _HUB_OPTIONS))
+            own = weights.weight_files(self.name, candidates, **_only(self.options, HUB_OPTIONS))
         return own + self.base.weight_files() if self.base else own
 
     def stock_model(self, **overrides: Any) -> Any:
         model, missing = self._with_weights(self._auto_class(), overrides)
         if missing:
             raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {min(missing)}.")
-        vars(model.config).pop(KEY, None)  # `wrap` brings it back; a stock model must not save it
+        vars(unwrap(model).config).pop(KEY, None)  # `wrap` brings it back; a stock model must not save it
         return model
 
     def skeleton(self) -> Any:
@@ -138,7 +138,7 @@ class Source:
         with _explained(self.name):
             if not any(map(self.file, _TOKENIZER_FILES)):
                 return None
-            return AutoTokenizer.from_pretrained(self.name, **_only(self.options, (*_HUB_OPTIONS, "trust_remote_code")))
+            return AutoTokenizer.from_pretrained(self.name, **_only(self.options, (*HUB_OPTIONS, "trust_remote_code")))
 
     def _with_weights(self, auto_class: Any, overrides: dict[str, Any]) -> tuple[Any, set[str]]:
         """The model, and the names of the weights that its files lack."""
@@ -150,7 +150,7 @@ class Source:
                 return model, set(info["missing_keys"])
             require_extra("peft", "train", "an adapter folder")
             model, missing = self.base._with_weights(auto_class, overrides)
-            options = _only(self.options, (*_HUB_OPTIONS, *ADAPTER_OPTIONS))
+            options = _only(self.options, (*HUB_OPTIONS, *ADAPTER_OPTIONS))
             tokens = len(self._own_tokenizer() or ())
             return with_adapter(merged(model), self.name, missing=missing, tokens=tokens, **options), set()
 
@@ -179,11 +179,6 @@ def _require_model_folder(name: str, subfolder: str) -> None:
         raise InputError(f"{name} is a file. Give the folder that holds the model, or a hub name.")
     elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"there is no folder {name!r}, and that is not a hub name.")
-
-
-def _record_in_card(name: str, hub: dict[str, Any]) -> Record | None:
-    card = find_file(name, "README.md", **hub)
-    return Record.from_tags(((card and metadata_load(card)) or {}).get("tags") or [])
 
 
 @contextmanager

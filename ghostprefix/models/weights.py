@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..compat import find_file
+from ..compat import commit_of, find_file
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -41,3 +41,12 @@ def _sha256(file: Path, size: int, changed: int) -> str:
         while block := stream.read(2**20):
             hashed.update(block)
     return hashed.hexdigest()
+
+
+def origin_digest(model: Any) -> str | None:
+    """Of the files that a model was loaded from. None if they are not at hand."""
+    try:
+        files = weight_files(model.name_or_path, MODEL_FILES, revision=commit_of(model.config), local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    return digest(files) if files else None

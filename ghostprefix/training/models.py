@@ -6,7 +6,6 @@ import torch
 from transformers import set_seed
 
 from ..errors import InputError, first_line
-from ..ghost import is_wrapped, wrap
 from ..models.loading import LoadOptions
 from ..models.merging import merged
 from ..models.source import Source
@@ -27,12 +26,12 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions)
     set_seed(options.seed)
     model = loading.model(source, n=n, default_dtype=training_dtype(loading, options))
     if source.adapter is not None and lora:
-        model.set_adapter(model.active_adapter, inference_mode=False)
+        model.set_requires_grad(model.active_adapter)
     elif source.adapter is not None:
         model = merged(model).requires_grad_()
     elif lora:
         model = _with_lora(model, source, lora)
-    return wrap(model) if is_wrapped(model) else model  # so that the new outer model saves the record
+    return model
 
 
 def _with_lora(model: Any, source: Source, lora: Any) -> Any:

@@ -33,7 +33,9 @@ def test_trainer(llama, tmp_path, options):
     assert_exact(llama, lambda model: trained(Trainer(model, arguments, train_dataset=ROWS)))
 
 
-def test_trainer_in_mixed_precision(llama, tmp_path):
+def test_trainer_in_mixed_precision(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 sets it, for every later test
+
     def updates(model, bf16):
         arguments = TrainingArguments(tmp_path, **COMMON | {"bf16": bf16})
         losses, weights = trained(Trainer(model, arguments, train_dataset=ROWS))
@@ -95,28 +97,70 @@ def test_dpo(trl, folder, tmp_path, recipe):
     assert_exact(AutoModelForCausalLM.from_pretrained(folder), run, tolerance=1e-4)
 
 
-def test_dpo_reloads_its_default_reference_without_the_ghost(trl, folder, tmp_path):
-    """The trap that the README warns of."""
-    arguments = trl.DPOConfig(tmp_path, **COMMON)
-    trainer = trl.DPOTrainer(ghostprefix.load(folder), args=arguments, train_dataset=dataset(PAIRS))
-    assert not ghostprefix.is_wrapped(trainer.ref_model)
-    ghostprefix.wrap(trainer.ref_model)
-    assert trained(trainer)[0][0] == pytest.approx(math.log(2), abs=1e-4)
-
-
-@pytest.mark.parametrize("follows_recipe", [True, False])
-def test_grpo_starts_without_divergence_from_a_wrapped_reference(trl, folder, tmp_path, follows_recipe):
-    arguments = trl.GRPOConfig(
-        tmp_path, **COMMON | {"max_steps": 1}, beta=0.1, num_generations=2, max_completion_length=4
-    )
+def preference_trainer(trl, kind, model, tmp_path, options=(), **more):
+    if kind == "DPO":
+        return trl.DPOTrainer(
+            model, args=trl.DPOConfig(tmp_path, **COMMON, **dict(options)), train_dataset=dataset(PAIRS), **more
+        )
+    if kind == "KTO":
+        return trl.KTOTrainer(model, args=trl.KTOConfig(tmp_path, **COMMON), train_dataset=dataset(PAIRS))
+    settings = {"max_steps": 1, "beta": 0.1, "num_generations": 2, "max_completion_length": 4, **dict(options)}
     prompts = dataset([{"prompt": pair["prompt"]} for pair in PAIRS])
-    trainer = trl.GRPOTrainer(
-        ghostprefix.load(folder), lambda completions, **_: [*map(len, completions)], arguments, prompts
+    rewards, arguments = (
+        lambda completions, **_: [*map(len, completions)],
+        trl.GRPOConfig(tmp_path, **COMMON | settings),
     )
-    if follows_recipe:
-        ghostprefix.wrap(trainer.ref_model)
+    return trl.GRPOTrainer(model, rewards, arguments, prompts)
+
+
+@pytest.mark.parametrize("when", ["wrapped stock", "saved", "saved, with another n", "wrapped late", "unwrapped"])
+@pytest.mark.parametrize("kind", ["DPO", "KTO", "GRPO"])
+def test_the_default_reference_starts_as_the_model_does(trl, folder, tmp_path, kind, when):
+    ghostprefix.load(folder, n=2).save_pretrained(saved := tmp_path / "saved")
+    AutoTokenizer.from_pretrained(folder).save_pretrained(saved)
+    model = {
+        "wrapped stock": lambda: ghostprefix.load(folder),
+        "saved": lambda: str(saved),
+        "saved, with another n": lambda: ghostprefix.load(saved, n=3),
+        "wrapped late": lambda: AutoModelForCausalLM.from_pretrained(folder),
+        "unwrapped": lambda: ghostprefix.unwrap(ghostprefix.load(saved)),
+    }[when]()
+    trainer = preference_trainer(trl, kind, model, tmp_path)
+    if when == "wrapped late":
+        ghostprefix.wrap(trainer.model)
     trainer.train()
-    assert (trainer.state.log_history[0]["kl"] < 1e-6) == follows_recipe
+    first = trainer.state.log_history[0]
+    assert ghostprefix.is_wrapped(trainer.model) == ghostprefix.is_wrapped(trainer.ref_model) == (when != "unwrapped")
+    at_zero_divergence = {"DPO": ("loss", math.log(2)), "KTO": ("loss", 0.5), "GRPO": ("kl", 0)}[kind]
+    assert first[at_zero_divergence[0]] == pytest.approx(at_zero_divergence[1], abs=1e-5)
+
+
+def test_a_reference_that_the_user_chose_is_left_alone_with_a_warning(trl, folder, tmp_path):
+    stock = AutoModelForCausalLM.from_pretrained(folder)
+    trainer = preference_trainer(trl, "DPO", ghostprefix.load(folder), tmp_path, ref_model=stock)
+    with pytest.warns(UserWarning, match="`ref_model` given has 0"):
+        assert trained(trainer)[0][0] != pytest.approx(math.log(2), abs=1e-3)
+
+
+def test_reference_scores_from_before_wrapping_are_refused(trl, folder, tmp_path):
+    trainer = preference_trainer(trl, "DPO", str(folder), tmp_path, {"precompute_ref_log_probs": True})
+    ghostprefix.wrap(trainer.model)
+    with pytest.raises(ghostprefix.UnsupportedModelError, match="Wrap first"):
+        trainer.train()
+
+
+def test_rollouts_through_vllm_are_refused(trl, folder, tmp_path):
+    with pytest.raises(ghostprefix.UnsupportedModelError, match="vLLM would sample"):
+        preference_trainer(trl, "GRPO", ghostprefix.load(folder), tmp_path, {"use_vllm": True, "vllm_mode": "colocate"})
+
+
+def test_a_trainers_model_card_does_not_take_an_adapters_record_away(trl, folder, tmp_path):
+    lora = pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM")
+    data, arguments = dataset([{"text": s} for s in SENTENCES]), trl.SFTConfig(tmp_path, **COMMON)
+    trainer = trl.SFTTrainer(ghostprefix.load(folder, n=2), arguments, train_dataset=data, peft_config=lora)
+    trainer.save_model()
+    trainer.create_model_card()
+    assert ghostprefix.verify(tmp_path).n == 2
 
 
 def test_lm_eval(folder):

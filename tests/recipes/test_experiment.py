@@ -54,4 +54,4 @@ def test_a_type_with_its_own_kind_of_tokenizer_reloads_with_the_ids_it_was_train
     for arm in ("stock", "ghost"):
         tokenizer = AutoTokenizer.from_pretrained(tmp_path / f"out/seed-0-{arm}")
         assert len(tokenizer(zoo.TEXT)["input_ids"]) + 1 == summary["settings"]["tokens"]
-        assert tokenizer.decode(tokenizer("Names refer.")["input_ids"]) == "Names refer."
+        assert tokenizer.decode(tokenizer("Names refer.")["input_ids"], skip_special_tokens=True) == "Names refer."

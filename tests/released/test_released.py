@@ -41,6 +41,8 @@ def assert_gives_its_logits(model, name):
 
 @pytest.mark.parametrize("name", "checkpoint adapter adapter-added-later export finetune lora handover".split())
 def test_a_model_opens_and_survives_being_saved_again(pinned, name):
+    if name == "lora":  # an adapter's tokenizer is read with it
+        require_its_transformers(pinned)
     assert_gives_its_logits(model := ghostprefix.load(name), name)
     model.save_pretrained("again")
     assert_gives_its_logits(ghostprefix.load("again"), name)

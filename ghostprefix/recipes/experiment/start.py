@@ -78,7 +78,6 @@ class Start:
             if not file.is_dir() or any(path.suffix in (".safetensors", ".bin") for path in file.iterdir()):
                 return cls(loading, source, source.tokenizer())
             config, file = source.config, file / "config.json"
-        vars(config).pop(KEY, None)
         tokenizer = _new_tokenizer(_lines(Reader(options.data, options.text_column)), new.vocab_size, config)
         if file and config.vocab_size != len(tokenizer):
             sizes = f"{config.vocab_size:,} becomes {len(tokenizer):,}"
@@ -105,9 +104,11 @@ class Start:
 
 def _config_in(file: Path, loading: LoadOptions) -> Any:
     try:
-        return AutoConfig.from_pretrained(str(file), trust_remote_code=loading.trust_remote_code)
+        config = AutoConfig.from_pretrained(str(file), trust_remote_code=loading.trust_remote_code)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{file} is not a model's config: {first_line(error)}") from error
+    vars(config).pop(KEY, None)
+    return config
 
 
 def _new_tokenizer(lines: list[str], vocab_size: int, config: Any) -> Any:

@@ -1,0 +1,58 @@
+"""Code that replaced a stock `forward` may reach attention without its hooks. These hooks catch it doing so."""
+
+import threading
+from typing import Any
+
+from torch import nn
+
+from .. import compat
+from ..errors import UnsupportedModelError
+from .anatomy import home_of
+from .hooks import Args, Hooks, Kwargs, hooks_in
+
+
+class _Counts(threading.local):
+    def __init__(self) -> None:
+        self.attended = 0
+        self.on_entry: dict[int, int] = {}
+
+
+_counts = _Counts()
+
+
+def is_patched(module: nn.Module) -> bool:
+    return not home_of(compat.forward_of(module)).startswith("transformers.")
+
+
+def watch(module: nn.Module, attentions: list[nn.Module], n: int, *, at_least: int) -> None:
+    """From now on, each call of `module` must call that many of `attentions`."""
+    for part, hooks in ((module, Witness(n, at_least)), *((attention, Tally(n)) for attention in attentions)):
+        if not any(type(other) is type(hooks) for other in hooks_in(part, recurse=False)):
+            hooks.attach(part)
+
+
+class Tally(Hooks):
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        _counts.attended += 1
+
+    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
+        return None
+
+    def is_paused(self) -> bool:
+        return False
+
+
+class Witness(Hooks):
+    def __init__(self, n: int, at_least: int) -> None:
+        super().__init__(n)
+        self.at_least = at_least
+
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        _counts.on_entry[id(self)] = _counts.attended
+
+    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
+        if _counts.attended - _counts.on_entry.pop(id(self)) < self.at_least:
+            raise UnsupportedModelError(
+                f"the patched `forward` of {type(module).__name__} went round its attention's hooks, and ran stock "
+                "softmax. It must call `self_attn(...)`, and not `self_attn.forward(...)` or code of its own."
+            )

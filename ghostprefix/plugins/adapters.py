@@ -1,0 +1,59 @@
+"""Mark an adapter as it is saved, and give its base the ghost as it is loaded."""
+
+import inspect
+import json
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, UnsupportedModelError
+from ..ghost import KEY, Record, ghost_count, is_by_loading, mark, record_of, transformers_models_in, wrap_as_saved
+from ..models.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
+from ..models.weights import origin_digest
+from .checkpoints import Method, saving
+
+
+def read_config(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    return mark.unmarked_adapter(original(cls, *args, **kwargs))
+
+
+def write_config(original: Method, config: Any, save_directory: Any, **kwargs: Any) -> None:
+    path, model, fields = Path(save_directory, CONFIG_FILE), saving.get(), None
+    if model is None:  # saved on its own, so the weights beside it stay what they were
+        with suppress(OSError, ValueError):
+            fields = json.loads(path.read_text(encoding="utf-8")).get(KEY)
+    elif record := record_of(model):
+        fields = record.to_dict() | {"base_digest": origin_digest(transformers_models_in(model)[0])}
+    original(config, save_directory, **kwargs)
+    if fields:
+        written = mark.marked_adapter(json.loads(path.read_text(encoding="utf-8")), fields)
+        path.write_text(json.dumps(written, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def load_adapter(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT's and transformers' own, through which every loader of either passes."""
+    name = args[0] if args else kwargs.get(list(inspect.signature(original).parameters)[1])
+    downloads = getattr(kwargs.get("load_config"), "download_kwargs", None) or {}
+    given = {**downloads, **kwargs, **(kwargs.get("adapter_kwargs") or {})}
+    hub = {key: value for key, value in given.items() if key in HUB_OPTIONS and value is not None}
+    fields = None if name is None else saved_record(str(name), **hub)
+    if fields is None:
+        return original(model, *args, **kwargs)
+    record, base, current = Record.from_dict(fields), transformers_models_in(model)[0], ghost_count(model)
+    if current not in (0, record.n) and not (is_by_loading(model) and len(getattr(model, "peft_config", ())) <= 1):
+        raise InputError(f"the adapter in {name} was trained with n={record.n}, and this model has n={current}.")
+    result = original(model, *args, **kwargs)
+    if (then := fields.get("base_digest")) and origin_digest(base) not in (None, then):
+        warnings.warn(
+            f"The weights of {base.name_or_path} are not those that the adapter in {name} was trained on.", stacklevel=2
+        )
+    if record.needs_hooks and current != record.n:
+        if len(model.peft_config) > 1 and fields["format"] > 1:
+            warnings.warn(
+                f"The adapter in {name} brings the ghost, which the other adapters now get too.", stacklevel=2
+            )
+        setattr(base.config, KEY, record.to_dict() | {"format": 2 if current else fields["format"]})
+        with suppress(UnsupportedModelError):  # as for a checkpoint
+            wrap_as_saved(model)
+    return result
