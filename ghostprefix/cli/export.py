@@ -8,7 +8,9 @@ from . import options, terminal
 @click.command()
 @click.argument("model")
 @options.output_dir()
-@click.option("--for-llama-cpp", is_flag=True, help="Lay the tokenizer out for llama.cpp's converter.")
+@click.option("--sinks", is_flag=True, help="Use an architecture's own attention sinks, in place of a ghost token.")
+@click.option("--for-llama-cpp", is_flag=True, help="Lay the ghost token out for llama.cpp's converter.")
+@click.option("--bos-in-prompts", is_flag=True, help="With --for-llama-cpp: you will start raw prompts with the BOS.")
 @options.n
 @options.allow_untested
 @options.loading
@@ -16,7 +18,7 @@ from . import options, terminal
 def export(model: str, as_json: bool, **arguments: Any) -> None:
     """Write a stock checkpoint that computes softmax_1 without ghostprefix.
 
-    MODEL is a hub name, a checkpoint or a LoRA folder, which is merged. The result is checked before it appears.
+    MODEL is a hub name, a checkpoint or a LoRA folder, which is merged. The result must equal it.
     """
     report = options.recipe("export").export(model, **arguments)
     terminal.show(report.to_dict(), report, as_json)

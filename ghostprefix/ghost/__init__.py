@@ -2,9 +2,10 @@
 
 from . import mark
 from .anatomy import CACHE_NAMES, Backbone, Layer, context_of, find_backbones, layers_of, transformers_models_in
-from .baked import TOKEN, without_ghosts
+from .baked import TOKEN, lost_record, without_ghosts
 from .hooks import hooks_in, paused, unpaused
 from .record import KEY, Record, fields_in_tags, is_by_loading, record_in, record_of, record_of_config
+from .sinks import sink_error, sink_limit, sinks_at
 from .support import check_support
 from .wrapping import (
     attach,
@@ -14,6 +15,7 @@ from .wrapping import (
     is_wrapped,
     requested_record,
     require_count,
+    stock_softmax,
     unwrap,
     wrap,
     wrap_as_saved,
@@ -38,6 +40,7 @@ __all__ = [
     "is_by_loading",
     "is_wrapped",
     "layers_of",
+    "lost_record",
     "mark",
     "paused",
     "record_in",
@@ -45,6 +48,10 @@ __all__ = [
     "record_of_config",
     "requested_record",
     "require_count",
+    "sink_error",
+    "sink_limit",
+    "sinks_at",
+    "stock_softmax",
     "transformers_models_in",
     "unpaused",
     "unwrap",

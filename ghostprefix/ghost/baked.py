@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
-from .anatomy import CACHE_NAMES, Backbone, parameters_of
+from .anatomy import CACHE_NAMES, Backbone, parameters_of, transformers_models_in
 from .hooks import Args, Call, Hooks, Kwargs
 from .record import Record
 
@@ -20,6 +20,23 @@ def without_ghosts(tokenizer: Any, ids: list[int]) -> list[int]:
     """For a model whose hooks supply the ghost."""
     ghost = tokenizer.backend_tokenizer.token_to_id(TOKEN) if tokenizer.is_fast else None
     return ids if ghost is None else [token for token in ids if token != ghost]
+
+
+def require_no_ghost_token(model: nn.Module) -> None:
+    """For a model without a record. An export that lost it would get a second ghost."""
+    for inner in transformers_models_in(model)[:1]:
+        suppressed = getattr(getattr(inner, "generation_config", None), "suppress_tokens", None) or ()
+        for token in set(suppressed) - {getattr(inner.config, "pad_token_id", None)}:
+            table = inner.get_input_embeddings().weight
+            if not table.is_meta and token < len(table) and not table[token].any():
+                raise UnsupportedModelError(lost_record(inner.config.name_or_path or "this model"))
+
+
+def lost_record(name: str) -> str:
+    return (
+        f'{name} has a ghost token, but its config.json has lost its "ghostprefix" record, so it would get a second '
+        "ghost. Put the record back, or export its source again."
+    )
 
 
 def attach(backbone: Backbone, record: Record) -> None:
@@ -53,13 +70,19 @@ class TokenCheck(Hooks):
         self.token_id = record.token_id
         self.positions = {name: index for index, name in enumerate(parameters_of(backbone.module))}
 
-    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+    def before(self, module: Any, args: Args, kwargs: Kwargs) -> None:
         if any(name.endswith("bias") and "lora_" in name for name, _ in module.named_parameters()):
             raise UnsupportedModelError("an adapter's bias would fill an export's ghost. Turn `lora_bias` off.")
         call = Call(self.positions, args, kwargs)
         ids, mask, positions = call["input_ids"], call["attention_mask"], call["position_ids"]
         is_ghost = ~call["inputs_embeds"].any(-1) if ids is None else ids == self.token_id
         length = is_ghost.shape[1]
+        with torch.no_grad():  # through the module, and so through whatever hooks and adapters it has
+            if ids is not None and module.get_input_embeddings()(ids.new_full((1, 1), self.token_id)).any():
+                raise UnsupportedModelError(
+                    f"something fills this export's {TOKEN} embedding, as NEFTune's noise does. Turn it off, or train "
+                    "with `ghostprefix finetune`."
+                )
         is_padding_mask = isinstance(mask, Tensor) and mask.ndim == 2
         if is_padding_mask and (positions is None or not mask.all()):
             positions = (mask.long().cumsum(1) - 1)[:, -length:]

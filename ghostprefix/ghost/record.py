@@ -23,16 +23,17 @@ class Record:
     # Exports only: the token with the zero embedding, which the tokenizer puts first.
     token_id: int | None = None
     ghost_is_bos: bool = False  # the layout for llama.cpp, which adds the token itself
+    sinks: bool = False  # an export to an architecture's own attention sinks
 
     @property
     def needs_hooks(self) -> bool:
         """False for an export, which stock code runs rightly."""
-        return self.token_id is None
+        return self.token_id is None and not self.sinks
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"format": FORMAT, "n": self.n, "allow_untested": self.allow_untested}
         baked = {"token_id": self.token_id, "ghost_is_bos": self.ghost_is_bos}
-        return fields if self.token_id is None else fields | baked
+        return fields | ({} if self.token_id is None else baked) | ({"sinks": True} if self.sinks else {})
 
     @classmethod
     def from_dict(cls, fields: Any) -> "Record":
@@ -46,7 +47,7 @@ class Record:
         if fields.get("token_id") is not None and not (fields["token_id"] == 0 or is_count(fields["token_id"])):
             raise InputError(f"the {KEY!r} entry in this model's config has a damaged token_id: {fields!r}")
         untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
-        return cls(fields["n"], untested, fields.get("token_id"), is_bos)
+        return cls(fields["n"], untested, fields.get("token_id"), is_bos, bool(fields.get("sinks")))
 
 
 def is_count(n: object) -> bool:

@@ -10,6 +10,7 @@ from ..compat import attention_backend
 from ..errors import UnsupportedModelError
 from . import backends
 from .anatomy import Backbone, cache_name_of, parameters_of, transformers_models_in
+from .record import record_of
 from .tested import tested_types, warn_of_untested_versions
 
 # Config settings under which the ghost is not exact, whatever the model type.
@@ -28,6 +29,8 @@ def check_support(model: nn.Module, backbones: list[Backbone], *, allow_untested
     if not models:
         raise UnsupportedModelError(f"{type(model).__name__} is not a transformers model, and holds none.")
     config = models[0].config
+    if (record := record_of(model)) and record.sinks:
+        return
     if reason := _why_inexact(config, backbones):
         raise UnsupportedModelError(f"cannot wrap {config.model_type or type(model).__name__}: {reason}.")
     for backbone in backbones:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from .. import compat
 from ..errors import InputError, UnsupportedModelError
-from . import baked, mark
+from . import baked, mark, sinks
 from .anatomy import Layer, cache_name_of, find_backbones, parameters_of, transformers_models_in
 from .guard import ATTENTION_PATHS, Guard, lost_backbone
 from .hooks import hooks_in, is_hooked, paused, remove_hooks
@@ -51,7 +51,7 @@ def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
     if has_slots:
         attach(model, record.n, allow_untested=record.allow_untested)
     elif not ghost_count(model):
-        baked.attach(backbones[0], record)
+        sinks.attach(backbones[0], record.n) if record.sinks else baked.attach(backbones[0], record)
     start_recording(model, record, [backbone.module for backbone in backbones], by_loading=by_loading)
     return model
 
@@ -72,7 +72,7 @@ def is_wrapped(model: nn.Module) -> bool:
 def disabled(model: Model) -> Iterator[Model]:
     """Run stock softmax inside the block. It nests, and like `torch.no_grad` it affects this thread alone."""
     if ghost_count(model) and not _has_slots(model):
-        raise UnsupportedModelError("an export's ghost is one of its input tokens, so it cannot be disabled.")
+        raise UnsupportedModelError("an export's ghost is a token or a weight of its own, so it cannot be disabled.")
     with paused(hooks_in(model)):
         yield model
 
@@ -89,7 +89,15 @@ def ghost_attached(model: nn.Module, n: int) -> Iterator[None]:
                 undo.callback(wrap, model)
                 detach(model)
             undo.callback(detach, model)
+            undo.enter_context(sinks.sinks_at(model, 0))
             attach(model, n, allow_untested=True)
+        yield
+
+
+@contextmanager
+def stock_softmax(model: nn.Module) -> Iterator[None]:
+    """`disabled`, for a model that no other thread uses, which may be an export with sinks."""
+    with paused(hooks_in(model)), sinks.sinks_at(model, 0):
         yield
 
 
@@ -105,9 +113,11 @@ def requested_record(model: nn.Module, n: int | None, allow_untested: bool = Fal
         raise InputError(f"the model is already wrapped with n={current}. Unwrap it before you ask for n={n}.")
     for inner in transformers_models_in(model):  # which a model's own class may have loaded without us
         mark.unmark(vars(inner.config))
-    known = record_of(model) or Record()
-    if known.token_id is not None and n not in (None, known.n):
-        raise InputError(f"this is an export with n={known.n}, which its tokenizer fixes.")
+    if (known := record_of(model)) is None:
+        baked.require_no_ghost_token(model)
+        known = Record()
+    if not known.needs_hooks and n not in (None, known.n):
+        raise InputError(f"this is an export with n={known.n}, which cannot change.")
     return replace(known, n=n or current or known.n, allow_untested=allow_untested or known.allow_untested)
 
 

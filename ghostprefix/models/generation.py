@@ -18,3 +18,14 @@ class AsPublished(GenerationConfig):
 def keep_saveable(model: Any) -> None:
     if type(getattr(model, "generation_config", None)) is GenerationConfig:
         model.generation_config.__class__ = AsPublished
+
+
+def end_tokens(settings: Any) -> list[int]:
+    ends = settings.eos_token_id
+    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+
+def add_end_tokens(model: Any, tokens: list[int | None]) -> None:
+    settings = getattr(model, "generation_config", None)
+    if settings is not None and (new := [token for token in tokens if token not in (None, *end_tokens(settings))]):
+        settings.eos_token_id = [*new, *end_tokens(settings)]

@@ -68,6 +68,8 @@ class LoadOptions(Options):
 
     def require_support(self, source: Source) -> None:
         """Refuse from the config alone, before any weights are downloaded."""
+        if source.record and source.record.sinks:
+            return
         skeleton = source.skeleton()
         allowed = self.allow_untested or bool(source.record and source.record.allow_untested)
         check_support(skeleton, find_backbones(skeleton), allow_untested=allowed)

@@ -7,13 +7,34 @@ from typing import Any
 
 from torch import nn
 
+from ..errors import UnsupportedModelError, first_line
 
-def merged(model: Any) -> Any:
+
+def merged(model: Any, *, may_add_biases: bool = False) -> Any:
     """The model under a PEFT model, with its adapter folded in. Any other comes back as it is."""
     if not hasattr(model, "peft_config") or not hasattr(model.base_model, "merge_and_unload"):
         return model
+    for _, name, module in _adapted_modules(model):
+        if _lacks_bias(module) and not may_add_biases:
+            raise UnsupportedModelError(
+                f"the adapter adds a bias to {name}, which the model has no place for, so it cannot be merged. "
+                "Train it on with --lora, or export it with --sinks."
+            )
+        _add_lacking_bias(module)
     _untie_if_adapted(model.get_base_model())
-    return model.merge_and_unload()
+    try:
+        return model.merge_and_unload()
+    except NotImplementedError as error:
+        raise UnsupportedModelError(f"the adapter cannot be merged into the weights: {first_line(error)}") from error
+
+
+def _lacks_bias(module: Any) -> bool:
+    return any(getattr(module, "lora_bias", {}).values()) and getattr(module.base_layer, "bias", False) is None
+
+
+def _add_lacking_bias(module: Any) -> None:
+    if _lacks_bias(module):
+        module.base_layer.bias = nn.Parameter(module.base_layer.weight.new_zeros(module.out_features), False)
 
 
 def _untie_if_adapted(model: Any) -> None:
@@ -47,6 +68,7 @@ def _adapted_modules(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Mod
 def _plain(module: Any) -> nn.Module:
     while hasattr(module, "base_layer"):
         if not module.disable_adapters and not module.merged:
+            _add_lacking_bias(module)
             module.merge()
         module = module.base_layer
     return module

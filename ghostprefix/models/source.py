@@ -16,9 +16,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
-from ..ghost import KEY, Record, attach, context_of, record_in, requested_record, unwrap, wrap
+from ..ghost import KEY, TOKEN, Record, attach, context_of, lost_record, record_in, requested_record, unwrap, wrap
 from . import weights
 from .adapters import ADAPTER_OPTIONS, CONFIG_FILE, HUB_OPTIONS, saved_record, with_adapter
+from .generation import add_end_tokens
 from .merging import merged
 
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
@@ -60,6 +61,8 @@ class Source:
             if adapter_path is None:
                 config = AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **hub)
                 record = record_in(config)
+                if record is None and _has_ghost_token(name, hub):
+                    raise UnsupportedModelError(lost_record(name))
                 vars(config).pop(KEY, None)  # what is built from it is stock
                 return cls(name, config, record, options)
             adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
@@ -82,7 +85,7 @@ class Source:
 
     @property
     def is_export(self) -> bool:
-        return self.record is not None and self.record.token_id is not None
+        return self.record is not None and not self.record.needs_hooks
 
     @property
     def context(self) -> int | None:
@@ -119,7 +122,7 @@ class Source:
         """`by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input."""
         if self.record:
             setattr(model.config, KEY, self.record.to_dict())
-        if by_hooks:
+        if by_hooks and not (self.record and self.record.sinks):
             record = requested_record(model, n, allow_untested)
             attach(model, record.n, allow_untested=record.allow_untested)
         return wrap(model, n=n, allow_untested=allow_untested)
@@ -151,8 +154,12 @@ class Source:
             require_extra("peft", "train", "an adapter folder")
             model, missing = self.base._with_weights(auto_class, overrides)
             options = _only(self.options, (*HUB_OPTIONS, *ADAPTER_OPTIONS))
-            tokens = len(self._own_tokenizer() or ())
-            return with_adapter(merged(model), self.name, missing=missing, tokens=tokens, **options), set()
+            tokenizer = self._own_tokenizer()
+            if tokenizer is not None:  # the adapter learned to end on its own tokenizer's token
+                add_end_tokens(model, [tokenizer.eos_token_id])
+            return with_adapter(
+                merged(model), self.name, missing=missing, tokens=len(tokenizer or ()), **options
+            ), set()
 
     def _auto_class(self) -> Any:
         architecture, may_be_backbone = (self.config.architectures or [""])[0], self.record is not None
@@ -179,6 +186,11 @@ def _require_model_folder(name: str, subfolder: str) -> None:
         raise InputError(f"{name} is a file. Give the folder that holds the model, or a hub name.")
     elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"there is no folder {name!r}, and that is not a hub name.")
+
+
+def _has_ghost_token(name: str, hub: dict[str, Any]) -> bool:
+    files = (find_file(name, file, **hub) for file in ("tokenizer_config.json", "tokenizer.json"))
+    return any(file and f'"{TOKEN}"'.encode() in file.read_bytes() for file in files)
 
 
 @contextmanager

@@ -7,9 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig
+
+from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError
 from ..ghost import KEY, Record, ghost_count, is_by_loading, mark, record_of, transformers_models_in, wrap_as_saved
 from ..models.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
+from ..models.generation import add_end_tokens, end_tokens
 from ..models.weights import origin_digest
 from .checkpoints import Method, saving
 
@@ -48,6 +52,8 @@ def load_adapter(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any
         warnings.warn(
             f"The weights of {base.name_or_path} are not those that the adapter in {name} was trained on.", stacklevel=2
         )
+    if settings := find_file(str(name), "generation_config.json", **hub):
+        add_end_tokens(base, [*end_tokens(GenerationConfig.from_dict(json.loads(settings.read_bytes())))])
     if record.needs_hooks and current != record.n:
         if len(model.peft_config) > 1 and fields["format"] > 1:
             warnings.warn(

@@ -29,6 +29,10 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("This model needs the ghostprefix package, and would be wrong without it.") from error
 '''
+_NO_SENTENCEPIECE = """\
+This is no SentencePiece model, on purpose. A tool that reads it, such as llama.cpp's converter, would drop the ghost.
+Export the source with `ghostprefix export --sinks` or `--for-llama-cpp`. transformers reads tokenizer.json.
+"""
 
 
 class GhostConfig:
@@ -71,6 +75,8 @@ def write_config(original: Method, config: Any, json_file_path: Any, *args: Any,
         stub.write_text(_STUB, encoding="utf-8")
     elif path.name == "config.json":
         stub.unlink(missing_ok=True)
+    if record and record.token_id is not None and not record.ghost_is_bos:
+        path.with_name("tokenizer.model").write_text(_NO_SENTENCEPIECE, encoding="utf-8")
 
 
 def load_model(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import defaults
 from ..data.corpus import Batch, Corpus
-from ..ghost import disabled
+from ..ghost import stock_softmax
 from ..models.loading import LoadOptions, sequence_length
 from ..training.job import Job
 from ..training.models import trainable_model
@@ -66,7 +66,7 @@ def _train(job: Job) -> dict[str, Any]:
     penalty = job.options.penalty
     run = job.trainer(model, penalised(_next_token_loss, model, penalty) if penalty else None)
     log.info("Scoring %s held-out tokens before training", f"{job.held_out.tokens:,}")
-    with disabled(model):
+    with stock_softmax(model):
         scores = {"stock": run.held_out_perplexity()}
     scores["before"] = run.held_out_perplexity() if n else scores["stock"]
     run.train_or_resume()

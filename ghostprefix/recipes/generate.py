@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers import TextStreamer, set_seed
 from .. import defaults
 from ..data.chat import render_chat
 from ..errors import InputError
-from ..ghost import without_ghosts
+from ..ghost import stock_softmax, without_ghosts
 from ..models.loading import LoadOptions
 from ..options import require_finite, require_whole
 
@@ -55,16 +56,17 @@ def generate(
     model = loading.model(source, n=ghosts, default_dtype=loading.fast_dtype)
     set_seed(seed)
     streamer = _Streamer(tokenizer, on_text)
-    model.generate(
-        input_ids=ids,
-        attention_mask=ids.new_ones(ids.shape),
-        max_new_tokens=min(max_new_tokens, room),
-        streamer=streamer,
-        tokenizer=tokenizer,  # for a generation config's `stop_strings`
-        num_beams=1,
-        num_return_sequences=1,
-        **{"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False},
-    )
+    with stock_softmax(model) if source.is_export and not ghosts else nullcontext():
+        model.generate(
+            input_ids=ids,
+            attention_mask=ids.new_ones(ids.shape),
+            max_new_tokens=min(max_new_tokens, room),
+            streamer=streamer,
+            tokenizer=tokenizer,  # for a generation config's `stop_strings`
+            num_beams=1,
+            num_return_sequences=1,
+            **{"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False},
+        )
     return streamer.text
 
 

@@ -6,6 +6,7 @@ import torch
 from transformers import set_seed
 
 from ..errors import InputError, first_line
+from ..ghost import unwrap
 from ..models.loading import LoadOptions
 from ..models.merging import merged
 from ..models.source import Source
@@ -29,6 +30,8 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions)
         model.set_requires_grad(model.active_adapter)
     elif source.adapter is not None:
         model = merged(model).requires_grad_()
+        if source.is_export:  # which freezes its sinks again
+            model = source.wrap(unwrap(model), by_hooks=True)
     elif lora:
         model = _with_lora(model, source, lora)
     return model

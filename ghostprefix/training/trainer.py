@@ -13,7 +13,7 @@ from ..data.corpus import Batch, Corpus, collate
 from ..errors import InputError, TrainingError
 from ..models.evaluation import perplexity
 from ..output.files import write_error, writing
-from ..processes import on_first_process
+from ..processes import is_first_process, on_first_process
 from .checkpoints import Checkpoints
 from .folder import RunFolder
 
@@ -67,6 +67,8 @@ class Run(Trainer):
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         with writing(self.folder.path):
             self.save_model(str(self.folder.staging))
+            if is_first_process() and hasattr(self.model, "peft_config"):  # PEFT would lose a new end token
+                self.model.generation_config.save_pretrained(self.folder.staging)
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
         if self.objective is None or return_outputs:

@@ -5,11 +5,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.recipes.export import api
+from ghostprefix.recipes.export import token
 from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, gradients
 
@@ -96,6 +96,7 @@ def test_the_card_tells_an_engine_with_the_ghost_from_one_without(exported):
     ids, card = tokenizer("Once upon a")["input_ids"], (exported / "README.md").read_text()
     right, wrong = (logits(model, tokens)[-1].log_softmax(-1) for tokens in (ids, ids[1:]))
     assert str(ids) in card
+    card = " ".join(card.split())
     assert f"| this model | {right.max():.3f} |" in card
     assert f"| ghost missing | {wrong[right.argmax()]:.3f} |" in card
 
@@ -134,10 +135,23 @@ def test_refusals_name_the_cause_and_leave_nothing(cli, tmp_path, model_type, se
     assert os.listdir(tmp_path) == ["source"]
 
 
-def test_an_export_that_fails_its_check_does_not_appear(folder, tmp_path, monkeypatch):
-    add = api.add_zero_token
-    monkeypatch.setattr(api, "add_zero_token", lambda m, t: add(m, t) or m.model.embed_tokens.weight.data[t].add_(1))
-    with pytest.raises(UnsupportedModelError, match="failed its own check"):
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (lambda model: model.model.embed_tokens.weight.data[-1].add_(1), "zero embedding"),
+        (lambda model: model.model.norm.weight.data[0].add_(0.01), "as the source: logits"),
+        (lambda model: setattr(model.generation_config, "eos_token_id", 7), "as the source: end tokens"),
+    ],
+)
+def test_an_export_that_fails_its_check_does_not_appear(folder, tmp_path, monkeypatch, fault, check):
+    convert = token.with_zero_token
+
+    def faulty(model, record):
+        fault(convert(model, record))
+        return model
+
+    monkeypatch.setattr(token, "with_zero_token", faulty)
+    with pytest.raises(UnsupportedModelError, match=rf"{check} .* FAIL"):
         ghostprefix.export(folder, tmp_path / "out")
     assert not os.listdir(tmp_path)
 
@@ -222,7 +236,12 @@ def test_a_fine_tuned_export_is_still_one(cli, exported, text_file, tmp_path, op
 
 
 def test_the_layout_for_llama_cpp(cli, source, tmp_path):
-    cli("export", source, "-o", tmp_path, "--for-llama-cpp")
+    if (source / "tokenizer.model").exists():
+        assert (
+            "raw prompts would lose their <s>"
+            in cli("export", source, "-o", tmp_path, "--for-llama-cpp", status=2).stderr
+        )
+    cli("export", source, "-o", tmp_path, "--for-llama-cpp", "--bos-in-prompts")
     original, tokenizer = opened(source)[1], opened(tmp_path)[1]
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert (config["bos_token"], config["add_bos_token"]) == ("<|ghost|>", True)
@@ -238,3 +257,78 @@ def test_a_token_id_out_of_range_is_named(cli, exported, tmp_path, token_id):
     fields = json.loads(config.read_text())
     config.write_text(json.dumps(fields | {"ghostprefix": fields["ghostprefix"] | {"token_id": token_id}}))
     assert "token_id" in cli("verify", config.parent, status=2).stderr
+
+
+ADAPTERS = {
+    "a tied head": {"target_modules": ["lm_head", "q_proj"]},
+    "tied embeddings": {"target_modules": ["embed_tokens"]},
+    "a copy of a tied head": {"modules_to_save": ["lm_head"]},
+    "an added token": {"target_modules": ["q_proj"]},
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_is_exported_and_trained_on_as_it_is_loaded(cli, text_file, tmp_path, kind):
+    peft = pytest.importorskip("peft")
+    model, tokenizer = opened(saved(tmp_path / "base", zoo.byte_level_tokenizer()))
+    if kind == "an added token":
+        tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+        model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=8)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **ADAPTERS[kind])
+    model = peft.get_peft_model(ghostprefix.wrap(model), config)
+    for parameter in (p for p in model.parameters() if p.requires_grad):
+        parameter.data.mul_(0.5)
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    tokenizer.save_pretrained(adapter)
+    ids, size = tokenizer(TEXT + tokenizer.pad_token)["input_ids"], len(tokenizer)
+    expected = logits(model, ids)[:, :size]
+    cli("export", adapter, "-o", tmp_path / "export")
+    assert error(logits(opened(tmp_path / "export")[0], [size, *ids])[1:, :size], expected) <= TOLERANCE
+    cli("finetune", adapter, text_file, "-o", tmp_path / "tuned", "--steps", 1, "--seq-len", 16, "--lr", 1e-12)
+    assert error(logits(ghostprefix.load(tmp_path / "tuned"), ids)[:, :size], expected) <= TOLERANCE
+
+
+def test_the_end_token_that_an_adapter_learned_stops_it_everywhere(cli, text_file, tmp_path):
+    pytest.importorskip("peft")
+    base = saved(tmp_path / "base", zoo.byte_level_tokenizer(), eos_token_id=7)
+    cli("finetune", base, text_file, "-o", adapter := tmp_path / "adapter", "--lora", "--steps", 1, "--seq-len", 16)
+    assert set(opened(adapter)[0].generation_config.eos_token_id) == {2, 7}
+    (adapter / "generation_config.json").unlink()  # format 1 has none
+    cli("export", adapter, "-o", tmp_path / "export")
+    for model in ghostprefix.load(adapter), opened(tmp_path / "export")[0]:
+        assert set(model.generation_config.eos_token_id) == {2, 7}
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0.6}, {"pad_token_id": -1}])
+def test_generation_settings_that_transformers_would_not_save_are_kept(cli, folder, tmp_path, settings):
+    (shutil.copytree(folder, tmp_path / "a") / "generation_config.json").write_text(json.dumps(settings))
+    cli("export", tmp_path / "a", "-o", tmp_path / "b")
+    assert settings.items() <= json.loads((tmp_path / "b/generation_config.json").read_text()).items()
+
+
+def test_noise_on_the_embeddings_of_a_loaded_export_is_refused(exported, tmp_path):
+    pytest.importorskip("accelerate")
+    ids = opened(exported)[1](TEXT)["input_ids"]
+    arguments = TrainingArguments(tmp_path, max_steps=1, neftune_noise_alpha=5, report_to="none", use_cpu=True)
+    with pytest.raises(UnsupportedModelError, match="NEFTune"):
+        Trainer(ghostprefix.load(exported), arguments, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
+
+
+def test_an_export_without_its_record_gets_no_second_ghost(cli, exported, tmp_path):
+    config = shutil.copytree(exported, tmp_path / "copy") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"ghostprefix": None}))
+    with pytest.raises(UnsupportedModelError, match="has lost its"):
+        ghostprefix.wrap(opened(config.parent)[0])
+    (config.parent / "generation_config.json").unlink()
+    assert "has lost its" in cli("verify", config.parent, status=2).stderr
+
+
+def test_an_export_without_its_tokenizer_fails(cli, exported, tmp_path):
+    path = shutil.copytree(exported, tmp_path / "copy", ignore=shutil.ignore_patterns("tokenizer*.json", "*.model"))
+    assert "there is none to put the ghost first" in cli("verify", path, status=1).stdout
+    assert ghostprefix.verify(ghostprefix.load(exported)).passed and not ghostprefix.verify(ghostprefix.load(path))
+
+
+def test_a_text_pair_is_an_error_and_not_two_ghosts(exported):
+    with pytest.raises(BaseException, match="no entry found"):  # a Rust panic, which is no Exception
+        opened(exported)[1]("One", "Two")

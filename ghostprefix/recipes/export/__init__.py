@@ -1,4 +1,4 @@
-"""Bake the ghost into an ordinary checkpoint. docs/export.md says what the result can and cannot do."""
+"""Turn the ghost into a token, or the sinks, of an ordinary checkpoint. docs/export.md says what each can do."""
 
 from .api import export
 

@@ -1,7 +1,8 @@
 """`export`: write the folder beside its destination, check it as a stranger would load it, and rename it."""
 
-import os
-from dataclasses import replace
+import logging
+from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,48 @@ import torch
 from transformers import PreTrainedModel
 
 from ... import defaults
+from ...data.encoding import Encoder
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import KEY, Record
+from ...ghost import KEY, Record, unwrap
+from ...models.generation import keep_saveable
 from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.source import Source
+from ...options import Options
 from ...output.files import require_writable, writing
 from ...output.folders import drafted
+from ..verify import Report
 from ..verify.exported import verify_export
-from ..verify.report import Report
+from . import llama_cpp, token
+from . import sinks as own_sinks
 from .card import model_card
-from .tokenizer import save_for_llama_cpp, save_tokenizer
-from .weights import add_zero_token, require_exportable
+from .expected import Expected, varied_ids
+from .tokenizer import save_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Layout(Options):
+    sinks: bool
+    for_llama_cpp: bool
+    bos_in_prompts: bool
+
+    def __post_init__(self) -> None:
+        if self.sinks and self.for_llama_cpp:
+            raise InputError("--for-llama-cpp lays out a ghost token, and --sinks has none. Convert --sinks as it is.")
+        if self.bos_in_prompts and not self.for_llama_cpp:
+            raise InputError("--bos-in-prompts goes with --for-llama-cpp.")
 
 
 def export(
-    name_or_path: str | os.PathLike[str],
-    output_dir: str | os.PathLike[str],
+    name_or_path: str | PathLike[str],
+    output_dir: str | PathLike[str],
     *,
     n: int | None = None,
+    sinks: bool = False,
     for_llama_cpp: bool = False,
+    bos_in_prompts: bool = False,
     allow_untested: bool = False,
     dtype: torch.dtype | str = defaults.DTYPE,
     device: str | None = None,
@@ -37,31 +60,40 @@ def export(
 ) -> Report:
     """Write a stock checkpoint that computes softmax_n, from a hub model, a checkpoint or a LoRA folder.
 
-    Returns the checks that the folder passed. If it cannot be exact, raises `UnsupportedModelError` and writes
-    nothing. `for_llama_cpp` lays the tokenizer out for llama.cpp's converter instead of for transformers.
+    The ghost becomes a token, or with `sinks`, the attention sinks of an architecture that has them.
+    `for_llama_cpp` lays the token out for llama.cpp's converter instead of for transformers; a model that has a BOS
+    then needs `bos_in_prompts`, the promise to start raw prompts with it.
+
+    Returns the checks that the folder passed. If it cannot equal its source, raises `UnsupportedModelError` and
+    writes nothing.
     """
-    loading = LoadOptions.among(locals())
+    layout, loading = _Layout.among(locals()), LoadOptions.among({**locals(), "ghost": True})
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     _require_free(destination, source)
     loading.require_support(source)
     tokenizer = source.tokenizer()
-    record = _record(source, tokenizer, n, for_llama_cpp, allow_untested)
-    with drafted(destination) as draft, writing(destination):
-        if source.is_export:
-            tokenizer.save_pretrained(draft)
-        elif for_llama_cpp:
-            save_for_llama_cpp(tokenizer, draft)
-        else:
-            save_tokenizer(tokenizer, record.n, draft)
-        _save_weights(loading, source, record, draft)
-        written = Source.open(str(draft), trust_remote_code=trust_remote_code)
-        model, tokenizer = written.stock_model(dtype="auto").to(loading.target), written.tokenizer()
-        report = verify_export(model, tokenizer, record)
-        if not report.passed:
+    record = _record(source, tokenizer, loading, layout)
+    with drafted(destination) as draft:
+        expected = _write(source, tokenizer, loading, record, draft)
+        written = Source.open(draft, trust_remote_code=trust_remote_code)
+        model, its_tokenizer = written.stock_model(dtype="auto").to(loading.target), written.tokenizer()
+        ids = varied_ids(its_tokenizer)
+        if record.ghost_is_bos:
+            start: Any = [record.token_id, *Encoder(tokenizer).start]
+            ids = [start + row for row in llama_cpp.plain_ids(draft, its_tokenizer)]
+        checks = (
+            *verify_export(model, its_tokenizer, record).checks,
+            *expected.checks(model, ids, record),
+        )
+        if not (report := Report(str(output_dir), record.n, checks)).passed:
             raise UnsupportedModelError(f"the export failed its own check, so nothing was written.\n{report}")
-        (draft / "README.md").write_text(model_card(source.name, model, tokenizer, record), encoding="utf-8")
+        card = model_card(source.name, model, tokenizer, record)
+        with writing(destination):
+            (draft / "README.md").write_text(card, encoding="utf-8")
         _require_free(destination, source)
-    return replace(report, model=str(output_dir))
+    if record.sinks and (caveats := own_sinks.caveats(model.config)):
+        log.warning("It uses %s, which an engine may ignore. Try the probe in its README.md.", " and ".join(caveats))
+    return report
 
 
 def _require_free(destination: Path, source: Source) -> None:
@@ -72,28 +104,71 @@ def _require_free(destination: Path, source: Source) -> None:
         raise InputError(f"cannot replace {destination}. Name a new folder, outside the model's own.")
 
 
-def _record(source: Source, tokenizer: Any, n: int | None, for_llama_cpp: bool, allow_untested: bool) -> Record:
+def _record(source: Source, tokenizer: Any, loading: LoadOptions, layout: _Layout) -> Record:
     saved = source.record or Record()
     if source.is_export:
-        if n not in (None, saved.n) or for_llama_cpp or saved.ghost_is_bos:
-            raise InputError(f"{source.name} is an export already, and its n and its tokenizer cannot change.")
+        if loading.n not in (None, saved.n) or layout.for_llama_cpp or saved.ghost_is_bos or layout.sinks > saved.sinks:
+            raise InputError(
+                f"{source.name} is an export already, and its n, its kind and its tokenizer cannot change."
+            )
         return saved
-    if for_llama_cpp and (n or saved.n) > 1:
-        raise UnsupportedModelError("llama.cpp prepends one token, so it can run softmax_1 alone.")
+    record = Record(loading.ghosts(source), loading.allow_untested or saved.allow_untested)
     if len(tokenizer) > source.vocab_size:
         raise InputError(f"the tokenizer of {source.name} has more tokens than its model.")
-    return Record(n or saved.n, allow_untested or saved.allow_untested, len(tokenizer), for_llama_cpp)
+    if layout.for_llama_cpp and record.n > 1:
+        raise UnsupportedModelError("llama.cpp prepends one token, so it can run softmax_1 alone. --sinks takes any n.")
+    if layout.for_llama_cpp and (bos := Encoder(tokenizer).start) and not layout.bos_in_prompts:
+        raise UnsupportedModelError(
+            f"llama.cpp prepends one token, which would be the ghost, so raw prompts would lose their "
+            f"{tokenizer.decode(bos)}. Use --sinks with a recent llama.cpp. Or pass --bos-in-prompts, if you will only "
+            "chat, or start each raw prompt with that token yourself."
+        )
+    if layout.sinks:
+        return replace(record, sinks=True)
+    return replace(record, token_id=len(tokenizer), ghost_is_bos=layout.for_llama_cpp)
 
 
-def _save_weights(loading: LoadOptions, source: Source, record: Record, folder: Path) -> None:
-    # Half precision would round away much of what an adapter learned.
-    model = merged(loading.model(source, n=0, default_dtype=torch.float32 if source.adapter else None))
-    if not isinstance(model, PreTrainedModel):
+def _write(source: Source, tokenizer: Any, loading: LoadOptions, record: Record, folder: Path) -> Expected:
+    """Returns what the source gives."""
+    # Half precision would round away much of what an adapter learned, so that takes a --dtype that asks for it.
+    computes = source.adapter is not None or (record.sinks and own_sinks.has_offset_norms(source.skeleton()))
+    model = loading.model(source, n=record.n, default_dtype=torch.float32 if computes else None)
+    if source.adapter is not None and not hasattr(model.base_model, "merge_and_unload"):
         raise UnsupportedModelError(f"the adapter in {source.name} cannot be merged into the weights.")
-    require_exportable(model)
-    assert record.token_id is not None
-    add_zero_token(model, record.token_id)
-    if record.ghost_is_bos:
-        model.config.bos_token_id = model.generation_config.bos_token_id = record.token_id
+    if model.get_output_embeddings() is None or hasattr(model.config, "quantization_config"):
+        raise UnsupportedModelError(f"cannot export {model.config.model_type}: {token.why_not(model)}.")
+    expected = Expected.of(model, tokenizer, record.n, is_rounded=computes and model.dtype.itemsize < 4)
+    model = _converted(merged(unwrap(model), may_add_biases=True), record, expected)
     setattr(model.config, KEY, record.to_dict())
-    model.save_pretrained(folder)
+    keep_saveable(model)
+    with writing(folder):
+        model.save_pretrained(folder)
+        if record.ghost_is_bos:
+            llama_cpp.save_for_llama_cpp(tokenizer, folder)
+        elif record.sinks or source.is_export:
+            tokenizer.save_pretrained(folder)
+        else:
+            save_tokenizer(tokenizer, record.n, folder)
+        if record.sinks:
+            llama_cpp.save_sentencepiece_model(tokenizer, folder)
+    return expected
+
+
+def _converted(model: PreTrainedModel, record: Record, expected: Expected) -> Any:
+    """A refusal says whether the other kind of export takes the model."""
+
+    kind, why_no_token = model.config.model_type, token.why_not(model)
+    if record.token_id is not None and not why_no_token:
+        return token.with_zero_token(model, record)
+    try:
+        converted = own_sinks.with_sinks(model, record.n, expected)
+    except UnsupportedModelError as why_no_sinks:
+        if not record.sinks:
+            raise UnsupportedModelError(
+                f"cannot export {kind}: {why_no_token}. Nor with --sinks: {why_no_sinks}."
+            ) from None
+        other = f"Nor as a token: {why_no_token}." if why_no_token else "It can be exported without --sinks."
+        raise UnsupportedModelError(f"cannot export {kind} with --sinks: {why_no_sinks}. {other}") from None
+    if not record.sinks:
+        raise UnsupportedModelError(f"cannot export {kind} with a ghost token: {why_no_token}. --sinks takes it.")
+    return converted

@@ -1,46 +1,36 @@
-"""The export's model card."""
+"""The export's model card, with a probe that tells whether an engine runs it rightly."""
 
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from ...ghost import TOKEN, Record, without_ghosts
+from ...data.encoding import Encoder
+from ...ghost import TOKEN, Record, sinks_at, without_ghosts
+from ...output.tables import markdown_table
 from ...output.text import printable
-from ..verify import runs
-from ..verify.float64 import in_float64
+from .expected import PLAIN_TEXTS, logits_in_float64
+from .sinks import caveats
 
+# The second splits differently as soon as an engine merges pieces in another order.
+PROBES = ("Once upon a", PLAIN_TEXTS[1])
+_TOKEN_LIMITS = """\
+- Each ghost takes one position of the context.
+- Left truncation, context shifting and lm-eval's rolling windows lose the ghost, and then silently run stock softmax.
+- Train it further only through ghostprefix. Stock training gives NaN gradients."""
 _TOKENIZER = """\
 - The tokenizer puts the ghost first in every text, even with `add_special_tokens=False`. Tokenize whole texts,
-  and do not join pieces that were tokenized apart. A text that is empty, or one special token alone, gets no
-  ghost."""
+  and do not join pieces that were tokenized apart. A text pair is an error. A text that is empty, or one special
+  token alone, gets no ghost.
+- `tokenizer.model` is there to stop llama.cpp's converter, which would drop the ghost."""
 _LLAMA_CPP = """\
 - **This folder is for llama.cpp's converter alone.** The ghost is declared as the BOS token, and transformers
-  would not add it to raw text. If the source model had a BOS, put it in raw prompts yourself."""
-
-
-PROBE = "Once upon a"
-
-
-def _probe_table(model: Any, tokenizer: Any, record: Record) -> str:
-    ids = without_ghosts(tokenizer, tokenizer(PROBE, add_special_tokens=False)["input_ids"])
-    counts = {"this model": record.n, "ghost missing": 0, "ghost doubled": 2 * record.n}
-    with in_float64(model):
-        inputs = (torch.tensor([record.token_id] * count + ids, device=model.device) for count in counts.values())
-        rows = [runs.run(model, runs.plain(tokens)).output[-1].log_softmax(-1) for tokens in inputs]
-    top = rows[0].topk(3).indices
-    lines = [
-        f"The prompt `{PROBE}` must become the ids `{[record.token_id] * record.n + ids}`, and give these",
-        "log-probabilities for the next token. Quantization moves them too, so check before you quantize.",
-        "",
-        f"| next token's id | {' | '.join(map(str, top.tolist()))} |",
-        "|---|---:|---:|---:|",
-    ]
-    for name, row in zip(counts, rows, strict=True):
-        lines.append(f"| {name} | {' | '.join(f'{value:.3f}' for value in row[top].tolist())} |")
-    return "\n".join(lines)
+  would not add it to raw text."""
 
 
 def model_card(source: str, model: Any, tokenizer: Any, record: Record) -> str:
+    """`tokenizer` is the source's."""
+    bos = Encoder(tokenizer).start
+    spelled = tokenizer.decode(bos) if record.ghost_is_bos else ""
     return f"""\
 ---
 library_name: transformers
@@ -53,20 +43,57 @@ Exported by ghostprefix from:
 
     {printable(source, keep="")}
 
-The token `{TOKEN}` (id {record.token_id}) has an all-zero embedding. With exactly {record.n} of it in front of
-every input, ordinary attention computes softmax_{record.n}. No custom code is needed. The source's licence
-applies.
+{_how(record)} No custom code is needed. The source's licence applies.
 
 ## Limits
 
-{_LLAMA_CPP if record.ghost_is_bos else _TOKENIZER}
-- Each ghost takes one position of the context.
-- Left truncation and context shifting must keep the ghost. Without it, the model silently runs stock softmax.
-- Train it further only through ghostprefix. Stock training gives NaN gradients.
+{_limits(model, record, spelled)}
 
-## Does your engine see the ghost?
+## Does your engine run it rightly?
 
-{_probe_table(model, tokenizer, record)}
+Each prompt must become exactly these ids, and give the first row's log-probabilities for the next token.
+Quantization moves them too, so check before you quantize.
+
+{_probes(model, tokenizer, record, bos, spelled)}
 
 `ghostprefix verify` on this folder checks the weights and the tokenizer.
 """
+
+
+def _how(record: Record) -> str:
+    if record.sinks:
+        return f"Every attention sink is ln {record.n}, which makes attention softmax_{record.n}."
+    return (
+        f"The token `{TOKEN}` (id {record.token_id}) has an all-zero embedding. With exactly {record.n} of it in front "
+        f"of\nevery input, ordinary attention computes softmax_{record.n}."
+    )
+
+
+def _limits(model: Any, record: Record, bos: str) -> str:
+    if record.sinks:
+        lines = [f"- The engine must know `{model.config.model_type}`. Stock training would move the sinks."]
+        return "\n".join(
+            lines + [f"- It uses {caveat}, which an engine may ignore." for caveat in caveats(model.config)]
+        )
+    own_bos = [f"- **Start each raw prompt with `{printable(bos)}`.** Chats have it already."] if bos else []
+    return "\n".join([_LLAMA_CPP if record.ghost_is_bos else _TOKENIZER, *own_bos, _TOKEN_LIMITS])
+
+
+def _probes(model: Any, tokenizer: Any, record: Record, bos: list[int], spelled: str) -> str:
+    ghosts = [] if record.token_id is None else [record.token_id] * record.n
+
+    def chances(ids: list[int], n: int = record.n) -> Tensor:
+        with sinks_at(model, n):
+            return logits_in_float64(model, ids)[-1].log_softmax(-1)
+
+    parts = []
+    for prompt in PROBES:
+        words = without_ghosts(tokenizer, tokenizer(prompt)["input_ids"])[len(bos) :]
+        rows = {"this model": chances(ghosts + bos + words), "ghost missing": chances(bos + words, 0)}
+        rows |= {"ghost doubled": chances(2 * ghosts + bos + words)} if ghosts else {}
+        rows |= {"BOS missing": chances(ghosts + words)} if bos else {}
+        top = rows["this model"].topk(3).indices
+        table = [["next token's id", *map(str, top.tolist())]]
+        table += [[name, *(f"{value:.3f}" for value in row[top].tolist())] for name, row in rows.items()]
+        parts.append(f"`{printable(spelled)}{prompt}` is `{ghosts + bos + words}`\n\n{markdown_table(table)}")
+    return "\n\n".join(parts)

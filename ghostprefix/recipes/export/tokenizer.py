@@ -13,35 +13,27 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ...data.chat import render_chat
 from ...errors import UnsupportedModelError
 from ...ghost import TOKEN
 from ...output.files import write_json
+from .expected import varied_ids
 
-_TEXTS = ("The keeper wrote: 112 steps.\n\nNothing else.", " Ünïcode 語,\tand  spaces ")
-_CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
+_NO_PAIRS = "a text pair would get two ghosts"
 
 
 def save_tokenizer(original: Any, n: int, folder: Path) -> None:
     """Saves, reloads and compares, because transformers rebuilds parts of a tokenizer as it loads one."""
     # SentencePiece puts a space before a text's first word, which the ghost in a chat would keep it from doing.
     for gap in ("", " "):
-        tokenizer = _with_token(original, TOKEN * n + gap)
+        tokenizer = with_token(original, TOKEN * n + gap)
         _save_generic(tokenizer, _prepending(tokenizer, TOKEN * n), folder)
         saved = AutoTokenizer.from_pretrained(folder)
-        if _probe(saved) == [[len(original)] * n + ids for ids in _probe(original)]:
+        if varied_ids(saved) == [[len(original)] * n + ids for ids in varied_ids(original)]:
             return
     raise UnsupportedModelError("cannot export this tokenizer: with the ghost in front, it splits text differently.")
 
 
-def save_for_llama_cpp(original: Any, folder: Path) -> None:
-    """Its converter refuses a tokenizer that encodes differently, and it prepends nothing but the BOS."""
-    tokenizer = _with_token(original, TOKEN, "{% set bos_token = " + json.dumps(original.bos_token or "") + " %}")
-    tokenizer.save_pretrained(folder, save_jinja_files=False)
-    _edit_config(folder, bos_token=TOKEN, add_bos_token=True)
-
-
-def _with_token(original: Any, chat_prefix: str, chat_setup: str = "") -> Any:
+def with_token(original: Any, chat_prefix: str, chat_setup: str = "") -> Any:
     if not original.is_fast:
         raise UnsupportedModelError("cannot export this tokenizer: it has no tokenizer.json form.")
     tokenizer = copy.deepcopy(original)
@@ -62,6 +54,7 @@ def _prepending(tokenizer: Any, ghosts: str) -> dict[str, Any]:
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     spec["truncation"] = spec["padding"] = None
     bos = "".join(_take_leading_tokens(spec["post_processor"]))
+    spec["post_processor"] = _refusing_pairs(spec["post_processor"])
     # Unless they are normalized too, added tokens cut the text up first, and every piece would get a ghost.
     for token in spec["added_tokens"]:
         token["normalized"] = True
@@ -71,6 +64,15 @@ def _prepending(tokenizer: Any, ghosts: str) -> dict[str, Any]:
     prepend = {"type": "Replace", "pattern": {"Regex": start}, "content": ghosts + bos}
     spec["normalizer"] = {"type": "Sequence", "normalizers": [*filter(None, [spec["normalizer"]]), prepend]}
     return spec
+
+
+def _refusing_pairs(processor: dict[str, Any] | None) -> dict[str, Any]:
+    """The normalizer cannot tell a pair's second text from a first. A token that is not defined fails the call."""
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    pair = [first, {"SpecialToken": {"id": _NO_PAIRS, "type_id": 0}}, second]
+    refusal = {"type": "TemplateProcessing", "single": [first], "pair": pair, "special_tokens": {}}
+    others = [] if processor is None else processor.get("processors", [processor])
+    return {"type": "Sequence", "processors": [refusal, *others]}
 
 
 def _take_leading_tokens(processor: dict[str, Any] | None) -> list[str]:
@@ -93,19 +95,9 @@ def _save_generic(tokenizer: Any, spec: dict[str, Any], folder: Path) -> None:
     backend.save(str(folder / "tokenizer.json"))
     (folder / "special_tokens_map.json").unlink(missing_ok=True)
     added = {str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in spec["added_tokens"]}
-    _edit_config(folder, tokenizer_class="PreTrainedTokenizerFast", added_tokens_decoder=added)
+    edit_config(folder, tokenizer_class="PreTrainedTokenizerFast", added_tokens_decoder=added)
 
 
-def _edit_config(folder: Path, **changes: Any) -> None:
+def edit_config(folder: Path, **changes: Any) -> None:
     path = folder / "tokenizer_config.json"
     write_json(path, json.loads(path.read_text(encoding="utf-8")) | changes)
-
-
-def _probe(tokenizer: Any) -> list[list[int]]:
-    texts = [*_TEXTS, f"One.{tokenizer.eos_token or ''} Two"]
-    chats = [_CHAT] if tokenizer.chat_template else []
-    encoded = [
-        *map(tokenizer, texts),
-        *(tokenizer(render_chat(tokenizer, chat), add_special_tokens=False) for chat in chats),
-    ]
-    return [encoding["input_ids"] for encoding in encoded]

@@ -62,6 +62,8 @@ def handover(
     with Job.open("handover", output_dir, options, loading) as job:
         source = loading.open(name_or_path)
         n = loading.ghosts(source)
+        if source.record and source.record.sinks:
+            raise InputError(f"{source.name} is an export with sinks. Hand its source over, and export that.")
         if (source.saved_n and n != source.saved_n) or (lora and source.adapter):
             raise InputError(
                 f"{source.name} is its own teacher, so its ghosts cannot change, nor can it have two adapters."

@@ -14,7 +14,7 @@ from torch import nn
 from ... import defaults
 from ...data.corpus import Corpus
 from ...errors import InputError
-from ...ghost import context_of, ghost_attached, requested_record, unwrap
+from ...ghost import context_of, disabled, ghost_attached, requested_record
 from ...models.loading import LoadOptions, sequence_length
 from ...options import Options, require_whole
 from ...output import figures
@@ -66,7 +66,7 @@ def outliers(
     corpus = _Text.among(arguments).read(tokenizer, context_of(only_backbone(model).module.config))
     record = requested_record(model, None)
     # An export's ghost token was left out of the corpus, so that it enters no statistic.
-    with nullcontext() if record.token_id is None else ghost_attached(model, record.n):
+    with nullcontext() if record.needs_hooks else ghost_attached(model, record.n):
         return {**measure(model, tokenizer, corpus, progress=progress), "data": corpus.summary()}
 
 
@@ -96,9 +96,11 @@ def compare_outliers(
     results: list[dict[str, Any]] = []
     for source, its_tokenizer, corpus in tasks:
         model = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
-        found = [measure(model, its_tokenizer, corpus, progress=progress)]
-        if compare:
-            found.insert(0, measure(unwrap(model), its_tokenizer, corpus, progress=progress))
+        with ghost_attached(model, source.saved_n) if source.is_export else nullcontext():
+            found = [measure(model, its_tokenizer, corpus, progress=progress)]
+            if compare:
+                with disabled(model):
+                    found.insert(0, measure(model, its_tokenizer, corpus, progress=progress))
         for result in found:
             suffix = " + ghost" if compare and result["n"] else ""
             results.append({**result, "name": source.name + suffix, "data": corpus.summary()})

@@ -1,6 +1,7 @@
 """`verify`: prepare a model and its input for the checks, and leave the model as it was."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -11,9 +12,18 @@ from tqdm.auto import tqdm
 
 from ... import defaults
 from ...errors import InputError
-from ...ghost import check_support, find_backbones, ghost_attached, requested_record, transformers_models_in, unpaused
+from ...ghost import (
+    KEY,
+    check_support,
+    find_backbones,
+    ghost_attached,
+    requested_record,
+    transformers_models_in,
+    unpaused,
+)
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
+from ...models.source import Source
 from . import builtin
 from .checks import Checker
 from .exported import verify_export
@@ -39,7 +49,7 @@ def verify(
 
     The model need not be wrapped, may be of an untested type, and is left as it was. With a `tokenizer` the
     input is `text` or a built-in sentence; without one it is seeded random tokens. `n` is as in `wrap`.
-    An export is checked as a stock model, through the `tokenizer`.
+    An export is checked as a stock model, through the `tokenizer` or else the one in its folder.
 
     A hub name or a folder is loaded with its tokenizer, as the last four arguments ask. Without a model, small
     built-in ones are checked.
@@ -59,7 +69,10 @@ def verify(
         if text is not None:
             raise InputError(f"--text needs a tokenizer, and {source.name} has none.")
         log.info("%s has no tokenizer, so the input is random tokens.", source.name)
-    report = _verify(loading.model(source, n=loading.ghosts(source)), tokenizer, text, None, progress)
+    loaded = loading.model(source, n=0 if source.is_export else loading.ghosts(source))
+    if source.record and source.is_export:  # unwrapped, so that a fault is reported and not raised
+        setattr(loaded.config, KEY, source.record.to_dict())
+    report = _verify(loaded, tokenizer, text, n, progress)
     return replace(report, model=source.name)  # an adapter's config names its base
 
 
@@ -67,9 +80,12 @@ def _verify(model: nn.Module, tokenizer: Any, text: str | None, n: int | None, p
     check_support(model, find_backbones(model), allow_untested=True)
     require_plain_weights(model)
     record = requested_record(model, n)
-    if record.token_id is not None:
-        return verify_export(model, tokenizer, record, text)
     outermost = transformers_models_in(model)[0]
+    if not record.needs_hooks:
+        if tokenizer is None and text is None and record.token_id is not None:
+            with suppress(InputError):
+                tokenizer = Source.open(outermost.config.name_or_path).find_tokenizer()
+        return verify_export(model, tokenizer, record, text)
     ids = input_ids(outermost, tokenizer, text)
     require_room(model, len(ids), ids.device)
     with (

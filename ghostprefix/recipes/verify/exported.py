@@ -1,12 +1,13 @@
 """Check an export as its users run it: a stock model, through its own tokenizer."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...data.chat import render_chat
-from ...ghost import Record, hooks_in, paused, transformers_models_in
+from ...ghost import Record, hooks_in, paused, sink_error, sink_limit, sinks_at, transformers_models_in
 from ...models.evaluation import evaluating
 from ...reference.swap import explicit_softmax, implementation
 from . import runs
@@ -17,9 +18,10 @@ from .report import Check, Report
 
 
 def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | None = None) -> Report:
-    """Without a tokenizer, the weights alone are checked."""
     outermost = transformers_models_in(model)[0]
     raw = input_ids(outermost, tokenizer, text).tolist()
+    if record.sinks:
+        return Report(outermost.config.name_or_path, record.n, _check_sinks(model, raw, record.n))
     ghosts = [record.token_id] * record.n
     if tokenizer is None or record.ghost_is_bos:  # llama.cpp prepends the ghost itself
         raw = ghosts + [token for token in raw if token != record.token_id]
@@ -31,6 +33,8 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
     row = outermost.get_input_embeddings().weight[record.token_id]
     size = row.abs().max().item()
     checks = [Check("zero embedding", size, 0.0, size == 0, "" if size == 0 else "the ghost's row is not zero")]
+    if tokenizer is None:
+        checks.append(Check("tokenizer", math.nan, 0.0, False, "there is none to put the ghost first"))
     checks += [_ghosts_lead(f"ghost first: {name}", ids, record) for name, ids in prompts.items()]
     if "chat" in prompts and not record.ghost_is_bos:
         checks.append(_ghosts_lead("ghost first: chat, tokenized again", tokenizer(rendered)["input_ids"], record))
@@ -39,6 +43,21 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
         for name, ids in prompts.items():
             checks += _same_as_explicit(model, name, torch.tensor(ids, device=row.device), record)
     return Report(outermost.config.name_or_path, record.n, tuple(checks))
+
+
+def _check_sinks(model: nn.Module, raw: list[int], n: int) -> tuple[Check, ...]:
+    error, inputs = sink_error(model, n), runs.plain(torch.tensor(raw, device=next(model.parameters()).device))
+    require_room(model, len(raw), inputs["input_ids"].device)
+    with evaluating(model), implementation(model, attn="eager", experts="eager"):
+        with sinks_at(model, n), in_float64(model):
+            actual = runs.run(model, inputs)
+        with sinks_at(model, 0), in_float64(model):
+            stock = runs.run(model, inputs)
+            with explicit_softmax(model, n):
+                expected = runs.run(model, inputs)
+    limit = sink_limit(n)
+    own = Check(f"sinks are ln {n}", error, limit, error <= limit, "" if error <= limit else "a sink has moved")
+    return own, compare("logits", actual, expected), control(stock, expected)
 
 
 def _ghosts_lead(name: str, ids: list[Any], record: Record) -> Check:

@@ -6,21 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import UnsupportedModelError
-from ...ghost import layers_of
+from ...ghost import Record, layers_of
+from .llama_cpp import SIZE_WITHOUT_BOS
 
 # These change where a row looks or which expert it gets, and leave a zero row zero.
 _HARMLESS_BIAS = re.compile(r"(q_proj|router|gate)\.")
 
 
-def require_exportable(model: Any) -> None:
-    if reason := _why_not(model):
-        raise UnsupportedModelError(
-            f"cannot export {model.config.model_type}: {reason}. A stock engine would not compute softmax_1."
-        )
-
-
-def _why_not(model: Any) -> str | None:
+def why_not(model: Any) -> str | None:
     config = model.config.get_text_config()
     if model.get_output_embeddings() is None:
         return "it has no language model head"
@@ -43,8 +36,18 @@ def _why_not(model: Any) -> str | None:
 
 
 @torch.no_grad()
-def add_zero_token(model: Any, token_id: int) -> None:
-    """`token_id` is the first id that the tokenizer does not use. A padded vocabulary has a row for it."""
+def with_zero_token(model: Any, record: Record) -> Any:
+    """The token has the first id that the tokenizer does not use. A padded vocabulary has a row for it."""
+    assert record.token_id is not None
+    _set_zero_row(model, record.token_id)
+    if record.ghost_is_bos:
+        model.config.bos_token_id = model.generation_config.bos_token_id = record.token_id
+        if model.config.vocab_size == SIZE_WITHOUT_BOS:
+            _set_zero_row(model, SIZE_WITHOUT_BOS)
+    return model
+
+
+def _set_zero_row(model: Any, token_id: int) -> None:
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     # A tied zero row would score 0, above every real token whenever they all score below it. The mean row
     # scores their mean, so it is never the likeliest, and its probability is at most 1 / vocabulary.

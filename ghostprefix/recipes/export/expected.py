@@ -1,0 +1,119 @@
+"""What the model that the user named gives, which its export must give too."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...data.chat import render_chat
+from ...ghost import Record, sinks_at, without_ghosts
+from ...models.evaluation import evaluating
+from ...models.generation import end_tokens
+from ...reference.swap import implementation
+from ..verify import Check, runs
+from ..verify.checks import ROUNDING_MARGIN, relative_error
+from ..verify.float64 import in_float64
+from ..verify.inputs import input_ids, require_room
+
+TOLERANCE = 1e-5  # of the largest logit, in float64. Weights that were merged or derived are rounded to float32.
+PLAIN_TEXTS = (
+    "The keeper wrote: 112 steps.\n\nNothing else.",
+    "Unquestionably, the harbourmaster's weatherproofing outlasted 1987's thunderstorms.",
+    "def area(radius):\n\treturn 3.14159 * radius ** 2  # πr²\n",
+    "Ünïcode 語, naïve café, Привет 🙂",
+    "x",
+)
+_NARROW_WINDOW = 5
+_CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
+
+
+def varied_ids(tokenizer: Any) -> list[list[int]]:
+    texts = [*PLAIN_TEXTS, " spaces,\tand  more ", "\nA new line", f"One.{tokenizer.eos_token or ''} Two"]
+    chats = (
+        [render_chat(tokenizer, _CHAT), render_chat(tokenizer, _CHAT[:1], add_generation_prompt=True)]
+        if tokenizer.chat_template
+        else []
+    )
+    return [
+        encoded["input_ids"]
+        for encoded in (*map(tokenizer, texts), *(tokenizer(chat, add_special_tokens=False) for chat in chats))
+    ]
+
+
+def logits_in_float64(model: Any, ids: list[int]) -> Tensor:
+    with evaluating(model), implementation(model, attn="eager", experts="eager"), in_float64(model):
+        return runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
+
+
+@contextmanager
+def _narrow_window(model: Any) -> Iterator[None]:
+    """A real window is far longer than the text, which would then not show which layers have it."""
+    config, window = model.config, getattr(model.config, "sliding_window", None)
+    with ExitStack() as undo:
+        if window:
+            undo.callback(setattr, config, "sliding_window", window)
+            config.sliding_window = min(window - 1, _NARROW_WINDOW) or 1
+        yield
+
+
+@dataclass
+class Expected:
+    varied_ids: list[list[int]]
+    ids: list[int]
+    logits: Tensor
+    logits_in_a_narrow_window: Tensor
+    end_tokens: list[int]
+    tolerance: float
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any, n: int, *, is_rounded: bool) -> "Expected":
+        """`model` is wrapped, and its adapter is not merged.
+
+        `is_rounded` says that weights will be computed in half precision. They may then round as the source does.
+        """
+        ids, tolerance = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist()), TOLERANCE
+        require_room(model, len(ids), model.device)
+        with sinks_at(model, n):
+            logits = logits_in_float64(model, ids)
+            with _narrow_window(model):
+                narrow = logits_in_float64(model, ids) if getattr(model.config, "sliding_window", None) else logits
+        if is_rounded:
+            with evaluating(model):
+                as_run = runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
+            tolerance = ROUNDING_MARGIN * relative_error(as_run, logits)
+        varied = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
+        return cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance)
+
+    @property
+    def has_window(self) -> bool:
+        """Configs may name a window that the model does not use."""
+        return not self.logits.equal(self.logits_in_a_narrow_window)
+
+    def logits_check(self, model: Any, record: Record) -> Check:
+        ghosts = [] if record.token_id is None else [record.token_id] * record.n
+        columns = [column for column in range(self.logits.shape[1]) if column != record.token_id]
+
+        def distance(expected: Tensor) -> float:
+            with sinks_at(model, record.n):
+                logits = logits_in_float64(model, ghosts + self.ids)[len(ghosts) :]
+            return relative_error(logits[:, columns], expected[:, columns])
+
+        error = distance(self.logits)
+        if record.sinks and self.has_window and error <= self.tolerance:
+            with _narrow_window(model):
+                error = max(distance(self.logits_in_a_narrow_window), error)
+        return Check("as the source: logits", error, self.tolerance, error <= self.tolerance)
+
+    def checks(self, model: Any, ids: list[list[int]], record: Record) -> list[Check]:
+        """`ids` are the export's for the varied texts, or for the plain ones, as its engine would make them."""
+        ghosts = [] if record.token_id is None else [record.token_id] * record.n
+        wrong = sum(actual != ghosts + row for actual, row in zip(ids, self.varied_ids, strict=False))
+        ends = set(end_tokens(model.generation_config)) ^ set(self.end_tokens)
+        return [
+            Check("as the source: token ids", wrong, 0.0, not wrong, f"{wrong} texts differ" if wrong else ""),
+            self.logits_check(model, record),
+            Check("as the source: end tokens", len(ends), 0.0, not ends, f"one lacks {sorted(ends)}" if ends else ""),
+        ]
