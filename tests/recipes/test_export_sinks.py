@@ -75,7 +75,7 @@ def test_a_window_longer_than_the_text_of_the_check(tmp_path, model_type, uses_i
     stock = saved(tmp_path / "a", model_type, sliding_window=200, max_position_embeddings=256)
     ghostprefix.export(tmp_path / "a", tmp_path / "b", sinks=True)
     model, ids = opened(tmp_path / "b"), tokens(1, 250)
-    assert ("sliding_attention" in model.config.layer_types) == uses_it
+    assert "sliding_attention" in model.config.layer_types and model.config.sliding_window == (200 if uses_it else 256)
     assert error(model(ids).logits, explicit(stock)(ids, use_cache=False).logits) <= TOLERANCE
 
 

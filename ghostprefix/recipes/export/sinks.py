@@ -87,8 +87,9 @@ def _settings(model: Any, layers: list[Layer], attentions: list[Any], has_window
         "rope_parameters": rope,
         "layer_rope_theta": getattr(config, "layer_rope_theta", None)
         or [rope["rope_theta"] * bool(r) for r in rotates],
-        "layer_types": list(kinds) if window else ["full_attention"] * len(layers),
-        "sliding_window": window or config.max_position_embeddings,
+        # llama.cpp insists on one sliding layer. A window as long as the context hides nothing.
+        "layer_types": list(kinds) if window else ["sliding_attention"] + ["full_attention"] * (len(layers) - 1),
+        "sliding_window": window or math.ceil(config.max_position_embeddings * (rope.get("factor") or 1)),
     }
 
 
