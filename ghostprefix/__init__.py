@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .recipes.generate import generate
     from .recipes.handover import handover
     from .recipes.outliers import outliers
+    from .recipes.refit import refit
     from .recipes.verify import verify
     from .reference import QuietAttention, softmax_one
 
@@ -32,6 +33,7 @@ __all__ = [
     "is_wrapped",
     "load",
     "outliers",
+    "refit",
     "softmax_one",
     "unwrap",
     "verify",

@@ -94,3 +94,11 @@ def is_for_context_parallelism(function: Any) -> bool:
     function = getattr(function, "func", function)
     name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"
     return "context_parallel" in name or name.startswith("torch.distributed.tensor.experimental._attention")
+
+
+def let_accelerate_shard_on_the_cpu() -> None:
+    """It turns FSDP on for accelerators alone, though torch shards on CPUs just as well."""
+    from accelerate import DistributedType, PartialState
+
+    if PartialState().distributed_type == DistributedType.MULTI_CPU:
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU

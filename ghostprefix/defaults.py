@@ -22,6 +22,8 @@ HANDOVER_WITHOUT_REFIT = replace(HANDOVER, steps=160, lr=2e-4, lora_lr=1e-3)
 EXPERIMENT = Training(steps=200, seq_len=128, batch_size=8, lr=3e-3, eval_tokens=4096)
 EXPERIMENT_FROM_WEIGHTS = replace(EXPERIMENT, lr=1e-4)
 
+REFIT_TOKENS = 8192  # before fine-tuning, which mends the rest
+
 SEED = 0
 DTYPE = "auto"
 HELD_OUT_SHARE = 0.05

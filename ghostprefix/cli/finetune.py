@@ -3,7 +3,6 @@ from typing import Any
 import click
 
 from .. import defaults
-from ..output.tables import table
 from . import options, terminal
 
 
@@ -13,6 +12,10 @@ from . import options, terminal
 @options.output_dir(required=False)
 @options.training(defaults.FINETUNE, defaults.FINETUNE_ON_A_GPU, "on a GPU")
 @click.option("--lora", is_flag=True, help="Train a LoRA adapter. Configure it with --set lora.r=8 and so on.")
+@click.option("--load-in-4bit", is_flag=True, help="QLoRA: --lora over weights in 4 bits.")
+@click.option("--gradient-checkpointing", is_flag=True, help="Compute activations twice, to save their memory.")
+@click.option("--assistant-only", is_flag=True, help="Of a chat, learn only the assistant's turns.")
+@click.option("--refit/--no-refit", default=True, help="First move a stock model's sink to the ghost, if that helps.")
 @options.penalty(defaults.FINETUNE)
 @options.no_ghost
 @click.option("--dry-run", is_flag=True, help="Show what was read from DATA, and stop.")
@@ -23,11 +26,16 @@ from . import options, terminal
 def finetune(model: str, as_json: bool, **arguments: Any) -> None:
     """Fine-tune MODEL with the ghost on DATA.
 
-    DATA is a text, JSON, JSON Lines, CSV, TSV or Parquet file, a folder of them, or a hub data set as
+    DATA is a text, JSON, JSON Lines, CSV, TSV, Excel or Parquet file, a folder of them, or a hub data set as
     OWNER/NAME[:SUBSET[:SPLIT]]. To use several devices, start it with `torchrun -m ghostprefix finetune`.
     """
-    result = options.recipe("finetune").finetune(model, **arguments)
-    text = _preview(result) if arguments["dry_run"] else _scores(result, arguments["output_dir"])
+    recipe = options.recipe("finetune")
+    result = recipe.finetune(model, **arguments)
+    text = (
+        _preview(result)
+        if arguments["dry_run"]
+        else f"{recipe.scores_table(result)}\nSaved in {arguments['output_dir']}"
+    )
     terminal.show(result, text, as_json)
 
 
@@ -36,10 +44,3 @@ def _preview(result: dict[str, Any]) -> str:
     for span in result["first_example"]:
         lines += [f"--- first example, {'learned' if span['learned'] else 'read but not learned'} ---", span["text"]]
     return "\n".join(lines)
-
-
-def _scores(result: dict[str, Any], folder: str) -> str:
-    kind = "wrapped" if result["n"] else "no ghost"
-    labels = {"stock": "stock", "before": f"{kind}, before", "after": f"{kind}, after {result['steps']} steps"}
-    rows = [(label, f"{result['perplexity'][key]:.2f}") for key, label in labels.items()]
-    return f"Perplexity on {result['held_out_tokens']:,} held-out tokens\n{table(rows)}\nSaved in {folder}"

@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ from . import options, terminal
 
 @click.command()
 @click.argument("model")
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
+@click.option("--system", metavar="TEXT", help="Start the chat with this system message.")
 @click.option("--max-new-tokens", type=options.COUNT, default=defaults.MAX_NEW_TOKENS)
 @click.option(
     "--temperature", type=click.FloatRange(0, 100), default=defaults.TEMPERATURE, help="0 takes the likeliest token."
@@ -20,7 +22,18 @@ from . import options, terminal
 @options.n
 @options.allow_untested
 @options.loading
-def generate(model: str, **arguments: Any) -> None:
-    """Stream MODEL's continuation of PROMPT. A model saved with the ghost runs with it."""
-    options.recipe("generate").generate(model, on_text=partial(terminal.echo, nl=False), **arguments)
-    terminal.echo()
+def generate(model: str, prompt: str | None, **arguments: Any) -> None:
+    """Stream MODEL's continuation of PROMPT, or without one, chat. A model saved with the ghost runs with it."""
+    arguments |= {"chat": arguments["chat"] or prompt is None, "on_text": partial(terminal.echo, nl=False)}
+    speaker = options.recipe("generate").Speaker(model, **arguments)
+    if prompt is not None:
+        speaker.reply(prompt)
+        terminal.echo()
+        return
+    terminal.echo("Type a message and press Enter. Ctrl-D ends the chat.\n> ", err=True, nl=False)
+    for line in sys.stdin:
+        if line.strip():
+            speaker.reply(line.strip())
+            terminal.echo()
+        terminal.echo("> ", err=True, nl=False)
+    terminal.echo(err=True)

@@ -9,6 +9,7 @@ import click
 
 from .. import defaults
 from . import terminal
+from .config import read_config
 
 Command = Callable[..., Any]
 COUNT = click.IntRange(min=1)
@@ -38,7 +39,10 @@ def output_dir(*, required: bool = True) -> Command:
 n = click.option("--n", type=COUNT, help="Ghosts, for softmax_n.  [default: as saved, or 1]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 seed = click.option("--seed", type=click.IntRange(0, 2**31), default=defaults.SEED)
-text_column = click.option("--text-column", metavar="NAME", help="Read this column as plain text.")
+reading = together(
+    click.option("--text-column", metavar="NAME", help="Read this column as plain text."),
+    click.option("--encoding", metavar="NAME", help="Of text files that are not Unicode, such as cp1252."),
+)
 allow_untested = click.option(
     "--allow-untested", is_flag=True, help="Accept an untested model type. Run `verify` on it first."
 )
@@ -93,14 +97,22 @@ def training(usual: defaults.Training, other: defaults.Training, when: str) -> C
             callback=_parse_overrides,
             help="Any other TrainingArguments field. May be repeated.",
         ),
-        text_column,
+        reading,
+        click.option(
+            "--config",
+            type=click.File("rb"),
+            is_eager=True,
+            expose_value=False,
+            callback=read_config,
+            help="Take options from this YAML or JSON file.",
+        ),
         seed,
     )
 
 
 def _parse_overrides(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
     overrides = {}
-    for pair in pairs:
+    for pair in (*ctx.meta.get("set", ()), *pairs):
         key, equals, value = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")

@@ -46,7 +46,7 @@ channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in 
 @click.option("--compare", is_flag=True, help="Show each model both without and with the ghost.")
 @click.option("--layers", "by_layer", is_flag=True, help="Add a table by layer.")
 @click.option("--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure.")
-@options.text_column
+@options.reading
 @options.n
 @options.allow_untested
 @options.loading

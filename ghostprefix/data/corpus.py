@@ -2,14 +2,13 @@
 
 import copy
 import hashlib
+import logging
 import shutil
 import tempfile
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from os import PathLike
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,47 +18,47 @@ from tqdm.auto import tqdm
 from ..defaults import HELD_OUT_SHARE
 from ..errors import InputError
 from ..output.files import write_error
-from .documents import Document, Text
 from .encoding import Encoder
-from .reader import Reader
+from .options import DataOptions
+from .reader import Data, Reader
+from .sequences import Cutter
 
+log = logging.getLogger(__name__)
 IGNORED = -100  # transformers' label for a token without a loss
 Batch = dict[str, Tensor]
 
 
 class Corpus:
-    """Sequences of at most `seq_len` tokens. Texts are joined and cut; each dialogue starts a sequence."""
+    """Sequences of at most `seq_len` tokens."""
 
     def __init__(self, documents: Reader, tokenizer: Any, seq_len: int, *, max_tokens: int | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="ghostprefix-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        cutter = Cutter(Encoder(tokenizer, documents.options), seq_len)
         try:
-            with open(self.folder / "tokens", "wb") as tokens, open(self.folder / "ends", "wb") as ends:
-                writer = _Writer(tokens, ends, seq_len, max_tokens)
-                writer.write_all(documents, Encoder(tokenizer))
+            self._write(cutter, documents, max_tokens)
         except OSError as error:  # the reader reports its own
             raise write_error(self.folder, error) from error
-        self.name = documents.source or "Python's reference text"
-        self.rows = range(writer.sequences)
-        self.layouts, self.digest, self.largest_id = (writer.layouts, writer.hash.hexdigest(), writer.largest_id)
-        self.notes = writer.notes + documents.notes
-        self.is_partial = writer.is_full  # stopped at `max_tokens`
+        self.name, self.options, self.seq_len = documents.name, documents.options, seq_len
+        self.start = cutter.start  # of every sequence
+        self.layouts, self.suggested_seq_len = cutter.layouts, cutter.suggested_length
+        self.notes, self.unused = cutter.notes + documents.notes, documents.unused + cutter.encoder.unused
         self._owner: Corpus | None = None
 
     @classmethod
     def read(
         cls,
-        source: str | PathLike[str] | None,
+        source: Data,
         tokenizer: Any,
         seq_len: int,
+        options: DataOptions | None = None,
         *,
-        text_column: str | None = None,
         max_tokens: int | None = None,
     ) -> "Corpus":
-        corpus = cls(Reader(source, text_column), tokenizer, seq_len, max_tokens=max_tokens)
+        corpus = cls(Reader(source, options), tokenizer, seq_len, max_tokens=max_tokens)
         if not corpus:
             left_out = "".join(f"; {note}: {count:,}" for note, count in corpus.notes.items())
-            raise InputError(f"{source} holds no text to use{left_out}.")
+            raise InputError(f"{corpus.name} holds no text to use{left_out}.")
         return corpus
 
     def __len__(self) -> int:
@@ -84,6 +83,13 @@ class Corpus:
         if len(self) < 2:
             raise InputError("the data fills one sequence, so none can be held out. Add data, or lower --seq-len.")
         count = max(1, int(len(self) * min(share, max_tokens / self.tokens)))
+        whole = min(self.seq_len, self.tokens / len(self))  # the last sequence may be a stub
+        if not self.options.as_format_1 and self.part(-count, None).tokens < whole:
+            count += count + 1 < len(self)
+            if (tokens := self.part(-count, None).tokens) < whole / 2:
+                log.warning(
+                    "Only %d tokens can be held out, so their perplexity says little. Give --eval-data.", tokens
+                )
         return self.part(None, -count), self.part(-count, None)
 
     def require_vocabulary(self, size: int) -> None:
@@ -101,6 +107,8 @@ class Corpus:
             "sequences": len(self),
             "read_as": dict(self.layouts),
             "notes": dict(self.notes),
+            "unused": sorted(self.unused),
+            "suggested_seq_len": self.suggested_seq_len,
         }
 
     def describe(self) -> str:
@@ -110,7 +118,35 @@ class Corpus:
             f"{self.name}, read as {'; '.join(self.layouts)}",
             counts + self.is_partial * " (stopped at the budget)",
         ]
-        return "\n  ".join([*lines, *(f"{note}: {count:,}" for note, count in self.notes.items())])
+        lines += [f"{note}: {count:,}" for note, count in self.notes.items()]
+        if self.unused:
+            lines.append(f"not used: {', '.join(summary['unused'])}")
+        if self.suggested_seq_len:
+            lines.append(f"Much was cut. --seq-len {self.suggested_seq_len} would hold nearly all dialogues whole.")
+        return "\n  ".join(lines)
+
+    def _write(self, cutter: Cutter, documents: Reader, max_tokens: int | None) -> None:
+        digest, total, count = hashlib.sha256(), 0, 0
+        self.largest_id, self.is_partial = 0, False
+        with (
+            open(self.folder / "tokens", "wb") as tokens,
+            open(self.folder / "ends", "wb") as ends,
+            tqdm(desc="read", unit=" tokens", unit_scale=True, leave=False, delay=2, disable=None) as bar,
+        ):
+            for sequence in (np.array(ids, np.int32) for ids in cutter.sequences(documents)):
+                if not (sequence[1:] >= 0).any():
+                    cutter.notes["tokens dropped in sequences with nothing to predict"] += len(sequence)
+                    continue
+                total, count = total + len(sequence), count + 1
+                self.largest_id = max(self.largest_id, int(sequence.max()), int(~sequence.min()))
+                for file, content in ((tokens, sequence.tobytes()), (ends, np.int64(total).tobytes())):
+                    file.write(content)
+                    digest.update(content)
+                bar.update(len(sequence))
+                if max_tokens is not None and total >= max_tokens:
+                    self.is_partial = True
+                    break
+        self.rows, self.digest = range(count), digest.hexdigest()
 
     def _offset(self, row: int) -> int:
         return int(np.fromfile(self.folder / "ends", np.int64, 1, offset=8 * (row - 1))[0]) if row else 0
@@ -126,54 +162,3 @@ def collate(rows: list[Batch]) -> Batch:
     batch = {"input_ids": padded(ids, 0), "labels": padded([row["labels"] for row in rows], IGNORED)}
     mask = padded([torch.ones_like(row) for row in ids], 0)
     return batch if mask.all() else {**batch, "attention_mask": mask}
-
-
-class _Writer:
-    def __init__(self, tokens: BinaryIO, ends: BinaryIO, seq_len: int, max_tokens: int | None) -> None:
-        self.files, self.seq_len, self.max_tokens = (tokens, ends), seq_len, max_tokens
-        self.tokens = self.sequences = self.largest_id = 0
-        self.layouts: Counter[str] = Counter()
-        self.notes: Counter[str] = Counter()
-        self.hash = hashlib.sha256()
-
-    @property
-    def is_full(self) -> bool:
-        return self.max_tokens is not None and self.tokens >= self.max_tokens
-
-    def write_all(self, documents: Iterable[Document], encoder: Encoder) -> None:
-        pending: list[int] = []
-        with tqdm(desc="read", unit=" tokens", unit_scale=True, leave=False, delay=2, disable=None) as bar:
-            for document in documents:
-                self.layouts[document.columns] += 1
-                if isinstance(document, Text):
-                    for ids in encoder.text(document):
-                        pending += ids
-                        whole = len(pending) - len(pending) % self.seq_len
-                        self._write(pending[:whole])
-                        del pending[:whole]
-                        bar.update(len(ids))
-                        if self.is_full:
-                            break
-                else:
-                    ids = encoder.dialogue(document)
-                    self.notes["dialogues longer than a sequence, split"] += len(ids) > self.seq_len
-                    self._write(ids)
-                    bar.update(len(ids))
-                if self.is_full:
-                    return
-        self._write(pending)
-
-    def _write(self, ids: list[int]) -> None:
-        for start in range(0, len(ids), self.seq_len):
-            if self.is_full:
-                return
-            sequence = np.array(ids[start : start + self.seq_len], np.int32)
-            if not (sequence[1:] >= 0).any():
-                self.notes["tokens dropped in sequences with nothing to predict"] += len(sequence)
-                continue
-            self.tokens += len(sequence)
-            self.sequences += 1
-            self.largest_id = max(self.largest_id, int(sequence.max()), int(~sequence.min()))
-            for file, content in zip(self.files, (sequence.tobytes(), np.int64(self.tokens).tobytes()), strict=True):
-                file.write(content)
-                self.hash.update(content)

@@ -1,16 +1,17 @@
-"""Turn a row into a document, by the names of its columns."""
+"""Turn a row into a document, by the names of its columns. A column is honoured, refused, or named as not used."""
 
-import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
-from .files import MAX_RECORD, too_long
+from .fields import fields_of, is_empty, key_of, switch_of, text_of
+from .messages import Messages, history_in, messages_in, tools_in
+from .options import DataOptions
 
-Messages = list[dict[str, Any]]
 # A row is read by the first of these that it fills.
-_LAYOUTS = (
+_FIRST_LAYOUTS = (
     ("messages",),
     ("conversations",),
     ("prompt", "completion"),
@@ -18,8 +19,22 @@ _LAYOUTS = (
     ("instruction", "response"),
     ("text",),
 )
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_ROLE_NAMES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_LAYOUTS = (("chosen",), *_FIRST_LAYOUTS, ("question", "answer"))
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_OPTIONAL = (
+    "system",
+    "system_prompt",
+    "input",
+    "context",
+    "history",
+    "tools",
+    "functions",
+    "label",
+    "kto_tag",
+    "weight",
+)
+_KNOWN = {*(column for layout in _LAYOUTS for column in layout), *_OPTIONAL, *_MEDIA}
+_ENVELOPES = ("data", "rows", "records", "items", "examples", "train")
 
 
 @dataclass
@@ -34,6 +49,7 @@ class Chat:
     place: str
     columns: str
     messages: Messages
+    tools: list[dict[str, Any]] | None = None
 
 
 @dataclass
@@ -45,111 +61,161 @@ class Exchange:
     prompt: str | Messages
     completion: str | Messages
     is_instruction: bool = False  # goes through the chat template, if there is one
+    tools: list[dict[str, Any]] | None = None
 
 
 Document = Text | Chat | Exchange
 
 
-def _key(name: str) -> str:
-    return name.strip().strip('"\ufeff').casefold()
+class Rows:
+    """`notes` counts what it leaves out, and `unused` the columns that it passes over."""
+
+    def __init__(self, options: DataOptions, notes: Counter[str], unused: Counter[str]) -> None:
+        self.options, self.notes, self.unused = options, notes, unused
+        usual = _FIRST_LAYOUTS if options.as_format_1 else _LAYOUTS
+        self.layouts = usual if options.text_column is None else [(key_of(options.text_column),)]
+        self.known = _KNOWN | set(self.layouts[0])
+
+    def layouts_in(self, names: Iterable[str]) -> list[tuple[str, ...]]:
+        keys = {key_of(name) for name in names}
+        return [layout for layout in self.layouts if keys.issuperset(layout)]
+
+    def documents(self, place: str, row: Any) -> Iterator[Document]:
+        """A row is a string, a dict, or a list of (column, value) pairs."""
+        if isinstance(row, str):
+            row = {self.options.text_column or "text": row}
+        fields = {} if row is None else fields_of(place, row)
+        layouts = self.layouts_in(fields)
+        if fields and not layouts:
+            yield from self._nested(place, fields)
+        elif (layout := next((each for each in layouts if not is_empty(fields[each[-1]])), None)) is None:
+            self.notes["empty rows skipped"] += 1
+        else:
+            reading = _Row(place, fields, self.options)
+            document = reading.document(layout)
+            self.unused.update(name for name, value in reading.left.items() if not is_empty(value))
+            self.notes.update(reading.notes)
+            yield from [document] if document else ()
+
+    def _nested(self, place: str, fields: dict[str, Any]) -> Iterator[Document]:
+        """{"data": [rows]}, or an instruction with a list of instances."""
+        nested = [key for key, v in fields.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        if len(nested) != 1:
+            wanted = "known columns" if self.options.text_column is None else f"column {self.options.text_column!r}"
+            raise InputError(
+                f"{place}: found no {wanted} among {list(fields)[:20]}. Rows need text, messages, conversations, "
+                "prompt and completion, instruction and output, or question and answer. --text-column names another."
+            )
+        columns, rows = list(fields), fields.pop(nested[0])
+        shared = {name: value for name, value in fields.items() if name in self.known}
+        self.unused.update(name for name, value in fields.items() if name not in shared and not is_empty(value))
+        has_prose = any(isinstance(value, str) and " " in value.strip() for value in fields.values())
+        may_be_a_part = (shared or has_prose) and nested[0] not in _ENVELOPES
+        for inner in (fields_of(place, row) for row in rows):
+            if may_be_a_part and self.layouts_in(inner)[:1] == [("text",)] and self.layouts is _LAYOUTS:
+                raise InputError(
+                    f"{place}: {nested[0]!r} may be a list of texts, or a part of this row, whose columns are "
+                    f"{columns[:20]}. Flatten the rows, or pass --text-column text to learn the list alone."
+                )
+            yield from self.documents(place, {**shared, **inner})
 
 
-def layouts_in(names: Iterable[str], text_column: str | None) -> list[tuple[str, ...]]:
-    keys = {_key(name) for name in names}
-    candidates = _LAYOUTS if text_column is None else [(_key(text_column),)]
-    return [layout for layout in candidates if keys.issuperset(layout)]
+class _Row:
+    """`left` holds the fields that nothing has asked for yet."""
 
+    def __init__(self, place: str, fields: dict[str, Any], options: DataOptions) -> None:
+        self.place, self.left, self.options = place, dict(fields), options
+        self.notes: list[str] = []
 
-def documents_in(place: str, row: Any, text_column: str | None) -> Iterator[Document | None]:
-    """None stands for an empty row. A row is a string, a dict, or a list of (column, value) pairs."""
-    if isinstance(row, str):
-        row = {text_column or "text": row}
-    if row is None or row == {}:
-        yield None
-        return
-    fields = _fields(place, row)
-    if layouts := layouts_in(fields, text_column):
-        layout = next((layout for layout in layouts if not _is_empty(fields[layout[-1]])), None)
-        yield None if layout is None else _document(place, fields, layout, is_text=text_column is not None)
-        return
-    # {"data": [rows]}, or an instruction with a list of instances.
-    nested = [key for key, v in fields.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if len(nested) != 1:
-        wanted = "known columns" if text_column is None else f"column {text_column!r}"
-        raise InputError(
-            f"{place}: found no {wanted} among {list(fields)[:20]}. Rows need text, messages, conversations, "
-            "prompt and completion, or instruction and output. --text-column names another column."
+    def document(self, layout: tuple[str, ...]) -> Document | None:
+        columns = " and ".join(layout)
+        if self.options.text_column is not None or layout == ("text",):
+            return Text(self.place, columns, [self._text(layout[0])])
+        if self._is_marked_bad():
+            self.notes.append("rows marked as bad skipped")
+            self.left.clear()
+            return None
+        for name in (name for name in _MEDIA if self._newer(name) is not None):
+            raise InputError(f"{self.place}: this row has {name!r}, and its answer cannot be learned from text alone.")
+        if layout == ("chosen",):
+            return self._preferred()
+        if len(layout) == 1:
+            return Chat(self.place, columns, self._earlier() + self._messages(columns), self._tools())
+        return self._exchange(columns, *layout)
+
+    def _exchange(self, columns: str, question: str, answer: str) -> Exchange:
+        tools, is_chat = (
+            self._tools(),
+            isinstance(self.left[question], list) or question in ("messages", "conversations"),
         )
-    for inner in fields.pop(nested[0]):
-        yield from documents_in(place, {**fields, **_fields(place, inner)}, text_column)
+        earlier = [] if question == "prompt" and self.options.as_format_1 else self._earlier()
+        if question == "prompt" and not (is_chat or earlier or tools or isinstance(self.left[answer], list | dict)):
+            return Exchange(self.place, columns, self._text(question), self._text(answer))
+        if is_chat:
+            prompt = self._messages(question)
+        else:
+            request = "\n\n".join(filter(str.strip, map(self._text, (question, "input", "context"))))
+            prompt = [{"role": "user", "content": request}]
+        # A list under another name holds alternatives or parts, and is refused as not being text.
+        holds_messages = answer in ("completion", "chosen") and not isinstance(self.left[answer], str)
+        completion = (
+            self._messages(answer) if holds_messages else [{"role": "assistant", "content": self._text(answer)}]
+        )
+        return Exchange(self.place, columns, earlier + prompt, completion, not is_chat and not tools, tools)
 
+    def _preferred(self) -> Document:
+        self.notes.append("preference pairs of which only 'chosen' is learned (DPO learns from both)")
+        if not isinstance(self.left["chosen"], str):
+            chosen = messages_in(self.place, "chosen", self._listed(self.left["chosen"]))
+            if any(message["role"] == "user" for message in chosen):  # the whole conversation
+                del self.left["chosen"]
+                return Exchange(self.place, "chosen", self._earlier() + chosen[:-1], chosen[-1:], tools=self._tools())
+        asked = ("conversations", "messages", "prompt", "instruction", "question")
+        if (question := next((name for name in asked if not is_empty(self.left.get(name))), None)) is None:
+            raise InputError(
+                f"{self.place}: 'chosen' has no question among {list(self.left)[:20]}. Train on the pairs with TRL's "
+                "DPOTrainer, or learn it as plain text with --text-column chosen."
+            )
+        exchange = self._exchange(f"{question} and chosen", question, "chosen")
+        if isinstance(exchange.prompt, list) and exchange.prompt[-1]["role"] == "assistant":
+            raise InputError(f"{self.place}: both {question!r} and 'chosen' hold an answer. Remove one.")
+        return exchange
 
-def _fields(place: str, row: Any) -> dict[str, Any]:
-    if not isinstance(row, dict) and not (isinstance(row, list) and row and isinstance(row[0], tuple)):
-        raise InputError(f"{place}: a row must be an object or a string, not {str(row)[:40]!r}.")
-    fields: dict[str, Any] = {}
-    for name, value in row.items() if isinstance(row, dict) else row:
-        if _key(name) and fields.setdefault(_key(name), value) is not value and fields[_key(name)] != value:
-            raise InputError(f"{place}: two columns are named {_key(name)!r}. Rename one.")
-    return fields
+    def _is_marked_bad(self) -> bool:
+        label = str(self.left.get("label")).strip().casefold()
+        if label in ("0", "0.0", "-1") and not self.options.as_format_1:
+            raise InputError(
+                f"{self.place}: 'label' is {label}, which may mark a bad answer, or be a class. Write true and false "
+                "for good and bad answers, or rename the column."
+            )
+        names = ["kto_tag", "weight", *["label"] * (label in ("true", "false", "1"))]
+        marks = [switch_of(self.place, name, value) for name in names if (value := self._newer(name)) is not None]
+        return not all(marks)
 
+    def _earlier(self) -> Messages:
+        name = "system" if self.left.get("system") or self.options.as_format_1 else "system_prompt"
+        system = [{"role": "system", "content": self._text(name)}] if self.left.get(name) else []
+        history = self._newer("history")
+        return system + ([] if history is None else history_in(self.place, history))
 
-def _is_empty(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    def _tools(self) -> list[dict[str, Any]] | None:
+        found = ((name, self._newer(name)) for name in ("tools", "functions"))
+        return [
+            tool for name, value in found if value is not None for tool in tools_in(self.place, name, value)
+        ] or None
 
+    def _messages(self, name: str) -> Messages:
+        return messages_in(self.place, name, self._listed(self.left.pop(name)), as_written=self.options.as_format_1)
 
-def _document(place: str, fields: dict[str, Any], layout: tuple[str, ...], *, is_text: bool) -> Document:
-    def text(name: str) -> str:
-        return _text(place, name, "" if fields.get(name) is None else fields[name])
+    def _text(self, name: str) -> str:
+        value = self.left.pop(name, None)
+        return text_of(self.place, name, "" if value is None else value)
 
-    columns = " and ".join(layout)
-    if is_text or layout == ("text",):
-        return Text(place, columns, [text(layout[0])])
-    system = [{"role": "system", "content": text("system")}] if fields.get("system") else []
-    if len(layout) == 1:
-        return Chat(place, columns, system + _messages(place, columns, fields[columns]))
-    if layout[0] == "instruction":
-        request = "\n\n".join(filter(str.strip, map(text, ("instruction", "input", "context"))))
-        prompt = [*system, {"role": "user", "content": request}]
-        return Exchange(place, columns, prompt, [{"role": "assistant", "content": text(layout[1])}], True)
-    if isinstance(fields["prompt"], list):
-        prompt, completion = (_messages(place, name, fields[name]) for name in layout)
-        return Exchange(place, columns, prompt, completion)
-    return Exchange(place, columns, text("prompt"), text("completion"))
+    def _newer(self, name: str) -> Any:
+        """A column that format 1 ignored. None if it is empty."""
+        value = None if self.options.as_format_1 else self.left.pop(name, None)
+        return None if is_empty(value) else value
 
-
-def _text(place: str, column: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{place}: {column!r} must be text, not {str(value)[:40]!r}.")
-    if len(value) > MAX_RECORD:
-        raise too_long(place)
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{place}: {column!r} holds half of a UTF-16 surrogate pair.") from None
-    return value
-
-
-def _messages(place: str, column: str, value: Any) -> Messages:
-    malformed = f"{place}: {column!r} must be a list of messages, each with role and content, or from and value."
-    if isinstance(value, str):  # in a table's cell
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise InputError(malformed) from None
-    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise InputError(malformed)
-    messages = []
-    for turn in (_fields(place, turn) for turn in value):
-        role, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
-        if not isinstance(role, str) or (content is None and not turn.get("tool_calls")):
-            raise InputError(malformed)
-        if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
-            content = "".join(_text(place, "text", part.get("text")) for part in content)
-        extras = {name: extra for name, extra in turn.items() if extra is not None}
-        role = _ROLE_NAMES.get(_key(role), _key(role))
-        if role not in _ROLES:  # many chat templates would skip the message without a word
-            raise InputError(f"{place}: the role {role!r} is not one of {', '.join(_ROLES)}.")
-        content = _text(place, "content", "" if content is None else content)
-        messages.append({**extras, "role": role, "content": content})
-    return messages
+    @staticmethod
+    def _listed(value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value

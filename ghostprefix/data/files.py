@@ -1,5 +1,6 @@
 """Open text as people save it: any Unicode encoding, any line ending, compressed or not."""
 
+import codecs
 import gzip
 import io
 import json
@@ -10,9 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, require_extra
 
 MAX_RECORD = 4_000_000  # characters
+_ADVICE = "Save the file as UTF-8, or name its encoding, such as --encoding cp1252 for a file from Excel."
 # Bytes that are not UTF-8 are decoded to surrogates, so that the error can name their line.
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
 
@@ -26,7 +28,7 @@ def too_long(place: str) -> InputError:
 
 
 def format_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(path.stem if path.suffix.lower() in (".gz", ".zst") else path.name).suffix.lower()
 
 
 class TextFile:
@@ -55,23 +57,35 @@ class TextFile:
     def _checked(self, text: str) -> str:
         if bad := _NOT_TEXT.search(text):
             place = self.place(self.line + text.count("\n", 0, bad.start()))
-            raise InputError(f"{place}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text. Save the file as UTF-8.")
+            encoding = self.stream.encoding.upper().removesuffix("-SIG")
+            raise InputError(f"{place}: byte {ord(bad[0]) & 0xFF:#04x} is not {encoding} text. {_ADVICE}")
         self.line += text.count("\n")
         return text
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextFile]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
+    opener, errors = _opener(path)
     try:
         with opener(path, "rb") as raw:
-            encoding = json.detect_encoding(start := raw.read(4096))
+            start = raw.read(4096)
+            encoding = codecs.lookup(encoding or json.detect_encoding(start)).name
             if _is_binary(start, encoding):
-                raise BinaryFileError(f"{path} is not text. Give text, JSON, JSON Lines, CSV, TSV or Parquet.")
+                raise BinaryFileError(f"{path} is not text, or needs --encoding. Give text, JSON, a table or Parquet.")
             raw.seek(0)
-            yield TextFile(path, io.TextIOWrapper(raw, encoding, errors="surrogateescape"))
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+            stream = io.TextIOWrapper(raw, "utf-8-sig" if encoding == "utf-8" else encoding, errors="surrogateescape")
+            yield TextFile(path, stream)
+    except (OSError, EOFError, UnicodeError, errors) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def _opener(path: Path) -> tuple[Any, type[Exception]]:
+    if path.suffix.lower() == ".zst":
+        require_extra("pyzstd", "train", "a .zst file")
+        import pyzstd
+
+        return pyzstd.open, pyzstd.ZstdError
+    return gzip.open if path.suffix.lower() == ".gz" else open, zlib.error
 
 
 def _is_binary(start: bytes, encoding: str) -> bool:

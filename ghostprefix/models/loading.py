@@ -7,9 +7,10 @@ from os import PathLike
 from typing import Any
 
 import torch
+from transformers import BitsAndBytesConfig
 
 from .. import defaults
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, require_extra
 from ..ghost import check_support, find_backbones, require_count
 from ..options import Options
 from .generation import keep_saveable
@@ -26,12 +27,15 @@ class LoadOptions(Options):
     device: str | torch.device | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    load_in_4bit: bool = False
 
     def __post_init__(self) -> None:
         require_count(self.n)
         if self.ghost is False and self.n:
             raise InputError("--n and --no-ghost contradict each other.")
         self.dtype_or(None)
+        if self.load_in_4bit:
+            require_extra("bitsandbytes", "qlora", "--load-in-4bit")
 
     @cached_property
     def target(self) -> torch.device:
@@ -79,10 +83,16 @@ class LoadOptions(Options):
         if n:
             self.require_support(source)
         dtype = self.dtype_or(default_dtype) or source.config.dtype or torch.float32
-        if not hasattr(source.config, "quantization_config"):
-            size = source.skeleton().num_parameters() * dtype.itemsize
-            require_memory(size, self.target, advice="Try --dtype bfloat16, or another --device.")
-        model = source.stock_model(dtype=dtype).to(self.target)
+        is_quantized = hasattr(source.config, "quantization_config")
+        if not is_quantized:
+            size = source.skeleton().num_parameters() * (0.6 if self.load_in_4bit else dtype.itemsize)
+            require_memory(int(size), self.target, advice="Try --dtype bfloat16, or another --device.")
+        if self.load_in_4bit and not is_quantized:
+            nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+            quantization = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+            model = source.stock_model(dtype=dtype, quantization_config=quantization, device_map={"": self.target})
+        else:
+            model = source.stock_model(dtype=dtype).to(self.target)
         keep_saveable(model)
         return source.wrap(model, n=n, allow_untested=self.allow_untested, by_hooks=True) if n else model
 

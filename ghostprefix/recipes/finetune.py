@@ -12,10 +12,16 @@ from .. import defaults
 from ..data.corpus import Batch, Corpus
 from ..ghost import stock_softmax
 from ..models.loading import LoadOptions, sequence_length
+from ..output.tables import table
+from ..output.text import number
+from ..processes import on_first_process
+from ..training import sharding
+from ..training.card import write_card
 from ..training.job import Job
 from ..training.models import trainable_model
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
+from .refit import held_out_perplexity, try_refit
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +34,10 @@ def finetune(
     lora: bool = False,
     ghost: bool = True,
     n: int | None = None,
+    refit: bool = True,
+    assistant_only: bool = False,
+    load_in_4bit: bool = False,
+    gradient_checkpointing: bool = False,
     penalty: float = defaults.FINETUNE.penalty,
     steps: int | None = None,
     seq_len: int | None = None,
@@ -36,6 +46,7 @@ def finetune(
     eval_data: str | PathLike[str] | None = None,
     eval_tokens: int = defaults.FINETUNE.eval_tokens,
     text_column: str | None = None,
+    encoding: str | None = None,
     overrides: dict[str, Any] | None = None,
     seed: int = defaults.SEED,
     resume: bool = False,
@@ -51,6 +62,7 @@ def finetune(
     The arguments are the command's options; `overrides` is `--set`. Returns what `--json` prints.
     A `dry_run` only reads the data, and needs no `output_dir`.
     """
+    lora = lora or load_in_4bit
     options, loading = TrainOptions.among(locals()), LoadOptions.among(locals())
     usual = defaults.FINETUNE if loading.target.type == "cpu" else defaults.FINETUNE_ON_A_GPU
     if dry_run:
@@ -58,24 +70,48 @@ def finetune(
     with Job.open("finetune", output_dir, options, loading) as job:
         source = loading.open(name_or_path)
         job.prepare(source, source.tokenizer(), usual)
-        return job.earlier_result(n=loading.ghosts(source)) or _train(job)
+        n = loading.ghosts(source)
+        refit = refit and n > 0 and not source.saved_n and job.folder.begun.get("refit", True)
+        return job.earlier_result(n=n, refit=refit) or _train(job)
 
 
 def _train(job: Job) -> dict[str, Any]:
-    model, n = trainable_model(job.source, job.loading, job.options), job.identity["n"]
+    model, start = sharding.load_once(lambda loading: _starting_point(job, loading), job.loading, job.arguments)
     penalty = job.options.penalty
     run = job.trainer(model, penalised(_next_token_loss, model, penalty) if penalty else None)
-    log.info("Scoring %s held-out tokens before training", f"{job.held_out.tokens:,}")
-    with stock_softmax(model):
-        scores = {"stock": run.held_out_perplexity()}
-    scores["before"] = run.held_out_perplexity() if n else scores["stock"]
+    on_first_process(lambda: job.folder.note(start=start))
     run.train_or_resume()
-    scores["after"] = run.held_out_perplexity()
+    scores = {"stock": start["stock"], "before": start["before"], "after": run.held_out_perplexity()}
     run.require_finite(scores["after"], "held-out perplexity")
     run.stage()
-    return job.publish(
-        {"n": n, "steps": run.state.global_step, "held_out_tokens": job.held_out.tokens, "perplexity": scores}
-    )
+    result = {"n": job.identity["n"], "steps": run.state.global_step, "held_out_tokens": job.held_out.tokens}
+    result |= {"perplexity": scores, "refit": start["refit"]}
+    return job.publish(result, lambda folder: write_card(folder, job, scores_table(result)))
+
+
+def _starting_point(job: Job, loading: LoadOptions) -> tuple[Any, dict[str, Any]]:
+    """The model to train, and its scores so far. A checkpoint holds the refit already."""
+    model, is_resuming = trainable_model(job.source, loading, job.options), job.folder.checkpoints.latest()
+    if is_resuming and "start" in job.folder.state:
+        return model, job.folder.state["start"]
+    log.info("Scoring %s held-out tokens before training", f"{job.held_out.tokens:,}")
+    with sharding.streamed(model, job.loading.target):
+        with stock_softmax(model):
+            stock = held_out_perplexity(model, job.held_out)
+        before, refit = held_out_perplexity(model, job.held_out) if job.identity["n"] else stock, None
+        if job.identity["refit"] and not is_resuming:
+            refit = try_refit(model, job.tokenizer, job.data, job.held_out, before=before, scratch=job.scratch())
+    return model, {"stock": stock, "before": before, "refit": refit}
+
+
+def scores_table(result: dict[str, Any]) -> str:
+    kind, scores, refit = "wrapped" if result["n"] else "no ghost", result["perplexity"], result.get("refit")
+    rows = {"stock": scores["stock"], f"{kind}, before": scores["before"]}
+    if refit and refit["perplexity"] is not None:
+        rows[f"{kind}, refitted{'' if refit['kept'] else ' (undone)'}"] = refit["perplexity"]
+    rows[f"{kind}, after {result['steps']} steps"] = scores["after"]
+    cells = [(label, number(value)) for label, value in rows.items()]
+    return f"Perplexity on {result['held_out_tokens']:,} held-out tokens\n{table(cells)}"
 
 
 def _next_token_loss(model: Any, batch: Batch) -> Tensor:
@@ -87,7 +123,7 @@ def _preview(
 ) -> dict[str, Any]:
     source = loading.open(name)
     tokenizer, seq_len = source.tokenizer(), sequence_length(options.seq_len, usual.seq_len, source.context)
-    corpus = Corpus.read(options.data, tokenizer, seq_len, text_column=options.text_column)
+    corpus = Corpus.read(options.data, tokenizer, seq_len, options.reading)
     first = corpus[0]
     spans = groupby(zip(first["input_ids"].tolist(), (first["labels"] >= 0).tolist(), strict=True), lambda t: t[1])
     example = [{"learned": learned, "text": tokenizer.decode([token for token, _ in span])} for learned, span in spans]

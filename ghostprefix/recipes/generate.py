@@ -1,8 +1,11 @@
 """`generate`: continue a prompt with a model as it was saved."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -10,11 +13,12 @@ import torch
 from transformers import TextStreamer, set_seed
 
 from .. import defaults
-from ..data.chat import render_chat
+from ..data.chat import Rendered
+from ..data.encoding import Encoder
 from ..errors import InputError
 from ..ghost import stock_softmax, without_ghosts
 from ..models.loading import LoadOptions
-from ..options import require_finite, require_whole
+from ..options import Options, require_finite, require_whole
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ def generate(
     prompt: str,
     *,
     chat: bool = False,
+    system: str | None = None,
     max_new_tokens: int = defaults.MAX_NEW_TOKENS,
     temperature: float = defaults.TEMPERATURE,
     seed: int = defaults.SEED,
@@ -40,34 +45,82 @@ def generate(
 
     The other arguments are the command's options. A model that was saved with the ghost runs with it.
     """
-    loading = LoadOptions.among(locals())
-    require_whole(1, max_new_tokens=max_new_tokens)
-    require_finite("temperature", temperature, may_be_zero=True)
-    source = loading.open(name_or_path)
-    tokenizer = source.tokenizer()
-    ids = _encode(tokenizer, prompt, chat).to(loading.target)
-    room = (source.context or ids.shape[1] + max_new_tokens) - ids.shape[1]
-    if room < 1:
-        raise InputError(f"the prompt has {ids.shape[1]} tokens, which fills the context of {source.context}.")
-    if room < max_new_tokens:
-        log.info("The context has room for %d new tokens.", room)
-    if not (ghosts := loading.ghosts(source)) and ghost is None:
-        log.info("%s was not saved with the ghost, so it runs stock softmax.", source.name)
-    model = loading.model(source, n=ghosts, default_dtype=loading.fast_dtype)
-    set_seed(seed)
-    streamer = _Streamer(tokenizer, on_text)
-    with stock_softmax(model) if source.is_export and not ghosts else nullcontext():
-        model.generate(
-            input_ids=ids,
-            attention_mask=ids.new_ones(ids.shape),
-            max_new_tokens=min(max_new_tokens, room),
-            streamer=streamer,
-            tokenizer=tokenizer,  # for a generation config's `stop_strings`
-            num_beams=1,
-            num_return_sequences=1,
-            **{"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False},
-        )
-    return streamer.text
+    return Speaker(**locals()).reply(prompt)
+
+
+@dataclass(frozen=True)
+class _Sampling(Options):
+    chat: bool
+    system: str | None
+    max_new_tokens: int
+    temperature: float
+    seed: int
+    on_text: Callable[[str], Any] | None
+
+    def __post_init__(self) -> None:
+        require_whole(1, max_new_tokens=self.max_new_tokens)
+        require_finite("temperature", self.temperature, may_be_zero=True)
+
+
+class Speaker:
+    """A model, and in a chat all that has been said. It takes `generate`'s arguments."""
+
+    def __init__(self, name_or_path: str | PathLike[str], **arguments: Any) -> None:
+        self.sampling, self.loading = _Sampling.among(arguments), LoadOptions.among(arguments)
+        self.source = self.loading.open(name_or_path)
+        self.tokenizer, self.is_chat = self.source.tokenizer(), self.sampling.chat or self.sampling.system is not None
+        self.opening = [] if self.sampling.system is None else [{"role": "system", "content": self.sampling.system}]
+        self.turns: list[dict[str, str]] = []
+        if self.is_chat:
+            self._encode([{"role": "user", "content": "Hello"}])  # to refuse now what the template cannot do
+
+    @cached_property
+    def model(self) -> Any:
+        if not (ghosts := self.loading.ghosts(self.source)) and self.loading.ghost is None:
+            log.info("%s was not saved with the ghost, so it runs stock softmax.", self.source.name)
+        model = self.loading.model(self.source, n=ghosts, default_dtype=self.loading.fast_dtype)
+        set_seed(self.sampling.seed)
+        return model
+
+    def reply(self, prompt: str) -> str:
+        wanted, context = self.sampling.max_new_tokens, self.source.context or math.inf
+        turns = [*self.turns, {"role": "user", "content": prompt}]
+        while len(ids := self._encode(turns)) + wanted > context and len(turns) > 1:
+            log.info("The context is full, so the oldest question and its answer are forgotten.")
+            del turns[:2]
+        if not ids:
+            raise InputError("the prompt is empty.")
+        if (room := context - len(ids)) < 1:
+            raise InputError(f"the prompt has {len(ids)} tokens, which fills the context of {context}.")
+        if room < wanted:
+            log.info("The context has room for %d new tokens.", room)
+        text = self._continue(torch.tensor([ids], device=self.loading.target), int(min(wanted, room)))
+        self.turns = [*turns, {"role": "assistant", "content": text}] if self.is_chat else []
+        return text
+
+    def _encode(self, turns: list[dict[str, str]]) -> list[int]:
+        if not self.is_chat:
+            return without_ghosts(self.tokenizer, self.tokenizer(turns[-1]["content"])["input_ids"])
+        chat = Rendered(self.tokenizer, self.opening + turns, None, "")
+        if self.opening and chat.render(turns) == chat.text and self.opening[0]["content"] not in chat.text:
+            raise InputError("this model's chat template drops a system message.")
+        return Encoder(self.tokenizer).started(chat.render(chat.messages, add_generation_prompt=True))
+
+    def _continue(self, ids: torch.Tensor, count: int) -> str:
+        temperature, streamer = self.sampling.temperature, _Streamer(self.tokenizer, self.sampling.on_text)
+        without_its_ghost = self.source.is_export and not self.loading.ghosts(self.source)
+        with stock_softmax(self.model) if without_its_ghost else nullcontext():
+            self.model.generate(
+                input_ids=ids,
+                attention_mask=ids.new_ones(ids.shape),
+                max_new_tokens=count,
+                streamer=streamer,
+                tokenizer=self.tokenizer,  # for a generation config's `stop_strings`
+                num_beams=1,
+                num_return_sequences=1,
+                **{"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False},
+            )
+        return streamer.text
 
 
 class _Streamer(TextStreamer):
@@ -79,12 +132,3 @@ class _Streamer(TextStreamer):
         self.text += text
         if self.on_text:
             self.on_text(text)
-
-
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> Any:
-    if chat:
-        prompt = render_chat(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
-    ids = without_ghosts(tokenizer, tokenizer(prompt, add_special_tokens=not chat)["input_ids"])
-    if not ids:
-        raise InputError("the prompt is empty.")
-    return torch.tensor([ids])

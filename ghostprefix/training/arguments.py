@@ -50,6 +50,13 @@ def training_arguments(
         "report_to": "none",
         "disable_tqdm": True,
     }
+    if options.gradient_checkpointing:
+        name = (
+            "activation_checkpointing"
+            if hasattr(TrainingArguments, "activation_checkpointing")
+            else "gradient_checkpointing"
+        )
+        usual |= {name: True, f"{name}_kwargs": {"use_reentrant": False}}
     with _blamed_on("bad training argument"):
         arguments = TrainingArguments(**usual | schedule | overrides)
     for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"):

@@ -27,7 +27,7 @@ class RunFolder:
             self.state = self._read_state()
         elif has_run:
             raise InputError(f"{path} already holds a run. Pass --resume to continue it, or choose another folder.")
-        elif self._contents():
+        elif self._contents() - {self.staging.name}:
             raise InputError(f"{path} is not empty, and holds no run to resume. Choose another folder.")
 
     @property
@@ -41,7 +41,7 @@ class RunFolder:
         return self.state.get("result")
 
     def start(self, settings: dict[str, Any], schedule: dict[str, Any]) -> None:
-        self.state = {}
+        self.state.pop("diverged", None)
         self.note(format=FORMAT, settings=settings, schedule=schedule)
         self.checkpoints.remove_incomplete()
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -109,13 +109,14 @@ class RunFolder:
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     """Format 1 did not store its schedule. This is the one that its runs followed."""
-    settings = dict(state["settings"])
+    settings = {"reader": 1, "load_in_4bit": False, **state["settings"]}
+    if settings.get("command") in ("finetune", "handover"):
+        settings.setdefault("refit", False)
     if isinstance(settings.get("data"), list):  # handover kept both digests there
         settings["data"], settings["held-out data"] = settings["data"]
     steps = settings.get("steps") or -(-settings.get("sequences", 0) // settings.get("batch_size", 1))
     schedule = {"warmup_steps": min(steps // 20, 100)}
     if settings.get("command") == "handover":
-        settings.setdefault("refit", False)
         schedule = {
             key: settings["overrides"][key] for key in ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
         }

@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import defaults
 from ..data.corpus import Corpus
+from ..data.options import DataOptions
 from ..errors import InputError, require_extra
 from ..models import weights
 from ..models.loading import LoadOptions, sequence_length
@@ -23,6 +24,7 @@ from .arguments import rehearse, step_count, training_arguments, usual_schedule
 from .folder import RunFolder
 from .models import training_dtype
 from .options import TrainOptions
+from .sharding import is_sharded, on_the_cpu
 from .trainer import Objective, Run
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class Job:
         self.command, self.folder, self.loading = command, folder, loading
         self.asked = self.options = options
         self.advice = "Pass --resume with a lower --lr."
+        self.description = ""  # of all the data that was read
         self._read: dict[str, Corpus] = {}
 
     @classmethod
@@ -105,10 +108,12 @@ class Job:
 
     def read(self, data: str | PathLike[str] | None, max_tokens: int | None = None, *, as_given: bool = True) -> Corpus:
         """`as_given` is false for data that the recipe brings, which the user's way of reading must not touch."""
-        text_column = self.asked.text_column if as_given else None
-        corpus = Corpus.read(data, self.tokenizer, self.seq_len, text_column=text_column, max_tokens=max_tokens)
+        options = self.asked.reading if as_given else DataOptions()
+        options = replace(options, as_format_1=self.folder.begun.get("reader") == 1)
+        corpus = Corpus.read(data, self.tokenizer, self.seq_len, options, max_tokens=max_tokens)
         corpus.require_vocabulary(self.source.vocab_size)
         log.info("%s", corpus.describe())
+        self.description = f"{corpus.describe()}\n{self.description}".strip()
         return corpus
 
     def use(self, corpus: Corpus) -> None:
@@ -143,6 +148,12 @@ class Job:
     def start(self) -> None:
         on_first_process(lambda: self.folder.start(self.identity, self._schedule))
 
+    def scratch(self) -> Path:
+        """A folder for large temporary files, on the disk that has room for the result. `start` empties it."""
+        with writing(self.folder.path):
+            self.folder.staging.mkdir(exist_ok=True)
+        return self.folder.staging
+
     def trainer(self, model: Any, objective: Objective | None = None) -> Run:
         self.start()
         parts = {"tokenizer": self.tokenizer, "data": self.data, "held_out": self.held_out}
@@ -165,15 +176,19 @@ class Job:
 
     def _settings(self) -> dict[str, Any]:
         source, options = self.source, self.options
+        dtype = training_dtype(on_the_cpu(self.loading) if is_sharded(self.arguments) else self.loading, options)
         configs = filter(None, map(source.file, ("config.json", "adapter_config.json"))) if source.is_saved else ()
         return {
             "command": self.command,
             "model": source.location,
             "revision": self.loading.revision,
             "weights": weights.digest([*configs, *source.weight_files()]) if source.is_saved else None,
-            "dtype": str(training_dtype(self.loading, options)).removeprefix("torch."),
+            "dtype": str(dtype).removeprefix("torch."),
             **{name: getattr(options, name) for name in ("lr", "batch_size", "steps", "seed", "lora", "penalty")},
             "overrides": options.overrides or {},
+            "load_in_4bit": self.loading.load_in_4bit,
+            "reader": self.folder.begun.get("reader", 2),
+            "assistant_only": options.assistant_only,
             "seq_len": self.seq_len,
             "eval_tokens": options.eval_tokens,
             **{name: self._read[name].digest if name in self._read else None for name in ("data", "held-out data")},

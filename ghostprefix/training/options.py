@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 from .. import defaults
+from ..data.options import DataOptions
 from ..options import Options, require_finite, require_whole
 
 
@@ -16,12 +17,15 @@ class TrainOptions(Options):
     data: str | PathLike[str] | None = None
     eval_data: str | PathLike[str] | None = None
     text_column: str | None = None
+    encoding: str | None = None
+    assistant_only: bool = False
     steps: int | None = None
     seq_len: int | None = None
     batch_size: int | None = None
     lr: float | None = None
     seed: int = defaults.SEED
     lora: bool = False
+    gradient_checkpointing: bool = False
     penalty: float = 0.0
     overrides: dict[str, Any] | None = None  # of TrainingArguments, or `lora.` and LoraConfig
     resume: bool = False
@@ -31,6 +35,10 @@ class TrainOptions(Options):
         require_whole(0, seed=self.seed)
         require_finite("lr", self.lr, may_be_zero=False)
         require_finite("penalty", self.penalty, may_be_zero=True)
+
+    @property
+    def reading(self) -> DataOptions:
+        return DataOptions.among(vars(self))
 
     def settled(self, usual: defaults.Training, begun: dict[str, Any]) -> "TrainOptions":
         """A run that has `begun` goes on as it did, whatever the defaults have become since."""

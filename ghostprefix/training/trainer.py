@@ -16,6 +16,7 @@ from ..output.files import write_error, writing
 from ..processes import is_first_process, on_first_process
 from .checkpoints import Checkpoints
 from .folder import RunFolder
+from .history import write_history
 
 log = logging.getLogger(__name__)
 # Gets the model as wrapped for training, and returns the batch's mean loss.
@@ -67,6 +68,8 @@ class Run(Trainer):
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         with writing(self.folder.path):
             self.save_model(str(self.folder.staging))
+            if is_first_process():
+                write_history(self.state.log_history, self.folder.staging)
             if is_first_process() and hasattr(self.model, "peft_config"):  # PEFT would lose a new end token
                 self.model.generation_config.save_pretrained(self.folder.staging)
 

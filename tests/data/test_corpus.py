@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ghostprefix.data.corpus import Corpus, collate
+from ghostprefix.data.options import DataOptions
 from ghostprefix.errors import InputError
 from tests import zoo
 
@@ -18,11 +19,11 @@ def tokenizer(request, tmp_path):
 
 @pytest.fixture
 def read(tmp_path, tokenizer):
-    def read(content, seq_len=64, **options):
+    def read(content, seq_len=64, max_tokens=None, **options):
         is_text = isinstance(content, str)
         path = tmp_path / ("a.txt" if is_text else "a.json")
         path.write_text(content if is_text else json.dumps(content), encoding="utf-8")
-        return Corpus.read(str(path), tokenizer, seq_len, **options)
+        return Corpus.read(str(path), tokenizer, seq_len, DataOptions(**options), max_tokens=max_tokens)
 
     return read
 
@@ -31,10 +32,12 @@ def all_ids(corpus):
     return torch.cat([row["input_ids"] for row in corpus]).tolist()
 
 
-def test_a_long_text_gets_the_ids_it_would_get_in_one_piece(read, tokenizer):
-    text = zoo.TEXT * 6
-    expected = [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
-    assert all_ids(read(text, seq_len=len(expected) // 7 + 2)) == expected
+def test_a_long_text_gets_the_ids_it_would_get_in_one_piece_and_each_sequence_its_bos(read, tokenizer):
+    text, bos = zoo.TEXT * 6, tokenizer("")["input_ids"]
+    expected = [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+    rows = [row["input_ids"].tolist() for row in read(text, seq_len=len(expected) // 7 + 2)]
+    assert [token for row in rows for token in row[len(bos) :]] == expected
+    assert all(row[: len(bos)] == bos and len(row) == len(rows[0]) for row in rows[:-1]) and rows[-1][: len(bos)] == bos
 
 
 def test_texts_are_joined_with_one_end_token_each(read, tokenizer):
@@ -57,12 +60,36 @@ def test_only_the_completion_is_learned(read, tokenizer, row, has_template):
     assert tokenizer.decode(example["labels"][example["labels"] >= 0]) == "Hello</s>"
 
 
-def test_what_is_split_or_dropped_is_counted(read):
-    rows = [{"prompt": "word " * 40, "completion": "Hello"}]
-    cut = read(rows, seq_len=16)
-    dropped = cut.notes["tokens dropped in sequences with nothing to predict"]
-    assert cut.notes["dialogues longer than a sequence, split"] == 1
-    assert dropped > 0 and cut.tokens + dropped == read(rows, seq_len=1000).tokens
+def test_a_long_prompt_keeps_its_end_and_what_is_cut_is_counted(read, tokenizer):
+    rows = [{"prompt": "word " * 40 + "Why?\n", "completion": "Hello"}]
+    cut, whole = read(rows, seq_len=16), read(rows, seq_len=1000)
+    assert len(cut) == 1 and tokenizer.decode(all_ids(cut)).endswith("Why?\nHello</s>")
+    assert cut.tokens + cut.notes["tokens cut from the starts of prompts"] == whole.tokens
+    assert read(rows, seq_len=cut.suggested_seq_len).tokens == whole.tokens and whole.suggested_seq_len is None
+    assert all_ids(cut)[: len(cut.start)] == tokenizer("")["input_ids"]
+
+
+def test_a_long_answer_is_not_continued_without_its_question(read, tokenizer):
+    corpus = read([{"instruction": "Count.", "output": "Step. " * 90}], seq_len=48)
+    assert len(corpus) == 1 and "Count." in tokenizer.decode(all_ids(corpus))
+    assert corpus.notes["tokens cut from the ends of answers"] > 90 and "--seq-len" in corpus.describe()
+
+
+@pytest.mark.parametrize("assistant_only", [False, True])
+def test_a_long_chat_learns_each_answer_once_and_after_its_question(read, tokenizer, assistant_only):
+    turns = [{"role": role, "content": f"{role[0]}{i}"} for i in range(9) for role in ("user", "assistant")]
+    corpus = read([{"messages": turns}], seq_len=64, assistant_only=assistant_only)
+    learned = [tokenizer.decode(row["labels"][row["labels"] >= 0]) for row in corpus]
+    for index in range(9):
+        [row] = [row for row, text in zip(corpus, learned, strict=True) if f"a{index}</s>" in text]
+        assert f"u{index}" in tokenizer.decode(row["input_ids"]) and len(row["input_ids"]) <= 64
+    assert len(corpus) > 1
+
+
+def test_a_stub_of_a_sequence_is_not_all_that_is_scored(read, caplog):
+    length = read(zoo.TEXT[:600], seq_len=9999).tokens
+    assert read(zoo.TEXT[:600], seq_len=length // 3).split(8192)[1].tokens >= length // 3
+    assert read(zoo.TEXT[:600], seq_len=length - 3).split(8192)[1].tokens < 9 and "says little" in caplog.text
 
 
 def test_a_chat_needs_a_template_and_a_corpus_needs_text(read, tokenizer):

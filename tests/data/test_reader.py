@@ -1,4 +1,5 @@
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -6,8 +7,9 @@ import re
 
 import pytest
 
-from ghostprefix.data import files
+from ghostprefix.data import fields, files
 from ghostprefix.data.documents import Chat, Exchange
+from ghostprefix.data.options import DataOptions
 from ghostprefix.data.reader import Reader
 from ghostprefix.errors import InputError
 
@@ -25,9 +27,9 @@ def delimited(delimiter=",", header=("id", "text")):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, column=None):
+    def read(name, content, column=None, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Reader(str(tmp_path / name), column)
+        return Reader(tmp_path / name, DataOptions(column, **options))
 
     return read
 
@@ -178,3 +180,84 @@ def test_errors_name_the_file_the_line_and_the_cause(read, name):
 def test_a_missing_file_is_not_sought_on_the_hub():
     with pytest.raises(InputError, match="no file or folder"):
         list(Reader("data/train.jsonl"))
+
+
+def test_an_encoding_is_named_by_the_error_and_then_read(read):
+    content = "prompt;completion\nWhere is the café?;€ 2\n".encode("cp1252")
+    with pytest.raises(InputError, match=r"line 2: .* --encoding cp1252"):
+        list(read("a.csv", content))
+    [document] = read("a.csv", content, encoding="cp1252")
+    assert (document.prompt, document.completion) == ("Where is the café?", "€ 2")
+    assert texts(read("a.txt", "日本語".encode("utf-16-le"), encoding="utf-16-le")) == ["日本語"]
+
+
+def test_zstandard(read):
+    assert texts(read("a.csv.zst", pytest.importorskip("pyzstd").compress(delimited().encode()))) == TEXTS
+    with pytest.raises(InputError, match="cannot read"):
+        list(read("a.txt.zst", b"not compressed at all"))
+
+
+def test_excel(tmp_path):
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    rows = [["My texts"], [], ["id", "Text"], *([index, text] for index, text in enumerate(TEXTS[:4])), [], [9, 42]]
+    for row in rows:
+        workbook.active.append(row)
+    workbook.create_sheet("notes").append(["to do"])
+    workbook.save(tmp_path / "a.xlsx")
+    assert texts(reader := Reader(tmp_path / "a.xlsx")) == [*TEXTS[:4], "42"]
+    assert reader.notes["sheets without known columns skipped"] == 1
+    workbook.active.append([10, datetime.date(2020, 1, 2)])
+    workbook.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match="sheet Sheet, row 10: 'text' must be text"):
+        texts(Reader(tmp_path / "a.xlsx"))
+
+
+def test_a_saved_data_set_and_rows_in_memory(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=rows, test=rows.select([0])).save_to_disk(tmp_path)
+    assert texts(Reader(tmp_path)) == texts(Reader(rows)) == texts(Reader(TEXTS)) == TEXTS
+    assert texts(Reader(tmp_path / "test")) == TEXTS[:1]
+
+
+def test_a_pdf_in_a_folder_is_skipped_and_counted(read, tmp_path):
+    read("a.pdf", b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n1 0 obj")
+    read("b.txt", "words")
+    assert (texts(reader := Reader(tmp_path)), reader.notes) == (["words"], {"binary files skipped": 1})
+
+
+def test_a_row_is_not_taken_for_the_header(read):
+    table = "question,answer,type\nQ1,A1,math\nQ2,A2,text\nQ3,A3,code\n"
+    reader = read("a.csv", table)
+    assert [document.completion[0]["content"] for document in reader] == ["A1", "A2", "A3"]
+    assert list(reader.unused) == ["type"]
+    with pytest.raises(
+        InputError, match=re.escape("line 3: this may be the header, or a row under the columns ['ask'")
+    ):
+        list(read("a.csv", table.replace("question", "ask")))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c"\n', 3),
+        ("a.tsv", 'id\ttext\n1\t"Hello"\n', 2),
+        ("a.tsv", 'text\na\n"b" c\n', 3),
+    ],
+)
+def test_a_quotation_mark_that_reads_two_ways_is_reported_with_its_line(read, name, content, line):
+    texts(reader := read(name, content))
+    assert [note for note in +reader.notes if "quotation marks" in note and note.endswith(f"{name}, line {line}")]
+
+
+def test_a_list_inside_a_row_is_not_taken_for_the_rows(read):
+    row = {"context": "Ada keeps the light.", "question": "Who keeps it?", "answers": [{"text": "Ada"}]}
+    with pytest.raises(InputError, match=re.escape("['context', 'question', 'answers']")):
+        list(read("a.jsonl", json.dumps(row)))
+
+
+def test_the_work_on_nested_rows_is_linear(read, monkeypatch):
+    calls, key_of = [], fields.key_of
+    monkeypatch.setattr(fields, "key_of", lambda name: calls.append(name) or key_of(name))
+    row = {f"key{index}": index for index in range(500)} | {"data": [{"text": "a"}] * 500}
+    assert len(texts(read("a.json", json.dumps(row)))) == 500 and len(calls) < 5 * 500

@@ -1,11 +1,13 @@
 import json
 import os
 import pkgutil
+import socket
 import subprocess
 import sys
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
@@ -15,7 +17,7 @@ from tests import zoo
 from tests.oracle import error, explicit
 
 pytest.importorskip("peft")
-SHORT = ("--steps", 6, "--seq-len", 32, "--lr", 1e-2, "--set", "save_steps=2", "--json")
+SHORT = ("--no-refit", "--steps", 6, "--seq-len", 32, "--lr", 1e-2, "--set", "save_steps=2", "--json")
 
 
 @pytest.fixture
@@ -67,14 +69,14 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("options", [(), ("--lora", "--set", "lora.lora_dropout=0.2")])
+@pytest.mark.parametrize("options", [("--refit",), ("--lora", "--set", "lora.lora_dropout=0.2")])
 @pytest.mark.parametrize(
     ("target", "call"),
     [
         ("transformers.Trainer.training_step", 1),
         ("transformers.Trainer.training_step", 4),
         ("transformers.Trainer._save_rng_state", 2),
-        ("ghostprefix.training.folder.write_json", 2),
+        ("ghostprefix.training.folder.write_json", 3),
     ],
     ids=["at once", "between checkpoints", "while saving a checkpoint", "while saving the result"],
 )
@@ -158,3 +160,134 @@ def test_two_processes_match_one(finetune, folder, text_file, tmp_path):
     output = subprocess.run(list(arguments), stdout=subprocess.PIPE, check=True, timeout=300, text=True).stdout
     assert json.loads(output[output.index("{") :])["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-4)
     assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def sunk(folder, tmp_path_factory):
+    """A model that has learned its text, so that many ghosts cost it much."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model.get_input_embeddings().weight.data[:, 0] = 1
+    ids, optimizer = (
+        torch.tensor(tokenizer(zoo.TEXT)["input_ids"]).unfold(0, 16, 16),
+        torch.optim.Adam(model.parameters(), 3e-3),
+    )
+    for batch in ids.split(16) * 4:
+        optimizer.zero_grad()
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+    model.save_pretrained(path := tmp_path_factory.mktemp("sunk"))
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.mark.parametrize("options", [(), ("--lora",), ("--load-in-4bit", "--gradient-checkpointing")])
+def test_training_starts_from_a_refit_that_helps(finetune, sunk, tmp_path, options):
+    if "--load-in-4bit" in options:
+        pytest.importorskip("bitsandbytes")
+    output = finetune(*options, "--refit", "--lr", 1e-9, "--steps", 1, "--seq-len", 16, "--n", 40, model=sunk)
+    scores, refit = (json.loads(output.stdout)[key] for key in ("perplexity", "refit"))
+    assert "The refit was kept" in output.stderr and refit["perplexity"] < scores["before"]
+    assert scores["after"] == pytest.approx(refit["perplexity"], rel=1e-4)
+    assert ghostprefix.verify(tmp_path / "out").passed
+
+
+def test_no_refit_a_control_and_a_model_that_has_the_ghost_are_not_refitted(finetune, sunk, tmp_path):
+    for into, model, options in [
+        ("a", sunk, []),
+        ("b", sunk, ["--refit", "--no-ghost"]),
+        ("c", tmp_path / "a", ["--refit"]),
+    ]:
+        assert json.loads(finetune(*options, into=into, model=model).stdout)["refit"] is None
+
+
+def test_one_call_refits_a_model_in_memory_or_leaves_its_weights_alone(sunk, monkeypatch):
+    def attempt():
+        model = AutoModelForCausalLM.from_pretrained(sunk)
+        result = ghostprefix.refit(model, AutoTokenizer.from_pretrained(sunk), [zoo.TEXT], seq_len=16, n=40)
+        assert ghostprefix.is_wrapped(model)
+        return result["kept"], error(dict(model.state_dict()), weights_in_order(model, sunk))
+
+    def weights_in_order(model, path):
+        return {name: weights(path)[name] for name in model.state_dict()}
+
+    assert attempt() > (True, 0.01)
+    monkeypatch.setattr("ghostprefix.training.refit.neurons.balance", lambda mlp, _: mlp.down_proj.weight.mul_(-50))
+    assert attempt() == (False, 0)
+
+
+def test_the_folder_keeps_the_history_a_curve_and_a_card(cli, folder, tmp_path):
+    pytest.importorskip("matplotlib")
+    (data := tmp_path / "<b>.txt").write_text(zoo.TEXT, encoding="utf-8")
+    (config := tmp_path / "run.yaml").write_text(
+        "steps: 9\nseq_len: 32\nlr: 2e-3\nno-refit: true\nset: {weight_decay: 1e-2, eval_strategy: no}"
+    )
+    cli("finetune", folder, data, "-o", out := tmp_path / "out", "--config", config, "--steps", 3, "--set", "seed=4")
+    assert [entry["step"] for entry in json.loads((out / "history.json").read_text())["history"]] == [1, 2, 3]
+    assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+    card = ModelCard.load(out / "README.md").text
+    expected = [
+        f"    {folder}",
+        f"    {data}",
+        "lr: 0.002",
+        "refit: false",
+        '"weight_decay": 0.01',
+        '"seed": 4',
+        "3 steps",
+    ]
+    assert [text for text in [*expected, "needs ghostprefix"] if text not in card] == []
+    config.write_text("step: 3")
+    assert "Did you mean steps?" in cli("finetune", "--config", config, status=2).stderr
+
+
+def launch(processes, *command, **options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    fsdp = (
+        f"--use_fsdp --fsdp_version 2 --fsdp_auto_wrap_policy TRANSFORMER_BASED_WRAP --main_process_port {port}".split()
+    )
+    start = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", processes, *fsdp]
+    return subprocess.run(list(map(str, [*start, *command])), timeout=300, text=True, **options)
+
+
+WATCHED = """
+import os, sys
+from torch.distributed.tensor import DTensor
+from transformers import Trainer
+from ghostprefix.cli import main
+from ghostprefix.models.source import Source
+
+load, step = Source.stock_model, Trainer.training_step
+
+def stock_model(*args, **kwargs):
+    assert os.environ["RANK"] == "0"
+    return load(*args, **kwargs)
+
+def training_step(trainer, *args):
+    if trainer.state.global_step == int(os.environ["STOP_AT"]):
+        os._exit(9)
+    moments = [state["exp_avg"] for state in trainer.optimizer.state.values()]
+    for weight in (*trainer.optimizer.param_groups[0]["params"], *moments):
+        assert isinstance(weight, DTensor) and 2 * weight.to_local().numel() == weight.numel()
+    return step(trainer, *args)
+
+Source.stock_model, Trainer.training_step = stock_model, training_step
+main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--lora", "--gradient-checkpointing")])
+def test_fsdp2_shards_loads_once_resumes_and_matches_one_process(finetune, sunk, text_file, tmp_path, options):
+    options = (*options, "--refit", "--n", 40, "--seq-len", 16, "--lr", 1e-3, "--set", "adam_epsilon=1e-3")
+    expected = json.loads(finetune(*options, into="one", model=sunk).stdout)
+    (script := tmp_path / "watched.py").write_text(WATCHED)
+    command = [script, "finetune", sunk, text_file, "-o", tmp_path / "two", *SHORT, *options, "--batch-size", 2]
+    assert launch(2, *command, env=os.environ | {"STOP_AT": "3"}).returncode
+    assert (tmp_path / "two/checkpoints/checkpoint-2/complete").exists()
+    output = launch(
+        2, *command, "--resume", env=os.environ | {"STOP_AT": "0"}, stdout=subprocess.PIPE, check=True
+    ).stdout
+    result = json.loads(output[output.index("{") :])
+    assert result["refit"]["kept"] and result["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-4)
+    assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-4
+    assert ghostprefix.is_wrapped(AutoModelForCausalLM.from_pretrained(tmp_path / "two"))

@@ -1,9 +1,11 @@
 import shutil
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from click.testing import CliRunner
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import ghostprefix
+from ghostprefix.cli import main
 from ghostprefix.output.text import printable
 from tests.oracle import explicit
 
@@ -37,3 +39,18 @@ def test_stop_strings_in_the_generation_config_are_obeyed(folder, tmp_path):
     (shutil.copytree(folder, tmp_path / "m") / "generation_config.json").write_text(f'{{"stop_strings": ["{stop}"]}}')
     cut = ghostprefix.generate(tmp_path / "m", "Names", max_new_tokens=20)
     assert stop in cut and whole.startswith(cut) and cut != whole
+
+
+def test_without_a_prompt_it_chats_and_remembers(folder, monkeypatch):
+    tokenizer, prompts, generate = AutoTokenizer.from_pretrained(folder), [], LlamaForCausalLM.generate
+
+    def spy(model, input_ids, **options):
+        prompts.append(tokenizer.decode(input_ids[0]))
+        return generate(model, input_ids=input_ids, **options)
+
+    monkeypatch.setattr(LlamaForCausalLM, "generate", spy)
+    command = ["generate", str(folder), "--system", "Be brief.", "--max-new-tokens", "3"]
+    result = CliRunner().invoke(main, command, input="One\n\nTwo\n" + "x" * 200 + "\n", catch_exceptions=False)
+    assert prompts[0] == "<s>system\nBe brief.</s><s>user\nOne</s><s>assistant\n"
+    assert prompts[1].startswith(prompts[0]) and prompts[1].endswith("</s><s>user\nTwo</s><s>assistant\n")
+    assert "forgotten" in result.stderr and "One" not in prompts[2] and "Be brief." in prompts[2]

@@ -16,7 +16,7 @@ from tests.oracle import TOLERANCE, error, explicit, tokens
 peft = pytest.importorskip("peft")
 from ghostprefix.recipes.handover.api import warnings_for  # noqa: E402
 from ghostprefix.recipes.handover.teacher import Teacher  # noqa: E402
-from ghostprefix.training import refit  # noqa: E402
+from ghostprefix.training.refit import neurons  # noqa: E402
 
 SHORT = {"steps": 8, "seq_len": 24, "eval_tokens": 48, "lr": 2e-3, "overrides": {"save_steps": 2}}
 
@@ -94,7 +94,7 @@ def weights(path):
 
 def test_a_refit_that_does_harm_is_undone(spiky, text_file, tmp_path, monkeypatch):
     ghostprefix.handover(spiky, tmp_path / "without", text_file, refit=False, **SHORT)
-    monkeypatch.setattr(refit, "refit", lambda model, *_, **__: model.model.norm.weight.data.mul_(-50))
+    monkeypatch.setattr(neurons, "balance", lambda mlp, peaks: mlp.down_proj.weight.mul_(-50))
     ghostprefix.handover(spiky, tmp_path / "undone", text_file, **SHORT)
     assert error(weights(tmp_path / "undone"), weights(tmp_path / "without")) == 0
 

@@ -16,6 +16,7 @@ from ghostprefix.errors import InputError, TrainingError
 
 pytest.importorskip("peft")
 pytest.importorskip("matplotlib")
+PLAIN = {"refit": False}
 SHORT = {"steps": 6, "seq_len": 32, "lr": 1e-2, "eval_tokens": 64, "overrides": {"save_steps": 2}}
 
 
@@ -31,15 +32,14 @@ def out(tmp_path):
 
 @pytest.fixture
 def finetune(base, text_file, out):
-    return lambda data=text_file, into=out, **options: ghostprefix.finetune(base, into, data, **SHORT | options)
+    return lambda data=text_file, into=out, **options: ghostprefix.finetune(base, into, data, **SHORT | PLAIN | options)
 
 
 @pytest.fixture(params=["finetune", "handover", "experiment"])
 def command(request, base, text_file, out):
     if request.param == "experiment":
         return lambda **options: ghostprefix.experiment(out, text_file, origin=base, seeds=1, **SHORT | options)
-    extra = {"refit": False} if request.param == "handover" else {}
-    return lambda **options: getattr(ghostprefix, request.param)(base, out, text_file, **SHORT | extra | options)
+    return lambda **options: getattr(ghostprefix, request.param)(base, out, text_file, **SHORT | PLAIN | options)
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def experiment(
     eval_data: str | PathLike[str] | None = None,
     eval_tokens: int = defaults.EXPERIMENT.eval_tokens,
     text_column: str | None = None,
+    encoding: str | None = None,
     overrides: dict[str, Any] | None = None,
     seed: int = defaults.SEED,
     resume: bool = False,

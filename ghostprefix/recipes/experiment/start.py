@@ -78,7 +78,7 @@ class Start:
             if not file.is_dir() or any(path.suffix in (".safetensors", ".bin") for path in file.iterdir()):
                 return cls(loading, source, source.tokenizer())
             config, file = source.config, file / "config.json"
-        tokenizer = _new_tokenizer(_lines(Reader(options.data, options.text_column)), new.vocab_size, config)
+        tokenizer = _new_tokenizer(_lines(Reader(options.data, options.reading)), new.vocab_size, config)
         if file and config.vocab_size != len(tokenizer):
             sizes = f"{config.vocab_size:,} becomes {len(tokenizer):,}"
             log.warning("The config's vocab_size of %s, the size of the new tokenizer. --vocab-size sets it.", sizes)
@@ -141,7 +141,7 @@ def _lines(reader: Reader) -> list[str]:
         if (size := size + len(text)) > _TOKENIZER_CHARACTERS:
             break
     if not any(line.strip() for line in lines):
-        raise InputError(f"{reader.source} holds no text to use.")
+        raise InputError(f"{reader.name} holds no text to use.")
     return lines
 
 

@@ -11,9 +11,12 @@ from ...data.corpus import Corpus
 from ...errors import InputError
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
+from ...output.tables import table
+from ...output.text import number
 from ...processes import on_first_process
 from ...training import refit as refitting
 from ...training.arguments import sequences_a_step
+from ...training.card import write_card
 from ...training.job import Job
 from ...training.models import trainable_model
 from ...training.options import TrainOptions
@@ -24,6 +27,7 @@ from .teacher import Teacher
 
 log = logging.getLogger(__name__)
 SAMPLES_FILE = "samples.json"
+_IN_THE_CARD = ("perplexity", "max_inf_norm", "block_kurtosis", "first_token_attention", "ghost_attention")
 QUALITY_LIMIT = 0.03  # of perplexity
 
 
@@ -44,6 +48,7 @@ def handover(
     eval_data: str | PathLike[str] | None = None,
     eval_tokens: int = defaults.HANDOVER.eval_tokens,
     text_column: str | None = None,
+    encoding: str | None = None,
     overrides: dict[str, Any] | None = None,
     seed: int = defaults.SEED,
     resume: bool = False,
@@ -85,8 +90,8 @@ def _schedule(steps: int) -> dict[str, Any]:
 
 def _hand_over(job: Job) -> dict[str, Any]:
     model = trainable_model(job.source, job.loading, job.options)
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.requires_grad_(False)  # a short run sees few of the tokens
+    for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
+        embeddings.requires_grad_(False)  # a short run sees few of the tokens
     if job.identity["refit"] and (reason := refitting.obstacle(model)):
         log.info("This model cannot be refitted, so training has to move its sink: %s.", reason)
         job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
@@ -96,7 +101,7 @@ def _hand_over(job: Job) -> dict[str, Any]:
         job.use(_samples(job, teacher))
     objective = penalised(teacher.divergence, model, job.options.penalty)
     if job.identity["refit"] and not job.folder.checkpoints.latest():
-        _refit_if_better(model, teacher, job.data, objective, job.tokenizer.all_special_ids)
+        _refit(job, model, teacher, objective)
     run = job.trainer(model, objective)
     with teacher.teaching() as original:
         before = measure(original, job.tokenizer, job.held_out, progress=True)
@@ -106,7 +111,10 @@ def _hand_over(job: Job) -> dict[str, Any]:
     after = measure(model, job.tokenizer, job.held_out, progress=True)
     run.require_finite(after["perplexity"], "held-out perplexity")
     named = {"before": {**before, "name": "before"}, "after": {**after, "name": "after"}}
-    return job.publish({**named, "warnings": warnings_for(before, after)})
+    result = {**named, "warnings": warnings_for(before, after)}
+    rows = [[key, number(before[key]), number(after[key])] for key in _IN_THE_CARD]
+    summary = "\n".join([table([["held out", "before", "after"], *rows]), *warnings_for(before, after)])
+    return job.publish(result, lambda folder: write_card(folder, job, summary))
 
 
 def _samples(job: Job, teacher: Teacher) -> Corpus:
@@ -125,22 +133,21 @@ def _samples(job: Job, teacher: Teacher) -> Corpus:
     return job.read(path, as_given=False)
 
 
-def _refit_if_better(
-    model: Any, teacher: Teacher, corpus: Corpus, objective: Objective, special_ids: list[int]
-) -> None:
+def _refit(job: Job, model: Any, teacher: Teacher, objective: Objective) -> None:
     def loss() -> float:
+        batch = {name: tensor.to(model.device) for name, tensor in next(job.data.batches(4)).items()}
         with evaluating(model), torch.no_grad():
-            return objective(model, next(corpus.batches(4))).item()
+            return objective(model, batch).item()
 
     log.info("Refitting the layers")
-    original = {name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters() if p.requires_grad}
-    before = loss()
-    refitting.refit(model, corpus, special_ids=special_ids, teacher_has_ghost=teacher.has_ghost)
-    if (after := loss()) < before:
-        log.info("The loss went from %.4f to %.4f", before, after)
+    options = {"special_ids": job.tokenizer.all_special_ids, "teacher_has_ghost": teacher.has_ghost}
+    outcome = refitting.refit_if_better(model, job.data, loss, scratch=job.scratch(), **options)
+    if outcome.is_kept:
+        log.info("The loss went from %.4f to %.4f", outcome.before, outcome.after)
     else:
-        log.info("The refit was undone, because the loss went from %.4f to %.4f. Try --no-refit.", before, after)
-        model.load_state_dict(original, strict=False)
+        log.info(
+            "The refit was undone: the loss went from %.4f to %.4f. Try --no-refit.", outcome.before, outcome.after
+        )
 
 
 def warnings_for(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ from torch import nn
 
 from ... import defaults
 from ...data.corpus import Corpus
+from ...data.options import DataOptions
 from ...errors import InputError
 from ...ghost import context_of, disabled, ghost_attached, requested_record
 from ...models.loading import LoadOptions, sequence_length
@@ -30,11 +31,12 @@ class _Text(Options):
     seq_len: int | None
     tokens: int
     text_column: str | None
+    encoding: str | None
 
     def read(self, tokenizer: Any, *contexts: int | None) -> Corpus:
         require_whole(1, tokens=self.tokens)
         seq_len = sequence_length(self.seq_len, defaults.OUTLIERS_SEQ_LEN, *contexts)
-        return Corpus.read(self.data, tokenizer, seq_len, text_column=self.text_column, max_tokens=self.tokens)
+        return Corpus.read(self.data, tokenizer, seq_len, DataOptions.among(vars(self)), max_tokens=self.tokens)
 
 
 def outliers(
@@ -45,6 +47,7 @@ def outliers(
     seq_len: int | None = None,
     tokens: int = defaults.OUTLIERS_TOKENS,
     text_column: str | None = None,
+    encoding: str | None = None,
     progress: bool = False,
     dtype: torch.dtype | str = defaults.DTYPE,
     device: str | None = None,

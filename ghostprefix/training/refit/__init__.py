@@ -1,5 +1,6 @@
 """Move a model's attention sink to the ghost by least squares. docs/handover.md says how."""
 
-from .layers import obstacle, refit
+from .attempt import Outcome, refit_if_better
+from .layers import obstacle
 
-__all__ = ["obstacle", "refit"]
+__all__ = ["Outcome", "obstacle", "refit_if_better"]

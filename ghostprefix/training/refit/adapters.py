@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...errors import UnsupportedModelError
 from ...ghost import Layer
-from .block import Block
+from .block import Block, dequantized
 from .regression import weight_of
 
 _NAME = "default"
@@ -33,7 +33,8 @@ def write(layer: Layer, block: Block) -> None:
     module: Any
     for name, module in layer.module.named_modules():
         if hasattr(module, "base_layer"):
-            delta = weight_of(block.module.get_submodule(name)) - weight_of(module.base_layer)
+            refitted = weight_of(block.module.get_submodule(name))
+            delta = refitted - weight_of(dequantized(module.base_layer)).to(refitted.device)
             rank = min(module.r[_NAME], *delta.shape)
             left, sizes, right = torch.svd_lowrank(delta, rank, niter=4)
             module.lora_A[_NAME].weight[:rank] = _ROW_NORM * right.T

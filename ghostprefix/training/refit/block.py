@@ -55,6 +55,16 @@ def _mask_for(batch_size: int, extra: Tensor) -> Tensor:
     return extra.expand(batch_size, -1, -1, -1) if extra.ndim == 4 else extra
 
 
+def dequantized(linear: Any) -> Any:
+    if not hasattr(linear.weight, "quant_state"):
+        return linear
+    from peft.utils.integrations import dequantize_module_weight
+
+    plain = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
+    plain.weight, plain.bias = nn.Parameter(dequantize_module_weight(linear).float(), False), linear.bias
+    return plain
+
+
 class Block:
     """In float32 and without adapters. Raises `UnsupportedModelError` unless it is attention plus an MLP.
 
@@ -67,10 +77,12 @@ class Block:
     def __init__(self, layer: Layer, states: Tensor, extras: Extras) -> None:
         if not layer.takes_ghost_row or len(layer.attentions) != 1:
             raise UnsupportedModelError("a layer holds more than one attention and one MLP")
-        self.module = copy.deepcopy(layer.module).float().requires_grad_(False)
+        self.module = copy.deepcopy(layer.module)
+        vars(self.module)["is_a_working_copy"] = True  # so the hooks that stream the layer leave it on its device
         for name, module in list(self.module.named_modules()):
             if hasattr(module, "base_layer"):
-                self.module.set_submodule(name, module.get_submodule("base_layer"))
+                self.module.set_submodule(name, dequantized(module.get_submodule("base_layer")))
+        self.module.to(states.device, torch.float32).requires_grad_(False)
         linears = [module for module in self.module.modules() if type(module) in (nn.Linear, Conv1D)]
         inputs, outputs = self.watch(states[:1], extras, linears, [*linears, self.module])
         inside = set(self.module.get_submodule(next(iter(layer.attentions))).modules())

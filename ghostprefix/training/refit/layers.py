@@ -1,6 +1,8 @@
 """Refit one layer after another."""
 
+import math
 import random
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,7 @@ from .offsets import Offsets, find_offsets
 from .regression import Editor, Sample, weight_of
 
 TOKENS = 16_384
+_PADDED = 2  # times `tokens` at most, however long the longest dialogue is
 _OFFSET_TOKENS = 1024
 _OUTSIZED_IMPORTANCE = 0.3
 
@@ -27,7 +30,7 @@ _OUTSIZED_IMPORTANCE = 0.3
 def obstacle(model: Any) -> str | None:
     """Why the model cannot be refitted, if it cannot."""
     layers = layers_of(model)
-    ids = torch.arange(4, device=model.device)[None]
+    ids = torch.arange(4, device=model.get_input_embeddings().weight.device)[None]
     try:
         with evaluating(model), torch.no_grad():
             adapters.rank_in(layers)
@@ -39,10 +42,20 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-def refit(model: Any, corpus: Corpus, *, special_ids: list[int], teacher_has_ghost: bool) -> None:
+def refit(
+    model: Any,
+    corpus: Corpus,
+    *,
+    special_ids: list[int],
+    teacher_has_ghost: bool,
+    tokens: int = TOKENS,
+    before_writing: Callable[[nn.Module], None] = lambda layer: None,
+) -> None:
     """Changes the weights, or under LoRA only the adapter, which must be new."""
     layers = layers_of(model)
-    ids, is_real = (tensor.to(model.device) for tensor in _calibration(model, corpus))
+    device = model.get_input_embeddings().weight.device
+    ids, is_real = (tensor.to(device) for tensor in _calibration(model, corpus, tokens))
+    teacher_ids = ids[:, 1:] if corpus.start else ids
     with evaluating(model), torch.no_grad():
         torch.manual_seed(0)
         state = _Refit(
@@ -52,28 +65,38 @@ def refit(model: Any, corpus: Corpus, *, special_ids: list[int], teacher_has_gho
             is_special=torch.isin(ids[:, 1:], ids.new_tensor(special_ids)),
             rank=adapters.rank_in(layers),
             teacher_has_ghost=teacher_has_ghost,
+            has_bos=bool(corpus.start),
+            before_writing=before_writing,
         )
-        steps = zip(layers, extras_for(model, layers, ids), extras_for(model, layers, ids[:, 1:]), strict=True)
+        if corpus.start:
+            state.taught = _first_twice(state.states)
+        steps = zip(layers, extras_for(model, layers, teacher_ids), extras_for(model, layers, ids[:, 1:]), strict=True)
         for step in tqdm(steps, desc="refit", total=len(layers), unit="layer", leave=False, disable=None):
             state.advance(*step)
         state.write_previous()
 
 
-def _calibration(model: Any, corpus: Corpus) -> tuple[Tensor, Tensor]:
+def _calibration(model: Any, corpus: Corpus, tokens: int) -> tuple[Tensor, Tensor]:
     """Sequences from all over the corpus, each behind the token that precedes it; and which tokens are no padding."""
-    rows = random.Random(0).sample(range(len(corpus)), min(len(corpus), TOKENS * len(corpus) // corpus.tokens + 1))
+    rows = random.Random(0).sample(range(len(corpus)), min(len(corpus), tokens * len(corpus) // corpus.tokens + 1))
     batch = collate([corpus[row] for row in rows])
     preceding = torch.stack([corpus[row - 1]["input_ids"][-1:] for row in rows])
-    ids = torch.cat([preceding, batch["input_ids"]], 1)[:, : context_of(find_backbones(model)[0].module.config)]
+    length = min(context_of(find_backbones(model)[0].module.config) or math.inf, 1 + _PADDED * tokens // len(rows))
+    ids = torch.cat([preceding, batch["input_ids"]], 1)[:, : int(length)]
     is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
     return ids, is_real[:, : ids.shape[1] - 1]
+
+
+def _first_twice(states: Tensor) -> Tensor:
+    return torch.cat([states[:, :1], states], 1)
 
 
 @dataclass
 class _Refit:
     """The teacher reads one more token in front, which it spends as its sink, where the student has the ghost.
 
-    So the student's first token has an ordinary token's hidden state to match.
+    So the student's first token has an ordinary token's hidden state to match. Where that token is a BOS, the teacher
+    has its sink already, and reads no other. Its row then stands twice in `taught`.
     """
 
     taught: Tensor  # the teacher's residual stream, [B, 1 + T, D]
@@ -82,6 +105,8 @@ class _Refit:
     is_special: Tensor
     rank: int | None
     teacher_has_ghost: bool
+    has_bos: bool
+    before_writing: Callable[[nn.Module], None]
 
     def __post_init__(self) -> None:
         self.is_ordinary = self.is_real  # the tokens on which the two should agree
@@ -92,7 +117,10 @@ class _Refit:
         block = Block(layer, self.states, extras)
         readers, writer = block.attention_readers, block.attention_writer
         with nullcontext() if self.teacher_has_ghost else disabled(block.module):
-            _, taught = block.watch(self.taught, teacher_extras, [], [*readers, writer, block.module])
+            read = self.taught[:, 1:] if self.has_bos else self.taught
+            _, taught = block.watch(read, teacher_extras, [], [*readers, writer, block.module])
+        if self.has_bos:
+            taught = {module: _first_twice(states) for module, states in taught.items()}
         is_sink = self._outsized(self.taught)[:, 0]
         is_outsized = self._outsized(taught[block.module])[:, 1:]
         # An end-of-text token becomes a second sink for all that follows it, and one ghost cannot be both.
@@ -122,9 +150,7 @@ class _Refit:
             writer.bias += constant
         elif self.previous is not None:  # attention cannot add a constant, so the MLP before it does
             editor = self.previous[-1]
-            self.states = self.states - editor.output()
-            editor.change(constant=constant)
-            self.states += editor.output()
+            self.states = self.states + editor.add_constant(constant)
         sample = self._sample(block, readers[0], extras)
         # That constant shifts attention's input, and through the norm it scales it. The readers undo both.
         old_mean, mean = sample.mean(before), sample.mean(sample.inputs)
@@ -156,6 +182,7 @@ class _Refit:
         if self.previous is None:
             return
         layer, block, editor = self.previous
+        self.before_writing(layer.module)
         if self.rank is not None:
             adapters.write(layer, block)
             return

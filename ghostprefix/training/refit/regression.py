@@ -76,6 +76,15 @@ class Editor:
             basis = torch.svd_lowrank(effect, min(2 * self.rank, *effect.shape), niter=4)[0][:, : self.rank]
             weight.copy_(self.original + basis @ (basis.T @ delta))
 
+    def add_constant(self, constant: Tensor) -> Tensor:
+        """Returns what that adds to the output."""
+        if self.rank is None:  # a product with one row, in place of two with the whole matrix
+            self.change(constant=constant)
+            return constant if self.has_bias else constant * (self.sample.inputs @ self.sample.unit[:, None])
+        before = weight_of(self.linear).clone()
+        self.change(constant=constant)
+        return self.sample.inputs @ (weight_of(self.linear) - before).T
+
     def correct(self, errors: Tensor, *, with_constant: bool) -> None:
         """Add as much of `errors` to the output as the inputs predict."""
         constant = self.sample.mean(errors) if with_constant else None

@@ -1,0 +1,102 @@
+"""Bring chat messages and tools, in OpenAI's and ShareGPT's forms, into the one form that chat templates take."""
+
+from typing import Any
+
+from ..errors import InputError
+from .fields import fields_of, is_empty, key_of, structure_of, switch_of, text_of
+
+Messages = list[dict[str, Any]]
+LEARNED = "learned by ghostprefix"  # False on a message that the data marks as not to be learned
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_CALL = "function_call"
+_ROLE_NAMES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+    "tool_call": _CALL,
+}
+# OpenAI's, ms-swift's, Axolotl's and torchtune's marks, and the value of each that means "learn this".
+_SWITCHES = {"weight": True, "loss": True, "loss_mask": True, "train": True, "training": True, "masked": False}
+
+
+def messages_in(place: str, column: str, value: Any, *, as_written: bool = False) -> Messages:
+    """`as_written` leaves tool calls and marks alone."""
+    malformed = f"{place}: {column!r} must be a list of messages, each with role and content, or from and value."
+    turns = structure_of(value, malformed)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise InputError(malformed)
+    messages = []
+    for turn in ({name: v for name, v in fields_of(place, turn).items() if v is not None} for turn in turns):
+        role, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
+        if not isinstance(role, str) or (content is None and not (turn.get("tool_calls") or turn.get(_CALL))):
+            raise InputError(malformed)
+        role = _ROLE_NAMES.get(key_of(role).replace("-", "_"), key_of(role).replace("-", "_"))
+        if role == _CALL:
+            role, content, turn["tool_calls"] = "assistant", None, content
+        if role not in _ROLES:  # many chat templates would skip the message without a word
+            raise InputError(f"{place}: the role {role!r} is not one of {', '.join(_ROLES)}.")
+        message = {**turn, "role": role, "content": _content(place, content)}
+        messages.append(message if as_written else _interpreted(place, message))
+    return messages
+
+
+def history_in(place: str, value: Any) -> Messages:
+    """Earlier turns, as messages or as pairs of a question and its answer."""
+    malformed = f"{place}: 'history' must be a list of [question, answer] pairs, or of messages."
+    turns = structure_of(value, malformed)
+    if isinstance(turns, list) and all(isinstance(pair, list) for pair in turns):
+        if any(len(pair) != 2 for pair in turns):
+            raise InputError(malformed)
+        roles = ("user", "assistant")
+        turns = [{"role": role, "content": text} for pair in turns for role, text in zip(roles, pair, strict=True)]
+    return messages_in(place, "history", turns)
+
+
+def tools_in(place: str, column: str, value: Any) -> list[dict[str, Any]]:
+    return [_as_function(tool) for tool in _named_objects(place, column, value)]
+
+
+def _content(place: str, content: Any) -> str:
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return text_of(place, "content", "" if content is None else content)
+    if other := next((part for part in content if part.get("type") != "text"), None):
+        raise InputError(f"{place}: a message has a part of type {other.get('type')!r}, and only text can be learned.")
+    names = [
+        next((name for name in ("text", "value", "content") if part.get(name) is not None), "text") for part in content
+    ]
+    return "".join(text_of(place, name, part.get(name)) for name, part in zip(names, content, strict=True))
+
+
+def _interpreted(place: str, message: dict[str, Any]) -> dict[str, Any]:
+    for name in _SWITCHES.keys() & message.keys():
+        if switch_of(place, name, message.pop(name)) != _SWITCHES[name]:
+            message[LEARNED] = False
+    for name in ("tool_calls", _CALL):
+        if not is_empty(written := message.pop(name, None)) and (calls := _named_objects(place, name, written)):
+            message["tool_calls"] = [_with_parsed_arguments(place, _as_function(call)) for call in calls]
+    return message
+
+
+def _named_objects(place: str, column: str, value: Any) -> list[dict[str, Any]]:
+    malformed = f"{place}: {column!r} must hold JSON objects that each name a function."
+    found = structure_of(value, malformed)
+    objects = [structure_of(item, malformed) for item in (found if isinstance(found, list) else [found])]
+    inner = (item.get("function", item) if isinstance(item, dict) else None for item in objects)
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in inner):
+        raise InputError(malformed)
+    return objects
+
+
+def _as_function(item: dict[str, Any]) -> dict[str, Any]:
+    if "function" in item:
+        return item
+    outer: dict[str, Any] = {name: item[name] for name in ("id", "type") if name in item}
+    return {"type": "function", **outer, "function": {name: v for name, v in item.items() if name not in outer}}
+
+
+def _with_parsed_arguments(place: str, call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI writes them as a string, which a template would quote and escape once more."""
+    function = call["function"]
+    written = function.get("arguments", function.get("parameters")) or {}
+    arguments = structure_of(written, f"{place}: the arguments of the call to {function['name']!r} are not valid JSON.")
+    return call | {"function": function | {"arguments": arguments}}

@@ -1,0 +1,87 @@
+"""Cut documents into sequences. Each starts with the tokenizer's BOS, and no answer is parted from its question."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from .documents import Document, Text
+from .encoding import Dialogue, Encoder
+
+_MUCH = 0.1  # of the dialogues' tokens
+_ENOUGH = 0.95  # of the dialogues, for a suggested length
+_LENGTH_STEP = 64
+
+
+class Cutter:
+    def __init__(self, encoder: Encoder, seq_len: int) -> None:
+        self.encoder, self.seq_len, self.notes = encoder, seq_len, encoder.notes
+        self.is_format_1 = encoder.options.as_format_1
+        self.start = [] if self.is_format_1 else encoder.start[: seq_len - 1]
+        self.layouts: Counter[str] = Counter()
+        self._lengths: Counter[int] = Counter()  # of dialogues
+        self._cut = 0
+
+    def sequences(self, documents: Iterable[Document]) -> Iterator[list[int]]:
+        """Texts are joined and cut; each dialogue starts a sequence."""
+        pending: list[int] = []
+        for document in documents:
+            self.layouts[document.columns] += 1
+            if isinstance(document, Text):
+                for ids in self.encoder.text(document):
+                    pending += ids
+                    done = 0
+                    while len(sequence := self._started(pending[done : done + self.seq_len])) >= self.seq_len:
+                        yield sequence[: self.seq_len]
+                        done += self.seq_len - (len(sequence) - len(pending[done : done + self.seq_len]))
+                    del pending[:done]
+            else:
+                yield from self._fitted(self.encoder.dialogue(document))
+        yield from [self._started(pending)] if pending else ()
+
+    @property
+    def suggested_length(self) -> int | None:
+        """One that holds nearly all dialogues whole, if much was cut."""
+        if self._cut <= _MUCH * sum(length * count for length, count in self._lengths.items()):
+            return None
+        shorter = 0
+        for length, count in sorted(self._lengths.items()):
+            if (shorter := shorter + count) >= _ENOUGH * self._lengths.total() and length > self.seq_len:
+                break
+        return -(-length // _LENGTH_STEP) * _LENGTH_STEP
+
+    def _started(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self.start)] == self.start else self.start + ids
+
+    def _fitted(self, dialogue: Dialogue) -> Iterator[list[int]]:
+        ids = dialogue.ids
+        self._lengths[len(ids)] += 1
+        if len(ids) <= self.seq_len or self.is_format_1:
+            yield from (ids[start : start + self.seq_len] for start in range(0, len(ids), self.seq_len))
+            return
+        head, answers = len(self.start), dialogue.answers()
+        seen, done = set(range(head)), head
+        for start, stop in _windows(answers, head, self.seq_len - head):
+            yield ids[:head] + [
+                min(token, ~token) if i < done else token for i, token in enumerate(ids[start:stop], start)
+            ]
+            seen.update(range(start, stop))
+            done = stop
+        of_answers = sum(index not in seen for answer in answers for index in answer)
+        self.notes["dialogues longer than a sequence"] += 1
+        self.notes["tokens cut from the ends of answers"] += of_answers
+        self.notes["tokens cut from the starts of prompts"] += len(set(range(done)).difference(seen, *answers))
+        self._cut += len(ids) - len(seen)
+
+
+def _windows(answers: list[range], head: int, room: int) -> Iterator[tuple[int, int]]:
+    """Each holds whole questions and answers, and as much of what came before as fits.
+
+    If one pair is too long, the question keeps its end and at least half of the room, and the answer its start.
+    """
+    index = 0
+    while index < len(answers):
+        question, answer = answers[index - 1].stop if index else head, answers[index]
+        stop = min(answer.stop, answer.start + room - min(answer.start - question, room // 2))
+        index += 1
+        while index < len(answers) and answers[index].stop - question <= room:
+            stop, index = answers[index].stop, index + 1
+        yield max(head, stop - room), stop

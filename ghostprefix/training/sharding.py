@@ -1,0 +1,74 @@
+"""Under FSDP2, no device holds the whole model, and one process alone reads it."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from .. import compat
+from ..errors import InputError
+from ..ghost import layers_of
+from ..models.loading import LoadOptions
+from ..processes import is_first_process
+
+
+def is_sharded(arguments: Any) -> bool:
+    return arguments.world_size > 1 and (
+        bool(arguments.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    )
+
+
+def on_the_cpu(loading: LoadOptions) -> LoadOptions:
+    return replace(loading, device="cpu")
+
+
+def load_once(load: Callable[[LoadOptions], tuple[Any, Any]], loading: LoadOptions, arguments: Any) -> tuple[Any, Any]:
+    """`load` returns a model and some facts. Under FSDP2 the first process runs it, on the CPU.
+
+    The others get the facts and a model without weights, and accelerate sends each its shard.
+    """
+    if not is_sharded(arguments):
+        return load(loading)
+    if str((arguments.fsdp_config or {}).get("version") or os.environ.get("FSDP_VERSION")) != "2":
+        raise InputError("finetune shards with FSDP2 alone. Pass --fsdp_version 2 to `accelerate launch`.")
+    if loading.load_in_4bit:
+        raise InputError("--load-in-4bit weights cannot be sharded. Leave out FSDP, and each process holds a copy.")
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"
+    compat.let_accelerate_shard_on_the_cpu()
+    loaded = load(on_the_cpu(loading)) if is_first_process() else None
+    shared = [loaded and (_without_weights(loaded[0]), loaded[1])]
+    distributed.broadcast_object_list(shared)
+    return loaded or shared[0]  # type: ignore[return-value]
+
+
+def _without_weights(model: nn.Module) -> nn.Module:
+    shells = {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, shells)
+
+
+@contextmanager
+def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """For the block, a model that is kept on the CPU runs on `device`, which holds one of its layers at a time."""
+    home = next(model.parameters()).device
+    with ExitStack() as undo:
+        if home.type != device.type:
+            layers = [layer.module for layer in layers_of(model)]
+            inside = {module for layer in layers for module in layer.modules()}
+            undo.callback(model.to, home)
+            for module in (module for module in model.modules() if inside.isdisjoint(module.modules())):
+                module.to(device)
+            for layer in layers:
+                undo.enter_context(layer.register_forward_pre_hook(partial(_move, device)))
+                undo.enter_context(layer.register_forward_hook(partial(_move, home), always_call=True))
+        yield
+
+
+def _move(device: torch.device, layer: nn.Module, *_: Any) -> None:
+    if not getattr(layer, "is_a_working_copy", False):
+        layer.to(device)
