@@ -1,5 +1,6 @@
 """Turn a row into a document, by the names of its columns. A column is honoured, refused, or named as not used."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ _OPTIONAL = (
     "weight",
 )
 _KNOWN = {*(column for layout in _LAYOUTS for column in layout), *_OPTIONAL, *_MEDIA}
+_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
+_NO_QUESTION = {"role": "user", "content": ""}
 _ENVELOPES = ("data", "rows", "records", "items", "examples", "train")
 
 
@@ -141,7 +144,12 @@ class _Row:
             return self._preferred()
         if len(layout) == 1:
             return Chat(self.place, columns, self._earlier() + self._messages(columns), self._tools())
-        return self._exchange(columns, *layout)
+        exchange = self._exchange(columns, *layout)
+        # An empty `prompt` is a way to ask for a text on its own.
+        if layout[0] != "prompt" and exchange.prompt[-1] == _NO_QUESTION and not self.options.as_format_1:
+            self.notes.append("answers without a question skipped")
+            return None
+        return exchange
 
     def _exchange(self, columns: str, question: str, answer: str) -> Exchange:
         tools, is_chat = (
@@ -157,7 +165,8 @@ class _Row:
             request = "\n\n".join(filter(str.strip, map(self._text, (question, "input", "context"))))
             prompt = [{"role": "user", "content": request}]
         # A list under another name holds alternatives or parts, and is refused as not being text.
-        holds_messages = answer in ("completion", "chosen") and not isinstance(self.left[answer], str)
+        is_text = isinstance(self.left[answer], str) and not (is_chat and _JSON_MESSAGES.match(self.left[answer]))
+        holds_messages = answer in ("completion", "chosen") and not is_text
         completion = (
             self._messages(answer) if holds_messages else [{"role": "assistant", "content": self._text(answer)}]
         )

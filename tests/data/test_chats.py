@@ -155,6 +155,7 @@ def test_a_template_that_wants_arguments_as_text_gets_them(read):
         ({"messages": TWO_TURNS, "images": ["crab.png"]}, "cannot be learned from text alone"),
         ({"messages": [user([{"type": "image"}]), assistant("A crab.")]}, "only text can be learned"),
         ({"chosen": "Ten.", "rejected": "Three."}, "DPOTrainer"),
+        ({"instruction": " ", "output": "Ten."}, "answers without a question skipped: 1"),
         ({"messages": TWO_TURNS[:1]}, "chats with no answer to learn skipped: 1"),
     ],
 )

@@ -136,6 +136,7 @@ def test_chats(read, row):
     [
         ({"prompt": "Hi", "completion": "Hello"}, "Hi", "Hello"),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT[:1], CHAT[1:]),
+        ({"prompt": CHAT[:1], "completion": json.dumps(CHAT[1:])}, CHAT[:1], CHAT[1:]),
         ({"instruction": "Hi", "input": None, "output": "Hello"}, CHAT[:1], CHAT[1:]),
         (
             {"instruction": "Say", "instances": [{"input": "Hi", "output": "Hello"}]},

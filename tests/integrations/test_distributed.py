@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,6 +35,7 @@ def sharded(model):
     return model
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path):
     command = [
         sys.executable,

@@ -78,6 +78,8 @@ def test_otherwise_every_route_is_loud(saved, condition):
         assert "ghostprefix" in message.lower() or (asks_for_trust and "trust_remote_code=True" in message), route
 
 
-@pytest.mark.parametrize("route", ["auto", "pipeline", "by its config"])
+@pytest.mark.parametrize(
+    "route", ["by its config", *(pytest.param(r, marks=pytest.mark.slow) for r in ("auto", "pipeline"))]
+)
 def test_trusting_the_folder_is_enough(saved, route):
     assert_right(results_when(f"trusted: {route}", saved[0]), saved[1])

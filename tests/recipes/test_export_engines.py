@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ghostprefix
 from tests.oracle import explicit
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.slow]
 TEXT = "The capital of France is Paris, and the capital of Italy is"
 CHAT = [{"role": "user", "content": "Name a colour."}]
 LIMIT = 1e-3  # in log-probability

@@ -151,6 +151,7 @@ def test_dry_run(cli, folder, tmp_path):
     assert output.endswith("not learned ---\nQ:\n--- first example, learned ---\n\\x1b[2J yes</s>\n")
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(finetune, folder, text_file, tmp_path):
     sgd = ("--set", "optim=sgd", "--lr", 1, "--set", "dataloader_drop_last=true")
     expected = json.loads(finetune(*sgd, into="one").stdout)

@@ -130,6 +130,7 @@ def test_resuming_refuses_other_held_out_data(cli, spiky, text_file, tmp_path):
     assert "had other data" in cli(*command, "--eval-data", other, "--resume", status=2).stderr
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(cli, spiky, text_file, tmp_path):
     options = ["--steps", 3, "--seq-len", 24, "--eval-tokens", 48, "--set", "optim=sgd", "--lr", 0.1, "--device", "cpu"]
     cli("handover", spiky, text_file, "-o", tmp_path / "one", *options)

@@ -39,9 +39,11 @@ def assert_gives_its_logits(model, name):
     assert error(model(input_ids=ids).logits, logits[name]) <= TOLERANCE
 
 
-@pytest.mark.parametrize("name", "checkpoint adapter adapter-added-later export finetune lora handover".split())
+@pytest.mark.parametrize("name", "checkpoint adapter adapter-added-later export sinks finetune lora handover".split())
 def test_a_model_opens_and_survives_being_saved_again(pinned, name):
-    if name == "lora":  # an adapter's tokenizer is read with it
+    if not Path(name).exists():
+        pytest.skip("that release had no such folder")
+    if name in ("lora", "sinks"):  # an adapter's tokenizer is read with it, and sinks need their architecture
         require_its_transformers(pinned)
     assert_gives_its_logits(model := ghostprefix.load(name), name)
     model.save_pretrained("again")

@@ -1,5 +1,6 @@
 """Write what a release saves and offers, for later releases to be tested on. README.md says how to run it."""
 
+import inspect
 import json
 import os
 import random
@@ -68,6 +69,9 @@ def write_models():
     AutoTokenizer.from_pretrained("base").save_pretrained("checkpoint")
     ghostprefix.export("base", "export")
     export = ghostprefix.load("export")
+    if "sinks" in inspect.signature(ghostprefix.export).parameters:
+        ghostprefix.export("checkpoint", "sinks", sinks=True)
+        models["sinks"] = ghostprefix.load("sinks")
     torch.save(models["checkpoint"], "checkpoint.pickle")
     torch.save(export, "export.pickle")
     with torch.no_grad():

@@ -116,6 +116,7 @@ def test_the_constant_neuron_is_steadier_than_what_it_is_made_of():
     assert (activations.std((0, 1)) / activations.mean((0, 1)).abs()).min() < (x @ sample.unit).std() / 4
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_real_layers_lose_their_massive_activations_and_need_the_ghost_for_it(hub):
     name = hub("HuggingFaceTB/SmolLM2-135M")
