@@ -58,6 +58,10 @@ class Cutter:
             yield from (ids[start : start + self.seq_len] for start in range(0, len(ids), self.seq_len))
             return
         head, answers = len(self.start), dialogue.answers()
+        if answers == [range(head, len(ids))]:  # it has no question to be parted from
+            room = self.seq_len - head
+            yield from (self.start + ids[start : start + room] for start in range(head, len(ids), room))
+            return
         seen, done = set(range(head)), head
         for start, stop in _windows(answers, head, self.seq_len - head):
             yield ids[:head] + [

@@ -97,11 +97,12 @@ class Job:
     def plan(self, usual: defaults.Training, schedule: Schedule = usual_schedule) -> None:
         self.options = self.asked.settled(usual, self.folder.begun)
         steps = step_count(self._arguments({}), len(self._read.get("data", ())))
-        self._schedule = usual_schedule(steps) | (self.folder.state.get("schedule") or schedule(steps))
+        begun = self.folder.state.get("schedule", {})
+        self._schedule = usual_schedule(steps) | (begun or schedule(steps))
         overrides = self.options.overrides or {}
         if overrides.get("lr_scheduler_type") not in (None, self._schedule.get("lr_scheduler_type")):
             self._schedule.pop("lr_scheduler_kwargs", None)  # they belong to the type that was replaced
-        if "warmup_ratio" in overrides and not self.folder.begun:
+        if "warmup_ratio" in overrides and "warmup_steps" not in begun:
             del self._schedule["warmup_steps"]  # which would win
         self.arguments = self._arguments(self._schedule)
         rehearse(self.arguments, self.options, self.source.skeleton())

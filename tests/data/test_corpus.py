@@ -75,6 +75,11 @@ def test_a_long_answer_is_not_continued_without_its_question(read, tokenizer):
     assert corpus.notes["tokens cut from the ends of answers"] > 90 and "--seq-len" in corpus.describe()
 
 
+def test_a_completion_without_a_prompt_goes_on_in_the_next_sequence(read, tokenizer):
+    corpus = read([{"prompt": "", "completion": "Step. " * 40}], seq_len=48)
+    assert len(corpus) > 1 and tokenizer.decode(all_ids(corpus), skip_special_tokens=True).count("Step.") == 40
+
+
 @pytest.mark.parametrize("assistant_only", [False, True])
 def test_a_long_chat_learns_each_answer_once_and_after_its_question(read, tokenizer, assistant_only):
     turns = [{"role": role, "content": f"{role[0]}{i}"} for i in range(9) for role in ("user", "assistant")]

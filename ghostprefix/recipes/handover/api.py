@@ -8,6 +8,7 @@ import torch
 
 from ... import defaults
 from ...data.corpus import Corpus
+from ...data.encoding import Encoder
 from ...errors import InputError
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
@@ -125,7 +126,8 @@ def _samples(job: Job, teacher: Teacher) -> Corpus:
             tokens = job.arguments.max_steps * sequences_a_step(job.arguments) * job.seq_len
             tokens += options.eval_tokens if options.eval_data is None else 0
             log.info("Sampling %s tokens to train on", f"{tokens:,}")
-            length = sequence_length(None, 2 * job.seq_len - 1, job.source.context)  # and an end of text
+            two_sequences = 2 * job.seq_len - 1 - len(Encoder(job.tokenizer).start)  # with an end of text, and each BOS
+            length = sequence_length(None, two_sequences, job.source.context)
             teacher.write_samples(path, job.tokenizer, tokens=tokens, length=length, seed=options.seed)
 
     job.start()
