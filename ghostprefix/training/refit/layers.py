@@ -22,7 +22,7 @@ from .offsets import Offsets, find_offsets
 from .regression import Editor, Sample, weight_of
 
 TOKENS = 16_384
-_PADDED = 2  # times `tokens` at most, however long the longest dialogue is
+_PADDED = 1.1  # times `tokens` at most, with padding, which costs as much time as text
 _OFFSET_TOKENS = 1024
 _OUTSIZED_IMPORTANCE = 0.3
 
@@ -79,10 +79,11 @@ def refit(
 def _calibration(model: Any, corpus: Corpus, tokens: int) -> tuple[Tensor, Tensor]:
     """Sequences from all over the corpus, each behind the token that precedes it; and which tokens are no padding."""
     rows = random.Random(0).sample(range(len(corpus)), min(len(corpus), tokens * len(corpus) // corpus.tokens + 1))
+    longest = max(len(corpus[row]["input_ids"]) for row in rows)
+    del rows[math.ceil(_PADDED * tokens / longest) :]
     batch = collate([corpus[row] for row in rows])
     preceding = torch.stack([corpus[row - 1]["input_ids"][-1:] for row in rows])
-    length = min(context_of(find_backbones(model)[0].module.config) or math.inf, 1 + _PADDED * tokens // len(rows))
-    ids = torch.cat([preceding, batch["input_ids"]], 1)[:, : int(length)]
+    ids = torch.cat([preceding, batch["input_ids"]], 1)[:, : context_of(find_backbones(model)[0].module.config)]
     is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
     return ids, is_real[:, : ids.shape[1] - 1]
 
