@@ -21,6 +21,7 @@ from ..training.job import Job
 from ..training.models import trainable_model
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
+from ..training.refit import set_aside
 from .refit import held_out_perplexity, try_refit
 
 log = logging.getLogger(__name__)
@@ -92,16 +93,23 @@ def _train(job: Job) -> dict[str, Any]:
 def _starting_point(job: Job, loading: LoadOptions) -> tuple[Any, dict[str, Any]]:
     """The model to train, and its scores so far. A checkpoint holds the refit already."""
     model, is_resuming = trainable_model(job.source, loading, job.options), job.folder.checkpoints.latest()
-    if is_resuming and "start" in job.folder.state:
-        return model, job.folder.state["start"]
+    start = job.folder.state.get("start") if is_resuming else None
+    start = start or _scored(job, model, refits=job.identity["refit"] and not is_resuming)
+    if job.options.lora and start["refit"] and start["refit"]["kept"]:
+        log.info("The adapter's rank is doubled: one half keeps the refit, and the other trains.")
+        set_aside(model)
+    return model, start
+
+
+def _scored(job: Job, model: Any, *, refits: bool) -> dict[str, Any]:
     log.info("Scoring %s held-out tokens before training", f"{job.held_out.tokens:,}")
     with sharding.streamed(model, job.loading.target):
         with stock_softmax(model):
             stock = held_out_perplexity(model, job.held_out)
         before, refit = held_out_perplexity(model, job.held_out) if job.identity["n"] else stock, None
-        if job.identity["refit"] and not is_resuming:
+        if refits:
             refit = try_refit(model, job.tokenizer, job.data, job.held_out, before=before, scratch=job.scratch())
-    return model, {"stock": stock, "before": before, "refit": refit}
+    return {"stock": stock, "before": before, "refit": refit}
 
 
 def scores_table(result: dict[str, Any]) -> str:

@@ -192,6 +192,30 @@ def test_training_starts_from_a_refit_that_helps(finetune, sunk, tmp_path, optio
     assert ghostprefix.verify(tmp_path / "out").passed
 
 
+def test_an_adapter_keeps_its_refit_while_the_rank_that_was_asked_for_trains(finetune, sunk, text_file, tmp_path):
+    options = (
+        "--lora",
+        "--set",
+        "lora.r=4",
+        "--refit",
+        "--seq-len",
+        16,
+        "--n",
+        40,
+        "--eval-data",
+        text_file,
+        "--eval-tokens",
+        64,
+    )
+    finetune(*options, "--steps", 1, into="short", model=sunk)
+    after = json.loads(finetune(*options, model=sunk).stdout)["perplexity"]["after"]
+    short, long = (weights(tmp_path / name) for name in ("short", "out"))
+    for name in (name for name in long if "lora_A" in name):
+        assert short[name][:4].equal(long[name][:4]) and not short[name][4:].equal(long[name][4:])
+    reloaded = ghostprefix.outliers(tmp_path / "out", data=text_file, seq_len=16, tokens=64)
+    assert reloaded["perplexity"] == pytest.approx(after, rel=1e-4)
+
+
 def test_no_refit_a_control_and_a_model_that_has_the_ghost_are_not_refitted(finetune, sunk, tmp_path):
     for into, model, options in [
         ("a", sunk, []),

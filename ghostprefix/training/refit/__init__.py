@@ -1,6 +1,7 @@
 """Move a model's attention sink to the ghost by least squares. docs/handover.md says how."""
 
+from .adapters import set_aside
 from .attempt import Outcome, refit_if_better
 from .layers import obstacle
 
-__all__ = ["Outcome", "obstacle", "refit_if_better"]
+__all__ = ["Outcome", "obstacle", "refit_if_better", "set_aside"]

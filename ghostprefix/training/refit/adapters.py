@@ -1,9 +1,11 @@
 """Store a refitted layer in its LoRA adapter, so that the weights under it stay the teacher's."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...errors import UnsupportedModelError
@@ -39,3 +41,32 @@ def write(layer: Layer, block: Block) -> None:
             left, sizes, right = torch.svd_lowrank(delta, rank, niter=4)
             module.lora_A[_NAME].weight[:rank] = _ROW_NORM * right.T
             module.lora_B[_NAME].weight[:, :rank] = left * sizes / (_ROW_NORM * module.scaling[_NAME])
+
+
+@torch.no_grad()
+def set_aside(model: Any) -> None:
+    """Freeze what the adapter holds, and give it as many new ranks to train.
+
+    The refit fills the ranks, and with directions in which small steps undo it.
+    """
+    if any(getattr(module, "lora_embedding_A", None) for module in model.modules()):
+        return  # an embedding's adapter would keep the old rank, which the config could not say
+    config = model.peft_config[_NAME]
+    growth = 2**0.5 if config.use_rslora else 2  # of alpha, which keeps the scale
+    config.r, config.lora_alpha = 2 * config.r, growth * config.lora_alpha
+    config.rank_pattern = {name: 2 * rank for name, rank in config.rank_pattern.items()}
+    config.alpha_pattern = {name: growth * alpha for name, alpha in config.alpha_pattern.items()}
+    for module in (module for module in model.modules() if _NAME in getattr(module, "lora_A", ())):
+        first, second, rank = module.lora_A[_NAME], module.lora_B[_NAME], module.r[_NAME]
+        new = nn.Linear(first.in_features, rank, bias=False).weight.to(first.weight)  # as PEFT starts one
+        first.weight = nn.Parameter(torch.cat([first.weight, new]))
+        second.weight = nn.Parameter(torch.cat([second.weight, torch.zeros_like(second.weight)], 1))
+        first.out_features = second.in_features = module.r[_NAME] = 2 * rank
+        module.lora_alpha[_NAME] *= growth
+        first.register_forward_hook(partial(_with_first_half_frozen, 0))
+        second.register_forward_hook(partial(_with_first_half_frozen, 1))
+
+
+def _with_first_half_frozen(axis: int, linear: Any, args: Any, output: Tensor) -> Tensor:
+    frozen, trained = linear.weight.chunk(2, axis)
+    return F.linear(args[0], torch.cat([frozen.detach(), trained], axis), linear.bias)
