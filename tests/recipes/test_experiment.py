@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer, Trainer
 
 import ghostprefix
+from ghostprefix.data.corpus import Corpus
 from ghostprefix.models.source import Source
 from tests import zoo
 
@@ -53,5 +54,5 @@ def test_a_type_with_its_own_kind_of_tokenizer_reloads_with_the_ids_it_was_train
     assert "vocab_size of 1,000 becomes 400" in caplog.text
     for arm in ("stock", "ghost"):
         tokenizer = AutoTokenizer.from_pretrained(tmp_path / f"out/seed-0-{arm}")
-        assert len(tokenizer(zoo.TEXT)["input_ids"]) + 1 == summary["settings"]["tokens"]
+        assert Corpus.read(text_file, tokenizer, 32).digest == summary["settings"]["data"]
         assert tokenizer.decode(tokenizer("Names refer.")["input_ids"], skip_special_tokens=True) == "Names refer."
