@@ -10,7 +10,7 @@ from statistics import median
 import baselines
 import click
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, StaticCache
 
 import ghostprefix
 from ghostprefix.output import figures
@@ -75,16 +75,42 @@ def decoding(length):
     return prepare
 
 
-# name -> how to prepare it, whether it runs the whole model, and its rounds as a multiple of --rounds
+def static_decoding(slots):
+    def prepare(model):
+        ids, cache = random_ids(model.eval(), 1, 128), StaticCache(config=model.config, max_cache_len=slots)
+        with torch.no_grad():
+            model(ids, None, None, cache)
+
+        @torch.no_grad()
+        def step():
+            logits = model(ids[:, :1], None, None, cache).logits
+            cache.crop(-1)
+            return logits
+
+        return step
+
+    return prepare
+
+
+def random_llama(width, layers, heads):
+    sizes = {"intermediate_size": width * 8 // 3, "num_attention_heads": heads, "num_key_value_heads": heads}
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=1000, hidden_size=width, num_hidden_layers=layers, **sizes)
+    return AutoModelForCausalLM.from_config(config)
+
+
+# name -> how to prepare it, its model, and its rounds as a multiple of --rounds
 CASES = {
-    "training, 512": (training(1, 512), False, 5),
-    "training, 2,048": (training(1, 2048), False, 2),
-    "training, 4,096": (training(1, 4096), False, 1),
-    "training, 4 x 512 padded": (training(4, 512, padded=True), False, 2),
-    "training, 2,048 packed": (training(1, 2048, documents=8), False, 2),
-    "prefill, 2,048": (prefill(2048), False, 3),
-    "decoding, 128 cached": (decoding(128), True, 30),
-    "decoding, 4,096 cached": (decoding(4096), True, 15),
+    "training, 512": (training(1, 512), "short", 5),
+    "training, 2,048": (training(1, 2048), "short", 2),
+    "training, 4,096": (training(1, 4096), "short", 1),
+    "training, 4 x 512 padded": (training(4, 512, padded=True), "short", 2),
+    "training, 2,048 packed": (training(1, 2048, documents=8), "short", 2),
+    "prefill, 2,048": (prefill(2048), "short", 3),
+    "decoding, 128 cached": (decoding(128), "whole", 30),
+    "decoding, 4,096 cached": (decoding(4096), "whole", 15),
+    "decoding, narrow and deep": (decoding(128), "deep", 60),
+    "decoding, static cache of 4,096": (static_decoding(4096), "static", 60),
 }
 
 
@@ -153,7 +179,7 @@ def print_tables(results, names):
 
 
 def draw(results, names, path):
-    figure = figures.new_figure(9, 4.8)
+    figure = figures.new_figure(9, 6)
     axes = figure.subplots()
     for index, (name, colour) in enumerate(zip(names, ("grey", *figures.COLOURS), strict=False)):
         values = [ratios.get(name, [torch.nan])[0] for _, ratios in results.values()]
@@ -184,12 +210,13 @@ def main(name, device, dtype, layers, rounds, only, plot):
     whole = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
     short = copy.deepcopy(whole)
     short.model.layers, short.config.num_hidden_layers = short.model.layers[:layers], layers
-    models, results = {True: variants(whole), False: variants(short)}, {}
-    for case, (prepare, is_whole, multiple) in CASES.items():
+    kinds = {"whole": whole, "short": short, "deep": random_llama(32, 32, 4), "static": random_llama(576, 3, 9)}
+    models, results = {kind: variants(model.to(device, whole.dtype)) for kind, model in kinds.items()}, {}
+    for case, (prepare, kind, multiple) in CASES.items():
         if only in case:
             click.echo(case, err=True)
-            results[case] = measure(models[is_whole], prepare, rounds * multiple, device)
-    names = list(models[True])[1:]
+            results[case] = measure(models[kind], prepare, rounds * multiple, device)
+    names = list(models["whole"])[1:]
     print_tables(results, names)
     if plot:
         draw(results, names, plot)

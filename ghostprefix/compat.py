@@ -7,11 +7,16 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map as tree_map  # nested arguments; there is no public name
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from .errors import UnsupportedModelError
+
 # Leaves a TorchFunctionMode for one block, from code that the mode did not call.
 without_function_modes = torch._C.DisableTorchFunction
+# Keys of a module's `__dict__`, for a check so frequent that a call would show.
+CHILDREN, PRE_HOOKS, POST_HOOKS = "_modules", "_forward_pre_hooks", "_forward_hooks"
 
 
 def version_of(library: Any) -> tuple[int, ...]:
@@ -26,8 +31,22 @@ def backend_field(kind: str) -> str:
 
 def attention_backend(config: Any) -> Any:
     # A config's own attribute lookup is slow enough to show in decoding, but the compiler can trace no other.
-    lookup: Any = getattr if torch.compiler.is_compiling() else object.__getattribute__
+    lookup: Any = getattr if is_dynamo_compiling() else object.__getattribute__
     return lookup(config, "_attn_implementation_internal")
+
+
+def require_on_device(condition: Tensor, message: str) -> None:
+    """An accelerator is not waited for, and fails when it gets there."""
+    if torch.compiler.is_compiling() or not condition.is_cpu:
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise UnsupportedModelError(message)
+
+
+def at_a_fixed_address(buffer: Tensor) -> Tensor:
+    """CUDA graphs would otherwise copy it for every step, or give up."""
+    torch._dynamo.mark_static_address(buffer)
+    return buffer
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -64,9 +83,11 @@ def find_file(name: str, file: str, **hub: Any) -> Path | None:
     return None if path is None else Path(path)
 
 
-def use_one_gpu(arguments: Any) -> None:
-    """A Trainer that sees several GPUs uses DataParallel, which changes the batch size unasked."""
+def use_one_gpu(arguments: Any, device: torch.device) -> None:
+    """A Trainer takes GPU 0, and if it sees several, DataParallel, which changes the batch size unasked."""
     arguments._n_gpu = 1
+    arguments._setup_devices = arguments.distributed_state.device = device
+    torch.cuda.set_device(device)
 
 
 def commit_of(config: Any) -> str | None:

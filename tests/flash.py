@@ -7,6 +7,7 @@ import copy
 from itertools import pairwise
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from transformers import modeling_flash_attention_utils as utils
 
 
@@ -29,12 +30,34 @@ def flash_attn_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
 ):  # fmt: skip
-    for states, bounds, longest in ((q, cu_seqlens_q, max_seqlen_q), (k, cu_seqlens_k, max_seqlen_k)):
-        assert bounds.dtype == torch.int32 and bounds[0] == 0 and bounds[-1] == len(states)
-        assert bounds.diff().max() <= longest
-    spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+    with _disable_current_modes():
+        for states, bounds, longest in ((q, cu_seqlens_q, max_seqlen_q), (k, cu_seqlens_k, max_seqlen_k)):
+            assert bounds.dtype == torch.int32 and bounds[0] == 0 and bounds[-1] == len(states)
+            assert bounds.diff().max() <= longest
+        spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
     options = (softmax_scale, causal, window_size, softcap)
     return torch.cat([_attend(q[a:b], k[c:d], v[c:d], *options) for (a, b), (c, d) in spans]).contiguous()
+
+
+class HostSyncs(TorchDispatchMode):
+    """Counts the operations for which the host would wait on a GPU, outside the kernels."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__.partition(".")[0] in ("_local_scalar_dense", "nonzero", "equal", "masked_select")
+        return func(*args, **kwargs or {})
+
+
+def syncs_a_layer(model, **inputs):
+    def syncs(layers):
+        model.config.num_hidden_layers = layers
+        with torch.no_grad(), HostSyncs() as counter:
+            model(**inputs, use_cache=False)
+        return counter.count
+
+    layers = model.config.num_hidden_layers
+    return -syncs(layers - 1) + syncs(layers)
 
 
 def install(monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 CACHE_NAMES = ("cache", "past_key_values", "layer_past", "past_key_value", "cache_params")
@@ -27,11 +27,8 @@ class Layer:
     attentions: dict[str, nn.Module]  # by their path within the layer
 
     @property
-    def takes_ghost_row(self) -> bool:
-        """Whether attention is all that looks across tokens. If not, the row enters at the attention.
-
-        A recurrent or convolutional mixer would carry the row into real tokens, and a router would count it.
-        """
+    def is_plain(self) -> bool:
+        """Whether attention is all that looks across tokens: it has no router, and no other kind of mixer."""
         parameters = parameters_of(self.module)
         if not self.attentions or parameters[0] != "hidden_states" or not set(parameters) <= _PLAIN_INPUTS:
             return False
@@ -124,3 +121,8 @@ def home_of(function: Any) -> str:
     """The module whose code a callable runs. `functools.wraps` can fake `__module__`, but not this."""
     function = getattr(function, "func", function)
     return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+
+
+def has_values(weight: Tensor) -> bool:
+    """Not so on the meta device, nor under DeepSpeed's ZeRO-3, which leaves an empty tensor in its place."""
+    return not weight.is_meta and weight.numel() > 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
-from .anatomy import CACHE_NAMES, Backbone, parameters_of, transformers_models_in
+from .anatomy import CACHE_NAMES, Backbone, has_values, parameters_of, transformers_models_in
 from .hooks import Args, Call, Hooks, Kwargs
 from .record import Record
 
@@ -28,7 +28,7 @@ def require_no_ghost_token(model: nn.Module) -> None:
         suppressed = getattr(getattr(inner, "generation_config", None), "suppress_tokens", None) or ()
         for token in set(suppressed) - {getattr(inner.config, "pad_token_id", None)}:
             table = inner.get_input_embeddings().weight
-            if not table.is_meta and token < len(table) and not table[token].any():
+            if has_values(table) and token < len(table) and not table[token].any():
                 raise UnsupportedModelError(lost_record(inner.config.name_or_path or "this model"))
 
 
@@ -41,7 +41,7 @@ def lost_record(name: str) -> str:
 
 def attach(backbone: Backbone, record: Record) -> None:
     embeddings = backbone.module.get_input_embeddings().weight
-    if not embeddings.is_meta and embeddings[record.token_id].any():
+    if has_values(embeddings) and embeddings[record.token_id].any():
         raise UnsupportedModelError(f"this export's {TOKEN} embedding is no longer zero, so it is not a ghost.")
     TokenCheck(record, backbone).attach(backbone.module)
     for layer in backbone.layers:
@@ -99,6 +99,3 @@ class TokenCheck(Hooks):
                 f"an export's input must start with exactly {self.n} {TOKEN}, and this has "
                 f"{'too few' if is_missing.any() else 'too many'}. Use the export's own tokenizer, on whole texts."
             )
-
-    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
-        return None

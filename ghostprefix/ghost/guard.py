@@ -1,18 +1,20 @@
 """Hooks on the backbone: refuse a model that changed under the ghost, and trim its recorded outputs."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import attention_backend, children
+from ..compat import CHILDREN, POST_HOOKS, PRE_HOOKS, attention_backend, children
 from ..errors import UnsupportedModelError
 from . import witness
 from .anatomy import Backbone
-from .hooks import ATTRIBUTE, Args, Hooks, Kwargs, hooks_in, is_hooked
+from .backends import kind_of
+from .hooks import ATTRIBUTE, Args, Hooks, Kwargs, is_hooked
 from .record import KEPT
 from .sharding import why_sharded
-from .slot import ghost_rows, without_ghost
+from .slot import real_weights
 
 ATTENTION_PATHS = "_ghostprefix_attention_paths"
 _REWRAP = "after `wrap`, and would run stock softmax. Call `ghostprefix.wrap` again."
@@ -28,23 +30,28 @@ class Guard(Hooks):
             raise UnsupportedModelError(fault)
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        """transformers records hidden states from inside a layer's hooks, where the ghost row is present."""
         if isinstance(output, tuple):
-            return tuple(self._trim(field, output[0].shape[1]) for field in output)
-        for name in ("hidden_states", "attentions"):
-            if output.get(name) is not None:
-                output[name] = self._trim(output[name], output[0].shape[1])
+            return _trimmed(output)
+        if output.get("attentions") is not None:
+            output["attentions"] = _trimmed(output["attentions"])
         return output
 
-    def _trim(self, recorded: Any, length: int) -> Any:
-        if type(recorded) is tuple:
-            return tuple(self._trim(item, length) for item in recorded)
-        if not isinstance(recorded, Tensor):
-            return recorded
-        rows = ghost_rows(length, self.n)
-        if rows and recorded.ndim == 3 and recorded.shape[1] == length + rows:
-            return recorded[:, rows:]
-        return without_ghost(recorded, rows, self.n) if hasattr(recorded, "ghost_rows") else recorded
+    def _after(self, module: Any, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        """Also while paused: checkpointing runs the layers again during backward."""
+        may_rerun = module.training and not torch.compiler.is_compiling() and output[0].requires_grad
+        if may_rerun and module.is_gradient_checkpointing:
+            output[0].register_hook(partial(self._require_same_side, self.is_paused()))
+        return super()._after(module, args, kwargs, output)
+
+    def _require_same_side(self, was_paused: bool, gradient: Tensor) -> None:
+        if self.is_paused() != was_paused:
+            raise UnsupportedModelError("when checkpointing, run forward and backward on the same side of `disabled`.")
+
+
+def _trimmed(recorded: Any) -> Any:
+    if type(recorded) is tuple:
+        return tuple(map(_trimmed, recorded))
+    return real_weights(recorded, *recorded.ghosts) if hasattr(recorded, "ghosts") else recorded
 
 
 def lost_backbone(model: nn.Module) -> str | None:
@@ -61,28 +68,48 @@ def lost_backbone(model: nn.Module) -> str | None:
 
 @torch.compiler.assume_constant_result  # the compiler runs it once, and itself notices a changed module
 def _inspect(backbone: nn.Module) -> str | None:
-    guard = next(hooks for hooks in hooks_in(backbone, recurse=False) if isinstance(hooks, Guard))
-    every_attention = []
+    guard = next(hooks for hooks in vars(backbone)[ATTRIBUTE] if isinstance(hooks, Guard))
+    every_attention: list[nn.Module] = []
     for stack in guard.stacks:
+        stock_forward = None  # of a layer that was found in order
         for index, layer in enumerate(children(_follow(backbone, stack)).values()):
+            if type(layer).forward is stock_forward and (attention := _sole_attention_if_untouched(layer)) is not None:
+                every_attention.append(attention)
+                continue
             if (layer := _owner(layer, ATTENTION_PATHS)) is None:
                 return f"layer {index} was added {_REWRAP}"
             attentions = [_owner(_follow(layer, path), ATTRIBUTE) for path in vars(layer)[ATTENTION_PATHS]]
-            if fault := _fault_in(layer, attentions, index):
+            if fault := _fault_in(attentions, index):
                 return fault
-            if attentions and witness.is_patched(layer):
+            if not witness.is_patched(layer):
+                stock_forward = type(layer).forward
+            elif attentions:
                 witness.watch(layer, attentions, guard.n, at_least=len(attentions))
             every_attention += attentions
     if witness.is_patched(backbone):
         witness.watch(backbone, every_attention, guard.n, at_least=1)
     kept = vars(backbone).get(KEPT)
     allow_untested = kept is None or kept.record.allow_untested
-    return why_sharded(attention_backend(backbone.config), every_attention[0], allow_untested=allow_untested)
+    kind_of(backend := attention_backend(backbone.config))
+    return why_sharded(backend, every_attention[0], allow_untested=allow_untested)
 
 
-def _fault_in(layer: nn.Module, attentions: list[nn.Module], index: int) -> str | None:
-    if hooks_in(layer, recurse=False) and not is_hooked(layer):
-        return f"the hooks of layer {index} were removed {_REWRAP}"
+def _sole_attention_if_untouched(layer: nn.Module) -> nn.Module | None:
+    """The usual case, in as few steps as can be: this runs in every layer for every token."""
+    own = layer.__dict__
+    try:
+        [[name]] = own[ATTENTION_PATHS]
+        attention = own[CHILDREN][name]
+        state = attention.__dict__
+        [slot] = state[ATTRIBUTE]
+        before, after = slot.handles
+    except (KeyError, ValueError):
+        return None
+    is_plain = "forward" not in own and "kv_b_proj" not in state[CHILDREN]
+    return attention if is_plain and before.id in state[PRE_HOOKS] and after.id in state[POST_HOOKS] else None
+
+
+def _fault_in(attentions: list[nn.Module], index: int) -> str | None:
     for attention in attentions:
         if attention is None or not is_hooked(attention):
             return f"the attention of layer {index} was replaced, or lost its hooks, {_REWRAP}"

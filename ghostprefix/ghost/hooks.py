@@ -1,7 +1,7 @@
 """A pair of forward hooks that can be paused, removed, copied and pickled with its module."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,14 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 ATTRIBUTE = "_ghostprefix_hooks"
-_this_thread = threading.local()
+
+
+class _ThisThread(threading.local):
+    paused: tuple["Hooks", ...] = ()
+    shared: dict[Any, Any] | None = None
+
+
+_this_thread = _ThisThread()
 _pausing = threading.Lock()
 
 
@@ -29,10 +36,10 @@ class Hooks:
         self.handles: list[RemovableHandle] = []
 
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        raise NotImplementedError
+        return None
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        raise NotImplementedError
+        return None
 
     def attach(self, module: nn.Module) -> None:
         vars(module).setdefault(ATTRIBUTE, []).append(self)
@@ -45,7 +52,7 @@ class Hooks:
         return holds(module, self.handles[0].id, self.handles[1].id)
 
     def is_paused(self) -> bool:
-        return any(self is other for other in getattr(_this_thread, "paused", ()))
+        return any(self is other for other in _this_thread.paused)
 
     def _before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         return None if self.pauses and self.is_paused() else self.before(module, args, kwargs)
@@ -81,7 +88,7 @@ def remove_hooks(model: nn.Module) -> None:
 @contextmanager
 def paused(all_hooks: list[Hooks]) -> Iterator[None]:
     """Pause hooks in this thread alone: another thread must not get stock softmax unasked."""
-    outer = getattr(_this_thread, "paused", ())
+    outer = _this_thread.paused
     _count_pause(all_hooks, +1)
     try:
         _this_thread.paused = (*outer, *all_hooks)
@@ -95,7 +102,7 @@ def paused(all_hooks: list[Hooks]) -> Iterator[None]:
 
 @contextmanager
 def unpaused() -> Iterator[None]:
-    outer = getattr(_this_thread, "paused", ())
+    outer = _this_thread.paused
     try:
         _this_thread.paused = ()
         yield
@@ -107,6 +114,27 @@ def _count_pause(all_hooks: list[Hooks], change: int) -> None:
     with _pausing:
         for hooks in all_hooks:
             hooks.pauses += change
+
+
+@contextmanager
+def one_forward() -> Iterator[None]:
+    """Inside, `once` remembers. No longer, because a caller may change a mask in place between two forwards."""
+    outer, _this_thread.shared = _this_thread.shared, {}
+    try:
+        yield
+    finally:
+        _this_thread.shared = outer
+
+
+def once(make: Callable[..., Any], given: Any, *settings: Any) -> Any:
+    """`make(given, *settings)`, which is the same for every layer that is given the same object."""
+    shared = None if torch.compiler.is_compiling() else _this_thread.shared
+    if shared is None:
+        return make(given, *settings)
+    key = make, id(given), settings
+    if key not in shared:
+        shared[key] = make(given, *settings), given  # while it lives, no other object gets its id
+    return shared[key][0]
 
 
 class Call:

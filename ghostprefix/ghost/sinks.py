@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import UnsupportedModelError
-from .anatomy import Backbone
-from .hooks import Args, Hooks, Kwargs
+from .anatomy import Backbone, has_values
+from .hooks import Hooks
 
 
 def sinks_in(model: nn.Module) -> list[nn.Parameter]:
@@ -42,7 +41,7 @@ def sinks_at(model: nn.Module, n: int) -> Iterator[None]:
 def attach(backbone: Backbone, n: int) -> None:
     """The model needs no ghost. Its sinks are frozen, so that training leaves it softmax_n."""
     all_sinks = sinks_in(backbone.module)
-    if not any(sinks.is_meta for sinks in all_sinks) and not sink_error(backbone.module, n) <= sink_limit(n):
+    if all(map(has_values, all_sinks)) and not sink_error(backbone.module, n) <= sink_limit(n):
         raise UnsupportedModelError(f"this export's sinks are no longer ln {n}, so it is not softmax_{n}.")
     for sinks in all_sinks:
         sinks.requires_grad_(False)
@@ -51,9 +50,3 @@ def attach(backbone: Backbone, n: int) -> None:
 
 class OwnSinks(Hooks):
     """Only says that the model has its n."""
-
-    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        return None
-
-    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
-        return None

@@ -55,9 +55,6 @@ def warn_of_untested_versions() -> None:
 
 
 class _Doubling(Hooks):
-    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        return None
-
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         return 2 * output
 

@@ -35,9 +35,6 @@ class Tally(Hooks):
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         _counts.attended += 1
 
-    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
-        return None
-
     def is_paused(self) -> bool:
         return False
 

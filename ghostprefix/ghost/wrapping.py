@@ -15,9 +15,9 @@ from ..errors import InputError, UnsupportedModelError
 from . import baked, mark, sinks
 from .anatomy import Layer, cache_name_of, find_backbones, parameters_of, transformers_models_in
 from .guard import ATTENTION_PATHS, Guard, lost_backbone
-from .hooks import hooks_in, is_hooked, paused, remove_hooks
+from .hooks import ATTRIBUTE, hooks_in, is_hooked, one_forward, paused, remove_hooks
 from .record import KEPT, KEY, Record, is_by_loading, is_count, record_in, record_of, start_recording, stop_recording
-from .slot import Rows, Slot
+from .slot import Slot
 from .support import check_support
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -159,15 +159,9 @@ def _has_slots(model: nn.Module) -> bool:
 
 
 def _attach_to_layer(layer: Layer, n: int) -> None:
-    if ATTENTION_PATHS not in vars(layer.module) and layer.takes_ghost_row:
-        Rows(n).attach(layer.module)
-    has_own_rows = not any(isinstance(hooks, Rows) for hooks in hooks_in(layer.module, recurse=False))
     for attention in layer.attentions.values():
         if not hooks_in(attention, recurse=False):
-            if has_own_rows:
-                Rows(n).attach(attention)
-            parameters, cache_name = parameters_of(attention), str(cache_name_of(attention))
-            Slot(n, parameters=parameters, cache_name=cache_name, has_own_rows=has_own_rows).attach(attention)
+            Slot(n, parameters=parameters_of(attention), cache_name=str(cache_name_of(attention))).attach(attention)
             _resize_causal_buffer(attention, n)
     vars(layer.module)[ATTENTION_PATHS] = [path.split(".") for path in layer.attentions]
 
@@ -200,7 +194,10 @@ def _why_stock(model: Any) -> str | None:
 def _checked_call(model: Any, *args: Any, **kwargs: Any) -> Any:
     if fault := _why_stock(model):
         raise UnsupportedModelError(fault)
-    return super(PreTrainedModel, model).__call__(*args, **kwargs)
+    if ATTRIBUTE not in vars(model) or torch.compiler.is_compiling():
+        return super(PreTrainedModel, model).__call__(*args, **kwargs)
+    with one_forward():
+        return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
 
 PreTrainedModel.__call__ = _checked_call

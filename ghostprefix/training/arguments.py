@@ -63,7 +63,7 @@ def training_arguments(
         if not getattr(arguments, name) > 0:
             raise InputError(f"--set {name} must be more than 0.")
     if on_gpu and arguments.world_size == 1:
-        compat.use_one_gpu(arguments)
+        compat.use_one_gpu(arguments, device)
     return arguments
 
 

@@ -89,11 +89,11 @@ def test_recorded_outputs_have_stock_shapes(stock, length, return_dict):
     assert_exact(stock, run)
 
 
-def test_every_layer_gets_an_exactly_zero_first_row(stock):
+def test_every_attention_gets_an_exactly_zero_first_row(stock):
     ghostprefix.wrap(stock)
     seen = []
-    for layer in next(m for m in stock.modules() if isinstance(m, torch.nn.ModuleList)):
-        layer.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    for attention in (module for module in stock.modules() if type(module).__name__.endswith("Attention")):
+        next(attention.children()).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     stock(tokens(2, 5))
     assert [(x.shape[1], x[:, 0].count_nonzero().item()) for x in seen] == [(6, 0)] * 4
 

@@ -60,13 +60,12 @@ def test_checkpointed_backward_inside_disabled_is_stock(llama, reentrant):
     torch.testing.assert_close(gradients(llama), expected, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(zoo.IS_TRANSFORMERS_4, reason="transformers 4 recomputes the hooks too")
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("forward_is_stock", [True, False])
 def test_recomputing_on_the_other_side_of_disabled_raises(llama, reentrant, forward_is_stock):
     llama.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     ghostprefix.wrap(llama)
-    with pytest.raises(ValueError if forward_is_stock else RuntimeError, match=r"same side|must match"):
+    with pytest.raises(ValueError, match="same side"):
         if forward_is_stock:
             with ghostprefix.disabled(llama):
                 loss = loss_of(llama)

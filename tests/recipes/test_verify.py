@@ -9,7 +9,7 @@ from ghostprefix.models import memory
 from ghostprefix.recipes.verify import checks
 from ghostprefix.recipes.verify.float64 import in_float64
 from ghostprefix.reference import swap
-from tests import zoo
+from tests import flash, zoo
 from tests.oracle import error, gradients, tokens
 
 
@@ -78,14 +78,14 @@ def test_catches_a_leaked_bias(llama, monkeypatch):
 
 
 def test_catches_a_masked_out_ghost(llama, monkeypatch):
-    extend = backends._extend_dense_mask
+    extend = backends._extended
 
-    def hide(mask, n, rows):
-        mask = extend(mask, n, rows)
+    def hide(mask, n, slots, rows):
+        mask = extend(mask, n, slots, rows)
         mask[..., rows:, :n] = -torch.inf if mask.is_floating_point() else 0
         return mask
 
-    monkeypatch.setattr(backends, "_extend_dense_mask", hide)
+    monkeypatch.setattr(backends, "_extended", hide)
     assert {"padding", "packing"} <= failures(ghostprefix.verify(llama)).keys()
 
 
@@ -113,7 +113,9 @@ def test_catches_a_fault_in_gradients_alone(llama, monkeypatch):
 
 def test_checks_the_users_own_hooks(llama):
     ghostprefix.wrap(llama)
-    llama.model.layers[1].register_forward_pre_hook(lambda _, args: (args[0] + 0.1, *args[1:]))
+    llama.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"hidden_states": kwargs["hidden_states"] + 0.1}), with_kwargs=True
+    )
     assert failures(ghostprefix.verify(llama))["zero slot"] == "first not zero in model.layers.1"
 
 
@@ -142,3 +144,28 @@ def test_says_so_before_memory_runs_out(llama, monkeypatch):
     monkeypatch.setattr(checks.Checker, "all_checks", None)
     with pytest.raises(ValueError, match="GiB is free"):
         ghostprefix.verify(llama)
+
+
+@pytest.mark.parametrize(
+    ("case", "part", "fault"),
+    [
+        ("padding", "_visible_first", lambda mask, n: torch.nn.functional.pad(mask, (n, 0), value=0)),
+        ("packing", "_bounds_in", lambda positions: torch.tensor([0, positions.shape[-1]], dtype=torch.int32)),
+    ],
+)
+def test_tries_the_users_back_end_on_more_than_one_plain_row(llama, monkeypatch, case, part, fault):
+    flash.install(monkeypatch)
+    model = flash.on_backend(llama)
+    assert ghostprefix.verify(model).passed
+    monkeypatch.setattr(f"ghostprefix.ghost.flash.{part}", fault)
+    assert failures(ghostprefix.verify(model)) == {"as run: float64, flash_attention_2": f"differs on {case}"}
+
+
+def test_tries_decoding_in_the_users_own_dtype(llama, monkeypatch):
+    grow = slot.GhostCache._grow
+
+    def wrong_in_float32(self, keys, *rest):
+        return grow(self, keys * (2 if keys.dtype == torch.float32 and keys.shape[2] == 1 else 1), *rest)
+
+    monkeypatch.setattr(slot.GhostCache, "_grow", wrong_in_float32)
+    assert failures(ghostprefix.verify(llama.float())) == {"as run: float32, sdpa": "differs on cached decoding"}

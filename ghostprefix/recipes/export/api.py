@@ -16,6 +16,7 @@ from ...ghost import KEY, Record, unwrap
 from ...models.generation import keep_saveable
 from ...models.loading import LoadOptions
 from ...models.merging import merged
+from ...models.precision import float64_device
 from ...models.source import Source
 from ...options import Options
 from ...output.files import require_writable, writing
@@ -68,6 +69,7 @@ def export(
     writes nothing.
     """
     layout, loading = _Layout.among(locals()), LoadOptions.among({**locals(), "ghost": True})
+    loading = replace(loading, device=float64_device(loading.target))
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     _require_free(destination, source)
     loading.require_support(source)

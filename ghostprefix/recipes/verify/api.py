@@ -23,6 +23,7 @@ from ...ghost import (
 )
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
+from ...models.precision import where_float64_is
 from ...models.source import Source
 from . import builtin
 from .checks import Checker
@@ -85,7 +86,8 @@ def _verify(model: nn.Module, tokenizer: Any, text: str | None, n: int | None, p
         if tokenizer is None and text is None and record.token_id is not None:
             with suppress(InputError):
                 tokenizer = Source.open(outermost.config.name_or_path).find_tokenizer()
-        return verify_export(model, tokenizer, record, text)
+        with where_float64_is(model):
+            return verify_export(model, tokenizer, record, text)
     ids = input_ids(outermost, tokenizer, text)
     require_room(model, len(ids), ids.device)
     with (

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...compat import attention_backend
 from ...errors import UnsupportedModelError, first_line
 from ...ghost import disabled, layers_of, transformers_models_in
+from ...models.precision import where_float64_is
 from ...reference.swap import Observer, explicit_softmax, implementation
 from . import runs
 from .float64 import in_float64
@@ -21,6 +22,7 @@ from .runs import Run
 TOLERANCE = 1e-9  # of the largest reference value; float64 rounding stays near 1e-13
 CONTROL_MARGIN = 1000
 ROUNDING_MARGIN = 4
+_DECODING = "cached decoding"
 _BREAKAGE = (RuntimeError, ValueError, TypeError, AttributeError, LookupError)
 
 
@@ -56,12 +58,18 @@ def control(stock: Run, expected: Run) -> Check:
 class Checker:
     """Runs the checks on a model that has `n` ghosts attached."""
 
-    PASSES = 12
+    PASSES = 15
 
     def __init__(self, model: nn.Module, ids: Tensor, n: int, on_pass: Callable[[], Any]) -> None:
         self.model, self.ids, self.n, self.on_pass = model, ids, n, on_pass
         self.own_backend = attention_backend(transformers_models_in(model)[0].config)
         self.wide_backend = "sdpa" if self.own_backend == "sdpa" else "eager"  # the others lack float64
+        self.cases: dict[str, Callable[[], Run]] = {
+            "padding": partial(runs.run, model, runs.padded(ids)),
+            "packing": partial(runs.run, model, runs.packed(ids)),
+            _DECODING: partial(runs.run_cached, model, ids),
+        }
+        self.expected: dict[str, Run] = {}  # of each case that has run
 
     def all_checks(self) -> list[Check]:
         plain = runs.plain(self.ids)
@@ -83,16 +91,18 @@ class Checker:
         return [
             *_attempt(["zero slot", "attention weights"], lambda: self._inside_attention(expected_weights)),
             *_attempt(["logits", "gradients"], lambda: self._forward_and_backward(expected)),
-            *_attempt(["padding"], lambda: [self._same_on("padding", runs.padded(self.ids))]),
-            *_attempt(["packing"], lambda: [self._same_on("packing", runs.packed(self.ids))]),
-            *_attempt(["cached decoding"], lambda: [self._cached_decoding(expected)]),
+            *(check for name in self.cases for check in _attempt([name], partial(self._same_on, name, expected))),
             control(stock, expected),
             *_attempt([self._own_precision_name()], lambda: [self._own_precision(expected, stock)]),
         ]
 
     @contextmanager
     def _float64(self) -> Iterator[dict[str, Tensor]]:
-        with implementation(self.model, attn=self.wide_backend, experts="eager"), in_float64(self.model) as sketches:
+        with (
+            where_float64_is(self.model),
+            implementation(self.model, attn=self.wide_backend, experts="eager"),
+            in_float64(self.model) as sketches,
+        ):
             yield sketches
         self.on_pass()
 
@@ -124,7 +134,7 @@ class Checker:
 
         with ExitStack() as hooks:
             for layer in layers_of(self.model):
-                for entrance in [layer.module] if layer.takes_ghost_row else layer.attentions.values():
+                for entrance in layer.attentions.values():
                     hook = partial(see_input, layer.name)
                     hooks.enter_context(entrance.register_forward_pre_hook(hook, with_kwargs=True))
             with self._float64(), explicit_softmax(self.model, 0, see_softmax):
@@ -146,40 +156,48 @@ class Checker:
         errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
         return [compare("logits", actual, expected), summarise("gradients", errors, TOLERANCE)]
 
-    def _same_on(self, name: str, inputs: runs.Inputs) -> Check:
-        with self._explicit():
-            expected = runs.run(self.model, inputs)
+    def _same_on(self, name: str, prefilled: Run) -> list[Check]:
         with self._float64():
-            return compare(name, runs.run(self.model, inputs), expected)
-
-    def _cached_decoding(self, expected: Run) -> Check:
-        with self._float64():
-            check = compare("cached decoding", runs.run_cached(self.model, self.ids), expected)
-        if not check.passed:
-            # Some stock models decode differently from how they prefill, so compare like with like.
+            actual = self.cases[name]()
+        self.expected[name] = prefilled
+        # Some stock models decode differently from how they prefill, and are then compared like with like.
+        if name != _DECODING or not compare(name, actual, prefilled).passed:
             with self._explicit():
-                expected = runs.run_cached(self.model, self.ids)
-            with self._float64():
-                check = compare("cached decoding", runs.run_cached(self.model, self.ids), expected)
-        return check
+                self.expected[name] = self.cases[name]()
+        return [compare(name, actual, self.expected[name])]
 
     def _own_precision_name(self) -> str:
         dtype = str(transformers_models_in(self.model)[0].dtype).removeprefix("torch.")
         return f"as run: {dtype}, {self.own_backend}"
 
     def _own_precision(self, expected: Run, stock: Run) -> Check:
-        """The ghost may round as much as stock softmax or the explicit formula does in the same dtype."""
-        plain = runs.plain(self.ids)
+        """The worst of all cases. The ghost may round as much as stock softmax or the explicit formula does."""
+        plain = partial(runs.run, self.model, runs.plain(self.ids))
+        limit = self._rounding_limit(plain, expected, stock)
+        checks = [self._as_run("one row", plain, expected, limit)]
+        for name, its_expected in self.expected.items():
+            case = self.cases[name]
+            if not (check := self._as_run(name, case, its_expected, limit)).passed:
+                with disabled(self.model), self._float64():
+                    its_stock = case()
+                check = self._as_run(name, case, its_expected, self._rounding_limit(case, its_expected, its_stock))
+            checks.append(check)
+        return max(checks, key=lambda check: (not check.passed, check.error / check.tolerance))
+
+    def _rounding_limit(self, case: Callable[[], Run], expected: Run, stock: Run) -> float:
         with disabled(self.model):
-            rounding = rms_error(runs.run(self.model, plain).output, stock.output)
+            rounding = rms_error(case().output, stock.output)
             self.on_pass()
             with explicit_softmax(self.model, self.n):
-                rounding = max(rounding, rms_error(runs.run(self.model, plain).output, expected.output))
+                rounding = max(rounding, rms_error(case().output, expected.output))
             self.on_pass()
-        error = rms_error(runs.run(self.model, plain).output, expected.output)
+        return max(ROUNDING_MARGIN * rounding, TOLERANCE)
+
+    def _as_run(self, name: str, case: Callable[[], Run], expected: Run, limit: float) -> Check:
+        error = rms_error(case().output, expected.output)
         self.on_pass()
-        tolerance = max(ROUNDING_MARGIN * rounding, TOLERANCE)
-        return Check(self._own_precision_name(), error, tolerance, error <= tolerance < math.inf)
+        passed = error <= limit < math.inf
+        return Check(self._own_precision_name(), error, limit, passed, "" if passed else f"differs on {name}")
 
 
 def _attempt(names: list[str], checks: Callable[[], list[Check]]) -> list[Check]:

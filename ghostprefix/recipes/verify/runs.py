@@ -48,6 +48,7 @@ def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = N
 
     `keep` picks the tokens to return, if the inputs have no mask.
     """
+    inputs = {name: tensor.to(next(model.parameters()).device) for name, tensor in inputs.items()}
     with _layer_outputs(model) as layers, torch.set_grad_enabled(sketches is not None):
         output = model(**inputs, use_cache=False, return_dict=True)[0]
         gradients = {} if sketches is None else _gradients(output, sketches)
@@ -62,7 +63,7 @@ def run_cached(model: nn.Module, ids: Tensor) -> Run:
     cache: dict[str, Any] = {}
     first = len(ids) // 2
     with _layer_outputs(model) as layers, torch.no_grad():
-        for chunk in ids[None].split([first, 1, len(ids) - first - 2, 1], 1):
+        for chunk in ids[None].to(next(model.parameters()).device).split([first, 1, len(ids) - first - 2, 1], 1):
             result = model(input_ids=chunk, use_cache=True, return_dict=True, **cache)
             outputs.append(result[0])
             cache = next(({name: result[name]} for name in CACHE_NAMES if name in result), {})

@@ -75,7 +75,7 @@ class Block:
     mlp_writer: Any
 
     def __init__(self, layer: Layer, states: Tensor, extras: Extras) -> None:
-        if not layer.takes_ghost_row or len(layer.attentions) != 1:
+        if not layer.is_plain or len(layer.attentions) != 1:
             raise UnsupportedModelError("a layer holds more than one attention and one MLP")
         self.module = copy.deepcopy(layer.module)
         vars(self.module)["is_a_working_copy"] = True  # so the hooks that stream the layer leave it on its device

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from ...models.precision import in_double
+
 # In units of a typical input's mean square. Corrections are held back hard, because each layer would otherwise
 # fit the noise that the layers before it left. A constant is an exact target, and needs little.
 _CORRECTION_RIDGE = 5.0
@@ -30,10 +32,10 @@ class Sample:
     def solve(self, targets: Tensor, ridge: float) -> Tensor:
         """The matrix [outputs, inputs] that best takes the inputs to `targets`."""
         moments = self.inputs.flatten(0, 1).T @ (targets * self.importance[..., None].square()).flatten(0, 1)
-        return torch.cholesky_solve(moments.double(), self.root(ridge)).T.float()
+        return torch.cholesky_solve(in_double(moments), self.root(ridge)).T.float().to(moments.device)
 
     def root(self, ridge: float) -> Tensor:
-        gram = self._gram.double()
+        gram = in_double(self._gram)
         # The second term keeps it positive definite, in spite of rounding and of dead inputs.
         gram.diagonal().add_(ridge * gram.diagonal().median() + 1e-5 * gram.diagonal() + 1e-12)
         return torch.linalg.cholesky(gram)
@@ -72,7 +74,7 @@ class Editor:
             weight += constant[:, None] * self.sample.unit
         if self.original is not None and self.rank is not None:
             delta = weight - self.original
-            effect = delta @ self.sample.root(_CONSTANT_RIDGE).float()
+            effect = delta @ self.sample.root(_CONSTANT_RIDGE).float().to(delta.device)
             basis = torch.svd_lowrank(effect, min(2 * self.rank, *effect.shape), niter=4)[0][:, : self.rank]
             weight.copy_(self.original + basis @ (basis.T @ delta))
 

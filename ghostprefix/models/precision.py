@@ -1,0 +1,25 @@
+"""Apple's MPS has no float64, so that arithmetic moves to the CPU."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+def float64_device(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def in_double(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+@contextmanager
+def where_float64_is(model: nn.Module) -> Iterator[None]:
+    own = next(model.parameters()).device
+    with ExitStack() as undo:
+        if (other := float64_device(own)) != own:
+            undo.callback(model.to, own)
+            model.to(other)
+        yield
