@@ -27,7 +27,7 @@ def main():
     print("host syncs a layer, flash attention, one packed row: stock {}, ghostprefix {}".format(*counts))
     mask = create_block_mask(lambda batch, head, query, key: key <= query, 1, None, TOKENS, TOKENS, "cpu")
     print(
-        f"extra memory for the flex mask at {TOKENS:,} tokens: {peak_mebibytes(lambda: flex.extended(mask, 1, 1)):.1f} MiB"
+        f"extra memory, flex mask, {TOKENS:,} tokens: {peak_mebibytes(lambda: flex.extended(mask, 1, 1)):.1f} MiB"
     )
 
 

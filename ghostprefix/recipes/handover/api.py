@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 import torch
+from torch import nn
 
 from ... import defaults
 from ...data.corpus import Corpus
@@ -93,6 +94,7 @@ def _hand_over(job: Job) -> dict[str, Any]:
     model = trainable_model(job.source, job.loading, job.options)
     for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
         embeddings.requires_grad_(False)  # a short run sees few of the tokens
+    _without_dropout(model)
     if job.identity["refit"] and (reason := refitting.obstacle(model)):
         log.info("This model cannot be refitted, so training has to move its sink: %s.", reason)
         job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
@@ -116,6 +118,14 @@ def _hand_over(job: Job) -> dict[str, Any]:
     rows = [[key, number(before[key]), number(after[key])] for key in _IN_THE_CARD]
     summary = "\n".join([table([["held out", "before", "after"], *rows]), *warnings_for(before, after)])
     return job.publish(result, lambda folder: write_card(folder, job, summary))
+
+
+def _without_dropout(model: nn.Module) -> None:
+    """The teacher has none, so the student would spend its steps making up for the noise. Its config keeps it."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or isinstance(module, nn.Dropout)):
+                setattr(module, name, 0.0)
 
 
 def _samples(job: Job, teacher: Teacher) -> Corpus:

@@ -19,7 +19,7 @@ from ...ghost import disabled, transformers_models_in
 from ...models.evaluation import evaluating, logits_for
 from ...output.files import write_json
 
-_SAMPLES_A_BATCH = 64
+_SAMPLES_A_BATCH = 128
 
 
 class Teacher:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from . import adapters, neurons
 from .block import Block, Extras, embedded, extras_for
 from .offsets import Offsets, find_offsets
 from .regression import Editor, Sample, weight_of
+from .shares import causal_scores
 
 TOKENS = 16_384
 _PADDED = 1.1  # times `tokens` at most, with padding, which costs as much time as text
@@ -54,7 +56,7 @@ def refit(
     """Changes the weights, or under LoRA only the adapter, which must be new."""
     layers = layers_of(model)
     device = model.get_input_embeddings().weight.device
-    ids, is_real = (tensor.to(device) for tensor in _calibration(model, corpus, tokens))
+    ids, is_real = (tensor.to(device) for tensor in _calibration(model, corpus, tokens, special_ids))
     teacher_ids = ids[:, 1:] if corpus.start else ids
     with evaluating(model), torch.no_grad():
         torch.manual_seed(0)
@@ -76,16 +78,21 @@ def refit(
         state.write_previous()
 
 
-def _calibration(model: Any, corpus: Corpus, tokens: int) -> tuple[Tensor, Tensor]:
+def _calibration(model: Any, corpus: Corpus, tokens: int, special_ids: list[int]) -> tuple[Tensor, Tensor]:
     """Sequences from all over the corpus, each behind the token that precedes it; and which tokens are no padding."""
     rows = random.Random(0).sample(range(len(corpus)), min(len(corpus), tokens * len(corpus) // corpus.tokens + 1))
     longest = max(len(corpus[row]["input_ids"]) for row in rows)
     del rows[math.ceil(_PADDED * tokens / longest) :]
     batch = collate([corpus[row] for row in rows])
-    preceding = torch.stack([corpus[row - 1]["input_ids"][-1:] for row in rows])
+    preceding = torch.stack([_last_ordinary(corpus[row - 1]["input_ids"], special_ids) for row in rows])
     ids = torch.cat([preceding, batch["input_ids"]], 1)[:, : context_of(find_backbones(model)[0].module.config)]
     is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
     return ids, is_real[:, : ids.shape[1] - 1]
+
+
+def _last_ordinary(ids: Tensor, special_ids: list[int]) -> Tensor:
+    """An end of text is another kind of sink than a first token is, and the ghost cannot be both."""
+    return torch.cat([ids[-1:], ids[~torch.isin(ids, ids.new_tensor(special_ids))]])[-1:]
 
 
 def _first_twice(states: Tensor) -> Tensor:
@@ -136,11 +143,22 @@ class _Refit:
             counted=self.is_ordinary[few],
             sinks={reader: taught[reader][is_sink, 0].mean(0) for reader in readers},
             scales={reader: taught[reader][few, 1:].std() for reader in readers},
+            shares=partial(self._shares_of_sinks, block, teacher_extras),
         )
         self._refit_attention(block, extras, offsets, constant, wanted=(self.taught + taught[writer])[:, 1:])
         self.write_previous()
         self.taught = taught[block.module]
         self.previous = layer, block, self._refit_mlp(block, extras)
+
+    def _shares_of_sinks(self, block: Block, extras: Extras) -> Tensor:
+        """[B, H, T]: the teacher's attention on its first token, on any other outsized one, and on its own ghost."""
+        skipped = int(self.has_bos)
+        scores = causal_scores(block, self.taught[self.few, skipped:], extras)
+        is_sink = self._outsized(self.taught)[self.few, skipped:]
+        is_sink[:, 0] = True
+        on_ghost = (-scores.logsumexp(-1)).sigmoid() * self.teacher_has_ghost
+        on_tokens = (scores.softmax(-1) * is_sink[:, None, None]).sum(-1)
+        return (on_ghost + (1 - on_ghost) * on_tokens)[..., 1 - skipped :]
 
     def _refit_attention(
         self, block: Block, extras: Extras, offsets: Offsets, constant: Tensor, wanted: Tensor

@@ -1,0 +1,98 @@
+"""Give the ghost the share of attention that the sinks had, through the parts of a key that no position turns.
+
+An offset δ there adds q·δ to all of a query's scores alike. That leaves the real tokens' proportions as they are, and
+makes the ghost's log-odds -(logsumexp + q·δ), so δ is a regression on the queries. A search by gradient cannot find it
+where scores run to tens of thousands, as in Pythia: the ghost then takes all or nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ghost import disabled
+from ...models.precision import in_double
+from ...reference.swap import explicit_softmax
+from .block import Block, Extras
+from .regression import weight_of
+
+Offsets = dict[nn.Module, Tensor]  # by the reader to whose output they are added
+_SURE = 5.0  # log-odds beyond which a share counts as all or nothing
+_ROUNDS = 12
+
+
+@contextmanager
+def added(offsets: Offsets) -> Iterator[None]:
+    def add(reader: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return output + offsets[reader]
+
+    with ExitStack() as hooks:
+        for reader in offsets:
+            hooks.enter_context(reader.register_forward_hook(add))
+        yield
+
+
+def causal_scores(block: Block, states: Tensor, extras: Extras) -> Tensor:
+    """[B, H, T, T], without the ghost."""
+    seen: list[Tensor] = []
+    with disabled(block.module), explicit_softmax(block.module, 0, lambda _, scores, weights: seen.append(scores)):
+        block.watch(states, extras, [block.attention_writer], [])
+    length = states.shape[1]
+    scores = torch.cat(seen).reshape(len(states), -1, length, length)
+    return scores.masked_fill(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -torch.inf)
+
+
+@torch.enable_grad()
+def roles(block: Block, states: Tensor, extras: Extras) -> tuple[Tensor, Tensor, Tensor]:
+    """Which of the readers' joined outputs are queries, keys, and keys that are the same at every position.
+
+    Scores tell that in any fused layout. Attention's output would not, where softmax has saturated.
+    """
+    probes = _probes(block, states[:1])
+    with added(probes):
+        scores = causal_scores(block, states[:1], extras)[0, :, -1].sum(0)
+    first, other = _gradient(scores[0], probes)[0], _gradient(scores[-2], probes)[0, -2]
+    is_key = first[0] != 0
+    return first[-1] != 0, is_key, is_key & ((first[0] - other).abs() <= 1e-6 * other.abs())
+
+
+def key_offset(block: Block, states: Tensor, extras: Extras, shares: Tensor, counted: Tensor, free: Tensor) -> Tensor:
+    """For the readers' joined outputs, where `free`. `shares` are the ghost's due, [B, H, T]."""
+    probes = _probes(block, states)
+    with torch.enable_grad():
+        with added(probes):
+            scores = causal_scores(block, states, extras)
+        own = scores.diagonal(0, 2, 3).sum((0, 2))  # its gradient to a token's key is that token's query
+        queries = torch.stack([_gradient(head, probes)[counted][:, free] for head in own])  # [H, N, F]
+    totals, shares = (in_double(x.detach().transpose(0, 1)[:, counted]) for x in (scores.logsumexp(-1), shares))
+    offset, owners = totals.new_zeros(int(free.sum())), queries.any(1).to(totals.device)
+    for part in owners.unique(dim=0):  # the heads that share a key
+        heads = (owners == part).all(1)
+        features = in_double(queries[heads.to(queries.device)])[..., part].flatten(0, 1)
+        offset[part] = _regress(features, totals[heads].flatten(), shares[heads].flatten())
+    return states.new_zeros(free.shape).masked_scatter(free, offset.float().to(states.device))
+
+
+def _regress(queries: Tensor, totals: Tensor, shares: Tensor) -> Tensor:
+    """Least squares on the log-odds, which do not count the part of an error that lies beyond `_SURE`."""
+    wanted = -shares.clamp(0, 1).logit().clamp(-_SURE, _SURE)
+    gram = queries.T @ queries
+    gram.diagonal().mul_(1 + 1e-12).add_(1e-30)
+    goal = wanted
+    for _ in range(_ROUNDS):
+        offset = torch.linalg.solve(gram, queries.T @ (goal - totals))
+        reached = totals + queries @ offset
+        goal = reached.where((wanted.abs() == _SURE) & (reached * wanted > _SURE**2), wanted)
+    return offset
+
+
+def _probes(block: Block, states: Tensor) -> Offsets:
+    """An offset of zero for each token."""
+    readers = block.attention_readers
+    return {reader: states.new_zeros(*states.shape[:2], len(weight_of(reader))).requires_grad_() for reader in readers}
+
+
+def _gradient(value: Tensor, probes: Offsets) -> Tensor:
+    return torch.cat(torch.autograd.grad(value, list(probes.values()), retain_graph=True, materialize_grads=True), -1)
