@@ -1,4 +1,4 @@
-"""Give any transformers decoder softmax_1 attention with one all-zero prefix token."""
+"""Give a transformers model softmax_1 attention with one all-zero prefix token."""
 
 import sys
 from importlib import import_module
@@ -11,6 +11,7 @@ from .errors import UnsupportedModelError
 if TYPE_CHECKING:
     from .ghost import disabled, is_wrapped, unwrap, wrap
     from .models.source import load
+    from .recipes.attention import attention
     from .recipes.experiment import experiment
     from .recipes.export import export
     from .recipes.finetune import finetune
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "QuietAttention",
     "UnsupportedModelError",
+    "attention",
     "disabled",
     "experiment",
     "export",

@@ -24,6 +24,9 @@ def version_of(library: Any) -> tuple[int, ...]:
     return tuple(int(part) for part in library.__version__.split(".")[:2])
 
 
+_IS_TRANSFORMERS_5 = version_of(transformers) >= (5,)
+
+
 def backend_field(kind: str) -> str:
     """Where a config keeps its choice of "attn" or "experts". The public setter refuses to change some."""
     return f"_{kind}_implementation_internal"
@@ -47,6 +50,11 @@ def at_a_fixed_address(buffer: Tensor) -> Tensor:
     """CUDA graphs would otherwise copy it for every step, or give up."""
     torch._dynamo.mark_static_address(buffer)
     return buffer
+
+
+def key_count(cache: Any, queries: int, layer: int) -> int:
+    """How many keys the cache's next `update` returns."""
+    return cache.get_mask_sizes(queries if _IS_TRANSFORMERS_5 else torch.arange(queries), layer)[0]
 
 
 def children(module: nn.Module) -> dict[str, Any]:

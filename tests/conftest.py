@@ -43,6 +43,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def bert_folder(tmp_path_factory):
+    if zoo.IS_TRANSFORMERS_4:
+        pytest.skip("encoders are tested from transformers 5 on")
+    path, tokenizer = tmp_path_factory.mktemp("bert"), zoo.byte_level_tokenizer()
+    tokenizer.add_special_tokens({"mask_token": "<mask>", "sep_token": "</s>"})
+    zoo.tiny("bert", vocab_size=len(tokenizer), num_hidden_layers=2).float().save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "text.txt"
     path.write_text(zoo.TEXT, encoding="utf-8")

@@ -70,5 +70,5 @@ def install(monkeypatch):
 
 def on_backend(model, backend="flash_attention_2"):
     model = copy.deepcopy(model)
-    model.config._attn_implementation = backend
+    model.config._attn_implementation = backend  # which reaches its parts too
     return model

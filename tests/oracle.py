@@ -1,6 +1,7 @@
 """softmax_n written as its formula, sharing no code with the package, and the comparison against it."""
 
 import copy
+import itertools
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from transformers.masking_utils import eager_mask
 import ghostprefix
 
 TOLERANCE = 1e-5  # of the largest value; even in float64, models round to float32 in norms and softmax
+_NAMES = itertools.count(100)
 
 
 def _attend(n, module, query, key, value, attention_mask, scaling=None, **_):
@@ -18,7 +20,8 @@ def _attend(n, module, query, key, value, attention_mask, scaling=None, **_):
     scores = query.double() @ key.double().mT * (scaling or query.shape[-1] ** -0.5)
     if attention_mask is not None:
         scores = scores + attention_mask[..., : key.shape[-2]]
-    weights = scores.exp() / (n + scores.exp().sum(-1, keepdim=True))
+    n = n(module) if callable(n) else n
+    weights = scores.exp() / (n + scores.exp().sum(-1, keepdim=True)).clamp(min=1e-300)  # n may be 0
     return (weights @ value.double()).transpose(1, 2).to(query.dtype).contiguous(), weights.to(query.dtype)
 
 
@@ -27,10 +30,15 @@ for count in (1, 2, 3):
     AttentionMaskInterface.register(f"formula_{count}", eager_mask)
 
 
-def explicit(model, n=1):
-    """A copy of a stock model that computes softmax_n by the formula."""
+def explicit(model, n=1, *, part=""):
+    """A copy of a stock model that computes softmax_n by the formula. `n` may be a function of the attention module."""
     model = copy.deepcopy(model)
-    model.config._attn_implementation = f"formula_{n}"
+    if callable(n) or n not in (1, 2, 3):
+        AttentionInterface.register(name := f"formula_{next(_NAMES)}", partial(_attend, n))
+        AttentionMaskInterface.register(name, eager_mask)
+    else:
+        name = f"formula_{n}"
+    (getattr(model.config, part) if part else model.config)._attn_implementation = name
     return model
 
 

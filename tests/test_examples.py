@@ -26,3 +26,11 @@ def test_compare(monkeypatch, folder, capsys):
     run(monkeypatch, "compare.py", folder)
     stock, ghost = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
     assert ghost < stock == 100
+
+
+def test_encoder(monkeypatch, cli, bert_folder, tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "rows.csv").write_text("text,label\n" + "a good name,1\nan error,0\n" * 4)
+    run(monkeypatch, "encoder.py", bert_folder, tmp_path / "rows.csv", tmp_path / "out")
+    assert Source.open(tmp_path / "out").saved_n == 1
+    assert cli("verify", tmp_path / "out").stdout.endswith("PASSED\n")

@@ -1,4 +1,4 @@
-"""Tiny, seeded, random instances of the text decoders in transformers' causal-LM auto mapping."""
+"""Tiny, seeded, random instances of the types in four of transformers' auto mappings."""
 
 import dataclasses
 import inspect
@@ -9,19 +9,31 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+from transformers.models.auto import modeling_auto as names
 
 from ghostprefix.training.tokenizer import save_sentencepiece
 
-# Multimodal wrappers, drafters, byte patchers, aliases, BERT-style encoders, halves of seq2seq models.
-_SKIP = """blt dots3_note emu3 fuyu gemma3 gemma3n gemma4 gemma4_assistant gemma4_unified git got_ocr2
-gemma4_unified_assistant llama4 mllama moshi moss_transcribe_diarize musicgen musicgen_melody gpt-sw3
-phi4_multimodal qwen3_5 qwen3_5_moe qwen4 qwen4_exp qwen4_moe bert bert-generation big_bird camembert
-data2vec-text electra ernie megatron-bert reformer rembert roberta roberta-prelayernorm roc_bert roformer
-xlm xlm-roberta xlm-roberta-xl xlnet xmod cpmant bart bigbird_pegasus blenderbot blenderbot-small marian
-mbart mvp pegasus plbart prophetnet trocr whisper""".split()
-MODEL_TYPES: list[str] = [t for t in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if t not in _SKIP]
+_MAPPINGS = {
+    "image-text-to-text": (AutoModelForImageTextToText, names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+    "masked-LM": (AutoModelForMaskedLM, names.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "image-classification": (AutoModelForImageClassification, names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES),
+    "causal-LM": (AutoModelForCausalLM, names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+}
+LISTS: dict[str, list[str]] = {kind: sorted(types) for kind, (_, types) in _MAPPINGS.items()}
+# A type in several lists is built with the first one's head.
+HEADS: dict[str, Any] = {name: head for head, types in reversed(_MAPPINGS.values()) for name in types}
+MODEL_TYPES: list[str] = sorted(HEADS)
 
 # Value -> the config fields that get it, where the family declares them.
 _SIZES: dict[int, str] = {
@@ -48,6 +60,17 @@ _SIZES: dict[int, str] = {
         unpadded_vocab_size""",
 }
 _SMALL: dict[str, int] = {name: size for size, names in _SIZES.items() for name in names.split()}
+_OTHER_SIZES = {
+    2: "depth",
+    4: "patch_size num_heads",
+    16: "image_size",
+    64: """dim embed_dim embedding_size out_hidden_size projection_dim projector_hidden_size emb_dim mm_hidden_size
+        text_hidden_size""",
+    96: "hidden_dim mlp_dim",
+}
+_OF_OTHERS = {name: size for size, names in _OTHER_SIZES.items() for name in names.split()}
+_SECTIONS = dict.fromkeys("qwen2_vl_text qwen2_5_vl_text paddleocr_vl_text glm4v_text glm_ocr_text".split(), (2, 3, 3))
+_SECTIONS |= {"glm4v_moe_text": (2, 1, 1)}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _MIXED = ["sliding_attention", "full_attention"] * 2
 _BLOCKS = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 4, "indexer_compress_ratio": 2}
@@ -62,12 +85,15 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "ffn_config": {"ffn_hidden_size": 64},
     },
     "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}},
+    "deit": {"architectures": ["DeiTForImageClassification"]},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {"head_dim": 16, "per_layer_config": {}},
+    "esmc": {"num_key_value_heads": 4},
     "falcon_h1": {"embedding_multiplier": 2.0},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "gemma4_text": {"num_kv_shared_layers": 2},
+    "luke": {"entity_vocab_size": 9},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_hidden_layers": 2},
@@ -85,10 +111,12 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "index_topk_blocks": 2,
     },
     "modernbert-decoder": {"local_attention": 8},
+    "qwen2_5_vl_vision": {"window_size": 16},
     "qwen4_exp_text": _BLOCKS,
     "qwen4_moe_text": _BLOCKS,
     "qwen4_text": _BLOCKS,
     "xlstm": {"qk_dim_factor": 1.0},
+    "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
 _FLOAT32: list[str] = ["inkling2_loop_text", "inkling2_text", "xglm"]  # these fail in float64
@@ -103,20 +131,29 @@ CHAT_TEMPLATE = (
 )
 
 
-def config_fields(model_type: str) -> list[str]:
-    cls = CONFIG_MAPPING[model_type]
+def config_fields(model_type: Any) -> list[str]:
+    cls = CONFIG_MAPPING[model_type] if isinstance(model_type, str) else model_type
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
     return [name for name in inspect.signature(cls).parameters if name != "kwargs"]  # transformers 4
 
 
-def _settings(model_type: str) -> dict[str, Any]:
-    cls = CONFIG_MAPPING[model_type]
-    default, fields = cls(), config_fields(model_type)
+def _settings(model_type: str, default: Any = None) -> dict[str, Any]:
+    """`default` is a part of another config."""
+    is_part, default = default is not None, default or CONFIG_MAPPING[model_type]()
+    fields = config_fields(type(default))
     settings: dict[str, Any] = {name: _SMALL[name] for name in fields if name in _SMALL}
+    if is_part or HEADS.get(model_type, AutoModelForCausalLM) is not AutoModelForCausalLM:
+        settings |= {name: _OF_OTHERS[name] for name in fields if name in _OF_OTHERS}
+        settings = {name: x for name, x in settings.items() if not isinstance(vars(default).get(name), list | tuple)}
     for name in fields:
         value = vars(default).get(name)
-        if ("drop" in name or "jitter" in name) and isinstance(value, float):
+        if isinstance(value, PretrainedConfig) and (is_part or HEADS.get(model_type) is not AutoModelForCausalLM):
+            kind = {"model_type": value.model_type} if value.model_type else {}
+            settings[name] = kind | _settings(value.model_type, value)
+        elif name == "rope_parameters" and (sections := _SECTIONS.get(model_type)):
+            settings[name] = _ROPE | {"mrope_section": list(sections)}
+        elif ("drop" in name or "jitter" in name) and isinstance(value, float):
             settings[name] = 0.0
         elif name in ("layer_types", "mlp_layer_types", "layers_block_type") and value:
             kinds = list(dict.fromkeys(value))  # keep every kind of layer
@@ -130,10 +167,9 @@ def _settings(model_type: str) -> dict[str, Any]:
     return settings | _SPECIAL.get(model_type, {})
 
 
-def tiny(
-    model_type: str, *, backend: str = "eager", head: Any = AutoModelForCausalLM, **overrides: Any
-) -> PreTrainedModel:
+def tiny(model_type: str, *, backend: str = "eager", head: Any = None, **overrides: Any) -> PreTrainedModel:
     """An eval-mode model whose biases and norm weights are all non-trivial."""
+    head = head or HEADS.get(model_type, AutoModelForCausalLM)
     config = CONFIG_MAPPING[model_type](**_settings(model_type) | overrides)
     backends = {"attn_implementation": backend}
     if hasattr(config, "_experts_implementation"):

@@ -9,6 +9,7 @@ import click
 
 from ..errors import InputError, TrainingError, UnsupportedModelError, first_line
 from ..output.text import printable
+from .attention import attention
 from .experiment import experiment
 from .export import export
 from .finetune import finetune
@@ -44,11 +45,11 @@ class _Commands(click.Group):
 @click.version_option(package_name="ghostprefix")
 @click.pass_context
 def main(context: click.Context) -> None:
-    """Give a transformers decoder softmax_1 attention with one all-zero prefix token."""
+    """Give a transformers model softmax_1 attention with one all-zero prefix token."""
     if threading.current_thread() is threading.main_thread():  # so that `kill` removes drafts, as Ctrl-C does
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
 
-for command in (verify, finetune, generate, outliers, experiment, handover, export):
+for command in (verify, finetune, generate, attention, outliers, experiment, handover, export):
     main.add_command(command)

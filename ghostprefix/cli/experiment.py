@@ -8,6 +8,10 @@ from ..output.tables import table
 from . import options, terminal
 
 
+def _arm(text: str) -> Any:
+    return text if text == "learned" else options.numbers(text)
+
+
 @click.command()
 @click.argument("data", required=False)
 @options.output_dir()
@@ -18,6 +22,10 @@ from . import options, terminal
 @click.option("--width", type=options.COUNT, help=f"Of the new LLaMA.  [default: {defaults.EXPERIMENT_WIDTH}]")
 @click.option("--vocab-size", type=options.COUNT, default=defaults.EXPERIMENT_VOCAB_SIZE, help="Of the new tokenizer.")
 @options.n
+@options.learn_n
+@click.option(
+    "--also", type=_arm, multiple=True, metavar="N|learned", help="One more arm, with this n. May be repeated."
+)
 @options.allow_untested
 @options.loading
 @options.as_json

@@ -20,6 +20,7 @@ from . import options, terminal
 @options.no_ghost
 @click.option("--dry-run", is_flag=True, help="Show what was read from DATA, and stop.")
 @options.n
+@options.learn_n
 @options.allow_untested
 @options.loading
 @options.as_json

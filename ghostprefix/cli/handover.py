@@ -17,6 +17,7 @@ from .outliers import overview
 @options.penalty(defaults.HANDOVER)
 @options.no_ghost
 @options.n
+@options.learn_n
 @options.allow_untested
 @options.loading
 @options.as_json

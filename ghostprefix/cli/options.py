@@ -36,7 +36,18 @@ def output_dir(*, required: bool = True) -> Command:
     )
 
 
-n = click.option("--n", type=COUNT, help="Ghosts, for softmax_n.  [default: as saved, or 1]")
+def numbers(text: str) -> float | list[float]:
+    """The recipe checks their range."""
+    try:
+        return [float(part) for part in text.split(",")] if "," in text else float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number, or numbers with commas between them.") from None
+
+
+n = click.option(
+    "--n", type=numbers, metavar="N", help="Of softmax_n, such as 0.5, or 0,1,1,0 by layer.  [default: as saved, or 1]"
+)
+learn_n = click.option("--learn-n", is_flag=True, default=None, help="Give each head an n to train, from --n on.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 seed = click.option("--seed", type=click.IntRange(0, 2**31), default=defaults.SEED)
 reading = together(

@@ -10,6 +10,7 @@ from . import options, terminal
 @click.argument("model", required=False)
 @click.option("--text", help="Check on this text instead of the built-in sentence.")
 @options.n
+@options.learn_n
 @options.loading
 @options.as_json
 def verify(as_json: bool, **arguments: Any) -> None:

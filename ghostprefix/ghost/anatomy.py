@@ -1,4 +1,4 @@
-"""Find a model's decoder layers and their attention, from its structure and not from its name."""
+"""Find a model's layers and their attention, from its structure and not from its name."""
 
 import inspect
 import re
@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto as names
 
 CACHE_NAMES = ("cache", "past_key_values", "layer_past", "past_key_value", "cache_params")
 _SOFTMAX_NAMES = {"softmax", "scaled_dot_product_attention", "eager_attention_forward"}
@@ -42,7 +43,7 @@ class Layer:
 
 @dataclass
 class Backbone:
-    """A transformers model that runs decoder layers, and the paths of the lists that hold them."""
+    """A transformers model that runs layers, and the paths of the lists that hold them."""
 
     module: PreTrainedModel
     stacks: dict[str, list[Layer]]
@@ -81,11 +82,38 @@ def _attentions_in(layer: nn.Module) -> dict[str, nn.Module]:
 
 
 def find_backbones(model: nn.Module) -> list[Backbone]:
-    """Look through heads and wrappers (PEFT, DDP, `torch.compile`) for lists of layers that attend."""
+    """Look through heads and wrappers (PEFT, DDP, `torch.compile`) for lists of layers that attend.
+
+    Where a language decoder has towers for images or sound, it alone counts.
+    """
+    stacks = list(_stacks_in(model, "", None, ""))
+    if stacks and (config := transformers_models_in(model)[0].config).sub_configs:
+        language = type(config.get_text_config())
+        stacks = [stack for stack in stacks if type(stack[0].config) is language and _caches(stack[2])] or stacks
     backbones: dict[int, Backbone] = {}
-    for owner, path, layers in _stacks_in(model, "", None, ""):
+    for owner, path, layers in stacks:
         backbones.setdefault(id(owner), Backbone(owner, {})).stacks[path] = layers
     return list(backbones.values())
+
+
+def _caches(layers: list[Layer]) -> bool:
+    return any(cache_name_of(attention) for layer in layers for attention in layer.attentions.values())
+
+
+def towers_of(config: Any) -> list[str]:
+    """What a model with a language decoder has beside it, such as "vision"."""
+    parts = (name for name in config.sub_configs if getattr(config, name, None) is not None)
+    kinds = (re.search("vision|visual|image|video|audio|speech", name) for name in parts)
+    return [] if is_encoder(config) else list(dict.fromkeys(kind[0] for kind in kinds if kind))
+
+
+def is_encoder(config: Any) -> bool:
+    """Whether every token sees every other, so that the model cannot continue a text."""
+    kind = config.model_type
+    is_listed = (
+        kind in names.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind in names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    )
+    return is_listed and not getattr(config, "is_decoder", False)
 
 
 def _stacks_in(

@@ -39,17 +39,24 @@ def is_dense(attention: nn.Module) -> bool:
     return backend_of(attention) in _DENSE
 
 
-def reveal_ghost(attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache) -> None:
-    """Settle the ghost's rows, and give the call's mask those and its columns. Flash also needs its keys laid out."""
+def reveal_ghost(
+    attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache, *, may_add_a_token: bool
+) -> None:
+    """Give the call's mask the ghost's rows and columns. Flash also needs its keys laid out."""
     unpaged(ghost.cache)
     backend, mask, length, n = backend_of(attention), kwargs.get("attention_mask"), hidden.shape[1], ghost.slots
-    ghost.rows = n if length > 1 else 0
     if kind_of(backend) == "flash":
         ghost.layout = flash.reveal_ghost(attention, hidden, kwargs, ghost)
     elif isinstance(mask, BlockMask):
         kwargs["attention_mask"] = once(flex.extended, mask, n, ghost.rows)
     elif mask is not None:  # no mask stays no mask, which keeps SDPA on its causal kernel
-        if ghost.rows and backend == "sdpa" and _has_tail_bug(hidden.device) and (length + n) % 32 == 1:
+        if (
+            may_add_a_token
+            and ghost.rows
+            and backend == "sdpa"
+            and _has_tail_bug(hidden.device)
+            and (length + n) % 32 == 1
+        ):
             ghost.rows = ghost.slots = n + 1  # one more zero token, which nobody sees
         kwargs["attention_mask"] = once(_extended, mask, n, ghost.slots, ghost.rows)
 

@@ -67,7 +67,7 @@ class GhostCache:
         else:
             keys, values = prepend_zeros(self.cache.update(keys, values, layer, *args, **kwargs), slots, -2)
             store = layers[layer]
-            if is_compiling or type(store) is not DynamicLayer or keys.ndim != 4:
+            if torch.compiler.is_compiling() or type(store) is not DynamicLayer or keys.ndim != 4:
                 return keys, values
         store.keys, store.values = keys[..., slots:, :], values[..., slots:, :]
         store.keys.with_ghosts = slots, store.values, keys, values

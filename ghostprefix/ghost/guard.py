@@ -11,7 +11,9 @@ from ..errors import UnsupportedModelError
 from . import witness
 from .anatomy import Backbone
 from .backends import kind_of
+from .counts import N
 from .hooks import ATTRIBUTE, Args, Hooks, Kwargs, is_hooked
+from .projections import SlotWithoutCache, projections_of
 from .record import KEPT
 from .sharding import why_sharded
 from .slot import real_weights
@@ -21,7 +23,7 @@ _REWRAP = "after `wrap`, and would run stock softmax. Call `ghostprefix.wrap` ag
 
 
 class Guard(Hooks):
-    def __init__(self, n: int, backbone: Backbone) -> None:
+    def __init__(self, n: N, backbone: Backbone) -> None:
         super().__init__(n)
         self.stacks = [path.split(".") for path in backbone.stacks]
 
@@ -105,7 +107,7 @@ def _sole_attention_if_untouched(layer: nn.Module) -> nn.Module | None:
         before, after = slot.handles
     except (KeyError, ValueError):
         return None
-    is_plain = "forward" not in own and "kv_b_proj" not in state[CHILDREN]
+    is_plain = type(slot) is not SlotWithoutCache and "forward" not in own and "kv_b_proj" not in state[CHILDREN]
     return attention if is_plain and before.id in state[PRE_HOOKS] and after.id in state[POST_HOOKS] else None
 
 
@@ -113,6 +115,10 @@ def _fault_in(attentions: list[nn.Module], index: int) -> str | None:
     for attention in attentions:
         if attention is None or not is_hooked(attention):
             return f"the attention of layer {index} was replaced, or lost its hooks, {_REWRAP}"
+        if isinstance(slot := vars(attention)[ATTRIBUTE][0], SlotWithoutCache):
+            slot.strip(attention)
+            if not all(map(is_hooked, projections_of(attention))):
+                return f"a projection in layer {index} lost its hooks {_REWRAP}"
         # Latent attention expands keys and values after the cache, and adapters can add a bias there at any time.
         expansion = children(attention).get("kv_b_proj")
         if expansion is not None and any(name.endswith("bias") for name, _ in expansion.named_parameters()):

@@ -30,7 +30,7 @@ _pausing = threading.Lock()
 class Hooks:
     """Holds no reference to its module, so a copy of the module gets independent hooks."""
 
-    def __init__(self, n: int) -> None:
+    def __init__(self, n: Any) -> None:
         self.n = n
         self.pauses = 0  # over all threads; spares the usual call a thread-local lookup
         self.handles: list[RemovableHandle] = []

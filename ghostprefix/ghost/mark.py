@@ -8,6 +8,7 @@ MODEL_TYPE = "ghostprefix"  # transformers and MLX go by the type
 CLASS_SUFFIX = "_needs_ghostprefix"  # llama.cpp, Ollama and vLLM go by the class
 ADAPTER_SUFFIX = "_NEEDS_GHOSTPREFIX"
 STUB = "needs_ghostprefix"  # a module in the folder, for `trust_remote_code=True`
+_TEXT = "text_config"
 _AUTO_MAP = {"AutoConfig": f"{STUB}.GhostConfig"}
 
 
@@ -17,6 +18,8 @@ def marked(config: dict[str, Any], record: Record) -> dict[str, Any]:
     # Not as "model_type": a model's own class adopts any nested dictionary that has its type.
     stock = {"stock_type": config["model_type"], "stock_auto_map": config.get("auto_map")}
     classes = [name + CLASS_SUFFIX for name in config.get("architectures") or ()]
+    if isinstance(text := config.get(_TEXT), dict) and "model_type" in text:  # a text-only class would adopt it
+        config = config | {_TEXT: marked(text, record)}
     return config | {
         KEY: record.to_dict() | stock,
         "model_type": MODEL_TYPE,
@@ -27,6 +30,8 @@ def marked(config: dict[str, Any], record: Record) -> dict[str, Any]:
 
 def unmark(config: dict[str, Any]) -> None:
     """In place, so that it serves `vars(config)` too. The record stays."""
+    if (text := config.get(_TEXT)) is not None:
+        unmark(text if isinstance(text, dict) else vars(text))
     fields = config.get(KEY)
     if not isinstance(fields, dict) or "stock_type" not in fields:
         return

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,29 +10,47 @@ from torch import nn
 
 from ..errors import InputError
 from .anatomy import transformers_models_in
+from .counts import N, checked_n
 
 KEY = "ghostprefix"
-FORMAT = 2
+FORMAT = 3  # the newest. A record is written as format 2 unless it needs more, so that older releases can read it.
 KEPT = "_ghostprefix_record"
 _TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
 
 
 @dataclass(frozen=True)
 class Record:
-    n: int = 1
+    n: N = 1
     allow_untested: bool = False
     # Exports only: the token with the zero embedding, which the tokenizer puts first.
     token_id: int | None = None
     ghost_is_bos: bool = False  # the layout for llama.cpp, which adds the token itself
     sinks: bool = False  # an export to an architecture's own attention sinks
+    learn_n: bool = False  # `n` is then where it started
 
     @property
     def needs_hooks(self) -> bool:
         """False for an export, which stock code runs rightly."""
         return self.token_id is None and not self.sinks
 
+    @property
+    def tokens(self) -> list[int]:
+        """What an export's input must start with."""
+        return [self.token_id] * self.n if self.token_id is not None and isinstance(self.n, int) else []
+
+    @property
+    def fixed_n(self) -> N | None:
+        return None if self.learn_n else self.n
+
+    @property
+    def formula(self) -> str:
+        return formula(self.n, self.learn_n)
+
     def to_dict(self) -> dict[str, Any]:
-        fields = {"format": FORMAT, "n": self.n, "allow_untested": self.allow_untested}
+        n = list(self.n) if isinstance(self.n, tuple) else self.n
+        fields = {"format": 2, "n": n, "allow_untested": self.allow_untested}
+        if self.learn_n or not is_count(n):
+            fields |= {"format": 3, "learn_n": self.learn_n}
         baked = {"token_id": self.token_id, "ghost_is_bos": self.ghost_is_bos}
         return fields | ({} if self.token_id is None else baked) | ({"sinks": True} if self.sinks else {})
 
@@ -42,12 +61,22 @@ class Record:
                 f"this model was saved in ghostprefix format {fields['format']}, and this release reads up to "
                 f"format {FORMAT}. Upgrade ghostprefix."
             )
-        if not isinstance(fields, dict) or not is_count(fields.get("format")) or not is_count(fields.get("n")):
+        n = None
+        with suppress(InputError):
+            if isinstance(fields, dict) and is_count(fields.get("format")):
+                n = checked_n(fields.get("n"))
+        if n is None or (fields["format"] < 3 and not is_count(fields["n"])):
             raise InputError(f"the {KEY!r} entry in this model's config is damaged: {fields!r}")
         if fields.get("token_id") is not None and not (fields["token_id"] == 0 or is_count(fields["token_id"])):
             raise InputError(f"the {KEY!r} entry in this model's config has a damaged token_id: {fields!r}")
         untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
-        return cls(fields["n"], untested, fields.get("token_id"), is_bos, bool(fields.get("sinks")))
+        return cls(n, untested, fields.get("token_id"), is_bos, bool(fields.get("sinks")), bool(fields.get("learn_n")))
+
+
+def formula(n: Any, learn_n: bool = False) -> str:
+    if isinstance(n, list | tuple):
+        return f"softmax_n, n {'learned from ' * learn_n}{','.join(map(str, n))} by layer"
+    return f"softmax_n, n learned from {n}" if learn_n else f"softmax_{n}"
 
 
 def is_count(n: object) -> bool:
@@ -117,7 +146,8 @@ def start_recording(model: nn.Module, record: Record, backbones: list[nn.Module]
     _forget(model)
     for inner in transformers_models_in(model):
         paths = [[*filter(None, path.split("."))] for path, module in inner.named_modules() if module in backbones]
-        vars(inner)[KEPT] = Kept(record, inner.config, paths, by_loading)
+        if paths:  # a tower has none
+            vars(inner)[KEPT] = Kept(record, inner.config, paths, by_loading)
         if KEY in vars(inner.config):
             setattr(inner.config, KEY, record.to_dict())
 
@@ -126,9 +156,14 @@ def stop_recording(model: nn.Module) -> None:
     record = record_of(model)
     _forget(model)
     for inner in transformers_models_in(model):
-        vars(inner.config).pop(KEY, None)
+        drop_record(inner.config)
         if record and not record.needs_hooks:  # an export stays one
             setattr(inner.config, KEY, record.to_dict())
+
+
+def drop_record(config: Any) -> None:
+    for part in (config, config.get_text_config()):
+        vars(part).pop(KEY, None)
 
 
 def _forget(model: nn.Module) -> None:

@@ -9,41 +9,53 @@ from torch import nn
 
 from ..errors import UnsupportedModelError
 from .anatomy import Backbone, has_values
+from .counts import N
 from .hooks import Hooks
+from .record import Record
 
 
 def sinks_in(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for name, parameter in model.named_parameters() if name.endswith(".sinks")]
 
 
-def sink_limit(n: int) -> float:
+def sink_logit(n: float) -> float:
+    """Far below any score for a layer without ghosts, because engines refuse an infinite weight."""
+    return math.log(n) if n else -(2.0**13)
+
+
+def _with_n(model: nn.Module, n: N) -> list[tuple[nn.Parameter, float]]:
+    every = sinks_in(model)
+    return list(zip(every, n if isinstance(n, tuple) else [n] * len(every), strict=False))
+
+
+def sink_limit(n: N) -> float:
     """A model that has been in half precision has ln n rounded, which is exact for n = 1."""
-    return math.log(n) / 2**8
+    return max(abs(math.log(x)) for x in (n if isinstance(n, tuple) else [n]) if x) / 2**8
 
 
-def sink_error(model: nn.Module, n: int) -> float:
-    errors = [(sinks.detach().float() - math.log(n)).abs().max() for sinks in sinks_in(model)]
-    return torch.stack([error.cpu() for error in errors]).max().item() if errors else math.inf
+def sink_error(model: nn.Module, n: N) -> float:
+    errors = [(sinks.detach().float() - sink_logit(x)).abs().max().cpu() for sinks, x in _with_n(model, n)]
+    return torch.stack(errors).max().item() if errors else math.inf
 
 
 @contextmanager
-def sinks_at(model: nn.Module, n: int) -> Iterator[None]:
-    """For the block, and for all threads, they are ln n in float64. With `n=0` that is stock softmax."""
+def sinks_at(model: nn.Module, n: N | None) -> Iterator[None]:
+    """For the block, and for all threads, they are ln n in float64. 0 is stock softmax, and None leaves them."""
     with ExitStack() as undo:
-        for sinks in sinks_in(model):
+        for sinks, x in () if n is None else _with_n(model, n):
             undo.callback(setattr, sinks, "data", sinks.data)
             sinks.data = (
-                torch.full_like(sinks, math.log(n), dtype=torch.float64) if n else torch.full_like(sinks, -math.inf)
+                torch.full_like(sinks, math.log(x), dtype=torch.float64) if x else torch.full_like(sinks, -math.inf)
             )
         yield
 
 
-def attach(backbone: Backbone, n: int) -> None:
-    """The model needs no ghost. Its sinks are frozen, so that training leaves it softmax_n."""
-    all_sinks = sinks_in(backbone.module)
-    if all(map(has_values, all_sinks)) and not sink_error(backbone.module, n) <= sink_limit(n):
-        raise UnsupportedModelError(f"this export's sinks are no longer ln {n}, so it is not softmax_{n}.")
-    for sinks in all_sinks:
+def attach(backbone: Backbone, record: Record) -> None:
+    """The model needs no ghost. Unless n is learned, its sinks are frozen, so that training leaves it softmax_n."""
+    fixed, n = [] if record.learn_n else sinks_in(backbone.module), record.n
+    if not record.learn_n and all(map(has_values, fixed)) and not sink_error(backbone.module, n) <= sink_limit(n):
+        raise UnsupportedModelError(f"this export's sinks are no longer ln {n}, so it is not {record.formula}.")
+    for sinks in fixed:
         sinks.requires_grad_(False)
     OwnSinks(n).attach(backbone.module)
 

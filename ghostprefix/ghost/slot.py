@@ -5,14 +5,16 @@ Its key scores 0 against every query, which adds exp(0) = 1 to the denominator, 
 It keeps no state between calls, so checkpointing, threads and copies need no care.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
-from . import backends
+from . import backends, weighting
 from .cache import GhostCache, prepend_zeros
+from .counts import LEARNED
 from .hooks import Args, Hooks, Kwargs, once
 
 # Attention's inputs that hold one entry per token, and the axis of the tokens.
@@ -20,26 +22,46 @@ PER_TOKEN = {"position_embeddings": -2, "position_ids": -1, "attention_scaling":
 
 
 class Slot(Hooks):
-    def __init__(self, n: int, *, parameters: list[str], cache_name: str) -> None:
-        super().__init__(n)
+    """With `n` zero tokens. Or with one, whose score is `log_n`, or else the attention's own learned ln n."""
+
+    log_n: float | None = None
+    learns = False
+
+    def __init__(self, n: float, *, learns: bool, parameters: list[str], cache_name: str) -> None:
+        super().__init__(n if isinstance(n, int) and not learns else 1)
+        if learns or n != self.n:
+            self.log_n, self.learns = math.log(n), learns
         self.positions = {name: index for index, name in enumerate(parameters)}
         self.cache_name = cache_name
 
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         if len(args) > 1:
-            args, kwargs = args[:1], dict(zip(list(self.positions)[1:], args[1:], strict=False), **kwargs)
-        hidden = args[0] if args else kwargs["hidden_states"]
-        cache = kwargs[self.cache_name] = GhostCache(kwargs.get(self.cache_name), self.n)
+            args, kwargs = self.by_keyword(args, kwargs)
+        ghost = kwargs[self.cache_name] = GhostCache(kwargs.get(self.cache_name), self.n)
         # A single token needs no ghost row to line up with the causal mask, only the ghost's key and value.
-        if hidden.shape[1] == 1 and kwargs.get("attention_mask") is None and backends.is_dense(module):
+        if (args[0] if args else kwargs["hidden_states"]).shape[1] > 1:
+            ghost.rows = self.n
+        elif kwargs.get("attention_mask") is None and self.log_n is None and backends.is_dense(module):
             return args, kwargs
-        backends.reveal_ghost(module, hidden, kwargs, cache)
-        if not cache.rows:
+        return self.with_ghost(module, args, kwargs, ghost)
+
+    def by_keyword(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        return args[:1], dict(zip(list(self.positions)[1:], args[1:], strict=False), **kwargs)
+
+    def with_ghost(self, module: nn.Module, args: Args, kwargs: Kwargs, ghost: GhostCache) -> tuple[Args, Kwargs]:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        if self.log_n is not None:
+            kwargs["attention_mask"] = weighting.float_mask(module, hidden, kwargs, ghost)
+        backends.reveal_ghost(module, hidden, kwargs, ghost, may_add_a_token=bool(self.cache_name))
+        if self.log_n is not None:
+            log_n = getattr(module, LEARNED) if self.learns else self.log_n
+            kwargs["attention_mask"] = weighting.weighted(kwargs["attention_mask"], log_n, ghost.slots - 1)
+        if not ghost.rows:
             return args, kwargs
         for name, axis in PER_TOKEN.items():
             if kwargs.get(name) is not None:
-                kwargs[name] = once(prepend_zeros, kwargs[name], cache.rows, axis)
-        hidden = prepend_zeros(hidden, cache.rows, 1)  # [B, T, D] -> [B, n + T, D]
+                kwargs[name] = once(prepend_zeros, kwargs[name], ghost.rows, axis)
+        hidden = prepend_zeros(hidden, ghost.rows, 1)  # [B, T, D] -> [B, n + T, D]
         return ((hidden,), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:

@@ -31,11 +31,37 @@ lara_mini lfm2_moe lfm3 mellum minicpm3 minicpm5_moe minimax_m2 ministral3 nanoc
 param2moe phimoe qwen3_5_moe_text qwen3_5_text recurrent_gemma sarvam_mla sarvam_moe solar_open xglm youtu
 zamba zamba2
 """
+# Vision-language models, encoders and image classifiers.
+_OTHERS_SINCE_5_27 = """
+albert aria aya_vision beit bert bert-generation camembert clip cohere2_vision cohere_compass cosmos3_omni
+data2vec-text data2vec-vision deepseek_vl deepseek_vl_hybrid deit dinov2 dinov2_with_registers distilbert electra
+ernie esm esmc eurobert exaone4_5 fuyu gemma3 gemma4 gemma4_unified git glm46v glm4v glm4v_moe glm_ocr glmga
+got_ocr2 gpt-sw3 granite_docling gte hyperclovax_vision_v2 idefics2 idefics3 ijepa internvl jina_embeddings_v3
+kimi_k25 kosmos-2.5 layoutlm lfm2_vl lfm3_vl lighton_ocr llava llava_next llava_next_video llava_onevision
+llava_onevision1_5 megatron-bert metaclip_2 minicpm_ocr minicpmv4_6 minicpmv4_7 mistral3 mistral4 modernbert moshi
+muse_glimmer nomic_bert ovis2 ovis2_5 paddleocr_vl paligemma pp_chart2table qianfan_ocr qwen2_5_vl qwen2_vl qwen3_5
+qwen3_5_moe qwen3_vl qwen3_vl_moe rembert roberta roberta-prelayernorm roc_bert shieldgemma2 siglip smolvlm step3p7
+tapas ultrabert video_llama_3 video_llava vipllava vit vit_msn xlm-roberta xlm-roberta-xl xmod
+"""
+
+# Where the structure looks right, and `verify` shows that it is not.
+KNOWN_INEXACT = {
+    **dict.fromkeys(("big_bird", "longformer", "nystromformer"), "its attention is sparse or approximate"),
+    **dict.fromkeys(("convbert", "ibert", "squeezebert"), "its attention convolves or quantizes its tokens"),
+    **dict.fromkeys(("pvt", "pvt_v2", "segformer"), "its attention pools its keys over the image"),
+    **dict.fromkeys(("neomme", "roformer"), "its attention has inputs by position that leave no room for the ghost"),
+    **dict.fromkeys(
+        ("deberta", "deberta-v2", "funnel", "xlnet"), "it adds a relative position bias to every score, the ghost's too"
+    ),
+}
+# These index the cache by more than the layer, so a mask that they were not given cannot be sized.
+WHOLE_N_ONLY = {"dory", "hrm_text", "zamba", "zamba2"}
+ONE_N_FOR_ALL_HEADS = {"xglm"}
 
 
 def tested_types() -> set[str]:
-    names = _EXACT_SINCE_4_57 + _EXACT_SINCE_5_27 if version_of(transformers) >= (5, 27) else _EXACT_SINCE_4_57
-    return set(names.split())
+    newer = _EXACT_SINCE_5_27 + _OTHERS_SINCE_5_27 if version_of(transformers) >= (5, 27) else ""
+    return set((_EXACT_SINCE_4_57 + newer).split())
 
 
 def warn_of_untested_versions() -> None:

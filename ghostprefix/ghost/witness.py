@@ -8,6 +8,7 @@ from torch import nn
 from .. import compat
 from ..errors import UnsupportedModelError
 from .anatomy import home_of
+from .counts import N
 from .hooks import Args, Hooks, Kwargs, hooks_in
 
 
@@ -24,7 +25,7 @@ def is_patched(module: nn.Module) -> bool:
     return not home_of(compat.forward_of(module)).startswith("transformers.")
 
 
-def watch(module: nn.Module, attentions: list[nn.Module], n: int, *, at_least: int) -> None:
+def watch(module: nn.Module, attentions: list[nn.Module], n: N, *, at_least: int) -> None:
     """From now on, each call of `module` must call that many of `attentions`."""
     for part, hooks in ((module, Witness(n, at_least)), *((attention, Tally(n)) for attention in attentions)):
         if not any(type(other) is type(hooks) for other in hooks_in(part, recurse=False)):
@@ -40,7 +41,7 @@ class Tally(Hooks):
 
 
 class Witness(Hooks):
-    def __init__(self, n: int, at_least: int) -> None:
+    def __init__(self, n: N, at_least: int) -> None:
         super().__init__(n)
         self.at_least = at_least
 

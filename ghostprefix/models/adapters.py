@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from huggingface_hub import metadata_load
+from torch import nn
 
 from ..compat import find_file
 from ..errors import InputError
@@ -31,6 +32,12 @@ def saved_record(name: str, **hub: Any) -> dict[str, Any] | None:
     return fields_in_tags((metadata_load(card) or {}).get("tags") or [])
 
 
+def weight_names(name: str, **hub: Any) -> list[str]:
+    from peft import load_peft_weights
+
+    return list(load_peft_weights(name, device="cpu", **hub))
+
+
 def with_adapter(model: Any, name: str, *, missing: Collection[str], tokens: int, **options: Any) -> Any:
     """`missing` are the weights that the base lacked, and `tokens` is the size of the adapter's tokenizer."""
     from peft import PeftModel, load_peft_weights
@@ -39,11 +46,11 @@ def with_adapter(model: Any, name: str, *, missing: Collection[str], tokens: int
     shapes = {key.removeprefix("base_model.model.").replace(".base_layer", ""): w.shape for key, w in weights.items()}
     if lacking := sorted(set(missing) - shapes.keys()):
         raise InputError(f"the base model of {name} lacks {len(lacking)} of its weights, such as {lacking[0]}.")
-    table = model.get_input_embeddings()
-    path = next(path for path, module in model.named_modules() if module is table)
-    rows = shapes.get(f"{path}.weight", [max(tokens, len(table.weight))])[0]
-    if rows != len(table.weight):
-        model.resize_token_embeddings(rows, mean_resizing=f"{path}.weight" not in shapes)
+    if isinstance(table := model.get_input_embeddings(), nn.Embedding):  # and not an image model's patches
+        path = next(path for path, module in model.named_modules() if module is table)
+        rows = shapes.get(f"{path}.weight", [max(tokens, len(table.weight))])[0]
+        if rows != len(table.weight):
+            model.resize_token_embeddings(rows, mean_resizing=f"{path}.weight" not in shapes)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message="Found missing adapter keys")
         return PeftModel.from_pretrained(model, name, **options)

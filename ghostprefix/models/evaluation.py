@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..compat import buffers
 from ..data.corpus import IGNORED, Batch
+from ..ghost import is_encoder, transformers_models_in
 
 
 @contextmanager
@@ -29,8 +30,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def logits_for(model: Any, batch: Batch) -> Tensor:
     device = next(model.parameters()).device
-    inputs = {name: tensor.to(device) for name, tensor in batch.items() if name != "labels"}
-    return model(**inputs, use_cache=False).logits[:, -batch["input_ids"].shape[1] :]  # prompt tuning adds rows
+    inputs: dict[str, Any] = {name: tensor.to(device) for name, tensor in batch.items() if name != "labels"}
+    inputs |= {} if is_encoder(transformers_models_in(model)[0].config) else {"use_cache": False}
+    return model(**inputs).logits[:, -batch["input_ids"].shape[1] :]  # prompt tuning adds rows
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig
 
 from .. import defaults
 from ..errors import InputError, first_line, require_extra
-from ..ghost import check_support, find_backbones, require_count
+from ..ghost import N, check_n, check_support, checked_n, find_backbones
 from ..options import Options
 from .generation import keep_saveable
 from .memory import require_memory
@@ -21,7 +21,8 @@ from .source import Source
 @dataclass(frozen=True)
 class LoadOptions(Options):
     ghost: bool | None = None  # None is as the model was saved
-    n: int | None = None
+    n: Any = None
+    learn_n: bool | None = None
     allow_untested: bool = False
     dtype: torch.dtype | str = defaults.DTYPE
     device: str | torch.device | None = None
@@ -30,9 +31,9 @@ class LoadOptions(Options):
     load_in_4bit: bool = False
 
     def __post_init__(self) -> None:
-        require_count(self.n)
-        if self.ghost is False and self.n:
-            raise InputError("--n and --no-ghost contradict each other.")
+        object.__setattr__(self, "n", None if self.n is None else checked_n(self.n))
+        if self.ghost is False and (self.n or self.learn_n):
+            raise InputError(f"{'--n' if self.n else '--learn-n'} and --no-ghost contradict each other.")
         self.dtype_or(None)
         if self.load_in_4bit:
             require_extra("bitsandbytes", "qlora", "--load-in-4bit")
@@ -66,9 +67,12 @@ class LoadOptions(Options):
     def open(self, name: str | PathLike[str]) -> Source:
         return Source.open(name, revision=self.revision, trust_remote_code=self.trust_remote_code)
 
-    def ghosts(self, source: Source) -> int:
+    def ghosts(self, source: Source) -> N:
         """How many to run with: as asked, or else as saved."""
-        return 0 if self.ghost is False else self.n or source.saved_n or int(bool(self.ghost))
+        return 0 if self.ghost is False else self.n or source.saved_n or int(bool(self.ghost or self.learn_n))
+
+    def learns(self, source: Source) -> bool:
+        return bool(source.record and source.record.learn_n) if self.learn_n is None else self.learn_n
 
     def require_support(self, source: Source) -> None:
         """Refuse from the config alone, before any weights are downloaded."""
@@ -77,8 +81,9 @@ class LoadOptions(Options):
         skeleton = source.skeleton()
         allowed = self.allow_untested or bool(source.record and source.record.allow_untested)
         check_support(skeleton, find_backbones(skeleton), allow_untested=allowed)
+        check_n(find_backbones(skeleton), self.ghosts(source) or 1, learn_n=self.learns(source))
 
-    def model(self, source: Source, *, n: int, default_dtype: torch.dtype | None = None) -> Any:
+    def model(self, source: Source, *, n: N, default_dtype: torch.dtype | None = None) -> Any:
         """Wrapped with `n` ghosts, or stock if `n` is 0. Its input must hold no export's ghost token."""
         if n:
             self.require_support(source)
@@ -87,14 +92,18 @@ class LoadOptions(Options):
         if not is_quantized:
             size = source.skeleton().num_parameters() * (0.6 if self.load_in_4bit else dtype.itemsize)
             require_memory(int(size), self.target, advice="Try --dtype bfloat16, or another --device.")
+        load = source.model_to_wrap if n else source.stock_model
         if self.load_in_4bit and not is_quantized:
             nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
             quantization = BitsAndBytesConfig(load_in_4bit=True, **nf4)
-            model = source.stock_model(dtype=dtype, quantization_config=quantization, device_map={"": self.target})
+            model = load(dtype=dtype, quantization_config=quantization, device_map={"": self.target})
         else:
-            model = source.stock_model(dtype=dtype).to(self.target)
+            model = load(dtype=dtype).to(self.target)
         keep_saveable(model)
-        return source.wrap(model, n=n, allow_untested=self.allow_untested, by_hooks=True) if n else model
+        return self.wrap(source, model, n) if n else model
+
+    def wrap(self, source: Source, model: Any, n: N) -> Any:
+        return source.wrap(model, n=n, learn_n=self.learn_n, allow_untested=self.allow_untested, by_hooks=True)
 
     def require_unused(self, function: str) -> None:
         """For a function that got a model in memory, and not a name."""

@@ -16,26 +16,50 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
-from ..ghost import KEY, TOKEN, Record, attach, context_of, lost_record, record_in, requested_record, unwrap, wrap
+from ..ghost import (
+    KEY,
+    TOKEN,
+    Asked,
+    N,
+    Record,
+    attach,
+    context_of,
+    drop_record,
+    is_encoder,
+    learned_in,
+    lost_record,
+    record_in,
+    requested_record,
+    towers_of,
+    unwrap,
+    wrap,
+)
 from . import weights
-from .adapters import ADAPTER_OPTIONS, CONFIG_FILE, HUB_OPTIONS, saved_record, with_adapter
+from .adapters import ADAPTER_OPTIONS, CONFIG_FILE, HUB_OPTIONS, saved_record, weight_names, with_adapter
 from .generation import add_end_tokens
 from .merging import merged
 
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_OTHER_HEADS = ("MaskedLM", "MultipleChoice", "ImageClassification")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
 def load(
-    name_or_path: str | PathLike[str], *, n: int | None = None, allow_untested: bool = False, **kwargs: Any
+    name_or_path: str | PathLike[str],
+    *,
+    n: Asked = None,
+    learn_n: bool | None = None,
+    allow_untested: bool = False,
+    **kwargs: Any,
 ) -> Any:
     """Return the wrapped model at a hub name, a checkpoint folder or an adapter folder.
 
-    `n` and `allow_untested` are as in `wrap`, and default to what was saved. Other arguments go to
+    `n`, `learn_n` and `allow_untested` are as in `wrap`, and default to what was saved. Other arguments go to
     `from_pretrained`.
     """
     source = Source.open(name_or_path, **kwargs)
-    return source.wrap(source.stock_model(), n=n, allow_untested=allow_untested)
+    return source.wrap(source.model_to_wrap(), n=n, learn_n=learn_n, allow_untested=allow_untested)
 
 
 @dataclass
@@ -63,7 +87,7 @@ class Source:
                 record = record_in(config)
                 if record is None and _has_ghost_token(name, hub):
                     raise UnsupportedModelError(lost_record(name))
-                vars(config).pop(KEY, None)  # what is built from it is stock
+                drop_record(config)  # what is built from it is stock
                 return cls(name, config, record, options)
             adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
             if not adapter.get("base_model_name_or_path"):
@@ -80,7 +104,7 @@ class Source:
         return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
 
     @property
-    def saved_n(self) -> int:
+    def saved_n(self) -> N:
         return self.record.n if self.record else 0
 
     @property
@@ -99,6 +123,11 @@ class Source:
     def file(self, name: str) -> Path | None:
         return find_file(self.name, name, **_only(self.options, HUB_OPTIONS))
 
+    def processor_files(self) -> list[Path]:
+        """Those without which a vision-language model could not be given an image."""
+        own = [file for file in map(self.file, _PROCESSOR_FILES) if file] if towers_of(self.config) else []
+        return own or (self.base.processor_files() if self.base else [])
+
     def weight_files(self) -> list[Path]:
         """An adapter's, and then its base's."""
         with _explained(self.name):
@@ -107,25 +136,38 @@ class Source:
         return own + self.base.weight_files() if self.base else own
 
     def stock_model(self, **overrides: Any) -> Any:
+        return _as_stock(self._whole_model(overrides))
+
+    def model_to_wrap(self, **overrides: Any) -> Any:
+        """Stock, unless that would lose a learned n."""
+        model = self._whole_model(overrides)
+        return model if learned_in(model) else _as_stock(model)
+
+    def _whole_model(self, overrides: dict[str, Any]) -> Any:
         model, missing = self._with_weights(self._auto_class(), overrides)
         if missing:
             raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {min(missing)}.")
-        vars(unwrap(model).config).pop(KEY, None)  # `wrap` brings it back; a stock model must not save it
         return model
+
+    def require_decoder(self, command: str) -> None:
+        if is_encoder(self.config):
+            raise UnsupportedModelError(
+                f"{command} needs a model that continues text, and {self.name} is an encoder. "
+                "You can `wrap` it, and train it with transformers' Trainer."
+            )
 
     def skeleton(self) -> Any:
         """The model on the meta device: enough to refuse it or size it."""
         with _explained(self.name), torch.device("meta"):
             return self._auto_class().from_config(self.config, trust_remote_code=self.options["trust_remote_code"])
 
-    def wrap(self, model: Any, *, n: int | None = None, allow_untested: bool = False, by_hooks: bool = False) -> Any:
+    def wrap(self, model: Any, *, by_hooks: bool = False, **options: Any) -> Any:
         """`by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input."""
         if self.record:
             setattr(model.config, KEY, self.record.to_dict())
-        if by_hooks and not (self.record and self.record.sinks):
-            record = requested_record(model, n, allow_untested)
-            attach(model, record.n, allow_untested=record.allow_untested)
-        return wrap(model, n=n, allow_untested=allow_untested)
+        if by_hooks and self.record and self.record.token_id is not None:
+            attach(model, requested_record(model, **options))
+        return wrap(model, **options)
 
     def tokenizer(self) -> Any:
         if (tokenizer := self.find_tokenizer()) is None:
@@ -167,10 +209,28 @@ class Source:
             task, named = self.adapter.get("task_type"), self.adapter.get("auto_mapping") or {}
             by_task = _HEADS | {"CAUSAL_LM": "CausalLM", "FEATURE_EXTRACTION": "Model"}
             architecture, may_be_backbone = by_task.get(str(task), named.get("base_model_class", architecture)), True
-        if head := next((head for head in _HEADS.values() if architecture.endswith(head)), None):
+        if head := next((head for head in (*_HEADS.values(), *_OTHER_HEADS) if architecture.endswith(head)), None):
             return getattr(transformers, f"AutoModelFor{head}")
-        is_backbone = may_be_backbone and architecture.endswith("Model") and "LMHead" not in architecture
-        return transformers.AutoModel if is_backbone else transformers.AutoModelForCausalLM
+        if may_be_backbone and architecture.endswith("Model") and "LMHead" not in architecture:
+            return transformers.AutoModel
+        kind = type(self.config)
+        if is_encoder(self.config):
+            has_head = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not architecture.endswith("Model")
+            return transformers.AutoModelForMaskedLM if has_head else transformers.AutoModel
+        if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not self._is_for_text_alone():
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+
+    def _is_for_text_alone(self) -> bool:
+        """An adapter may have been trained on a vision-language checkpoint that was loaded without its tower."""
+        if self.base is None or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return False
+        return not any("language_model" in name for name in weight_names(self.name, **_only(self.options, HUB_OPTIONS)))
+
+
+def _as_stock(model: Any) -> Any:
+    drop_record(unwrap(model).config)  # `wrap` brings it back; a stock model must not save it
+    return model
 
 
 def _only(options: dict[str, Any], keys: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Teach transformers and PEFT to save, load and train a model that has the ghost.
 
 Each method below is wrapped as soon as its module is imported, before or after ghostprefix. For a model without a
-ghost, a wrapper only calls the method. Its handler is imported on first use, so nothing here imports torch.
+ghost, a wrapper only looks for the record. Its handler is imported on first use, so nothing here imports torch.
 """
 
 import functools
@@ -19,6 +19,7 @@ _PATCHES = {
         "PretrainedConfig.to_json_file": "checkpoints.write_config",
     },
     "transformers.modeling_utils": {
+        "PreTrainedModel.post_init": "checkpoints.build_model",
         "PreTrainedModel.from_pretrained": "checkpoints.load_model",
         "PreTrainedModel.save_pretrained": "checkpoints.save_model",
         "PreTrainedModel.load_adapter": "adapters.load_adapter",
@@ -31,6 +32,7 @@ _PATCHES = {
         "PeftModel.load_adapter": "adapters.load_adapter",
         "PeftModel.save_pretrained": "checkpoints.save_model",
     },
+    "peft.tuners.tuners_utils": {"BaseTuner.inject_adapter": "adapters.add_adapter"},
     "transformers.trainer": {"Trainer.__init__": "trainers.build", "Trainer.train": "trainers.train"},
 }
 

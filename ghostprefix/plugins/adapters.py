@@ -7,15 +7,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import KEY, Record, ghost_count, is_by_loading, mark, record_of, transformers_models_in, wrap_as_saved
+from ..ghost import (
+    KEY,
+    Record,
+    ghost_count,
+    is_by_loading,
+    learned_in,
+    make_room_for_learned_n,
+    mark,
+    record_of,
+    transformers_models_in,
+    wrap_as_saved,
+)
 from ..models.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
 from ..models.generation import add_end_tokens, end_tokens
 from ..models.weights import origin_digest
-from .checkpoints import Method, saving
+from .checkpoints import Method, given_weights, saving
+
+_LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 
 
 def read_config(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -29,6 +43,8 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
             fields = json.loads(path.read_text(encoding="utf-8")).get(KEY)
     elif record := record_of(model):
         fields = record.to_dict() | {"base_digest": origin_digest(transformers_models_in(model)[0])}
+        if learned := learned_in(model):
+            fields[_LOG_N] = [(given_weights.get() or {}).get(name, own).tolist() for name, own in learned.items()]
     original(config, save_directory, **kwargs)
     if fields:
         written = mark.marked_adapter(json.loads(path.read_text(encoding="utf-8")), fields)
@@ -45,6 +61,7 @@ def load_adapter(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any
     if fields is None:
         return original(model, *args, **kwargs)
     record, base, current = Record.from_dict(fields), transformers_models_in(model)[0], ghost_count(model)
+    differs = current != record.n or (record.needs_hooks and record.learn_n != bool(learned_in(model)))
     if current not in (0, record.n) and not (is_by_loading(model) and len(getattr(model, "peft_config", ())) <= 1):
         raise InputError(f"the adapter in {name} was trained with n={record.n}, and this model has n={current}.")
     result = original(model, *args, **kwargs)
@@ -54,12 +71,34 @@ def load_adapter(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any
         )
     if settings := find_file(str(name), "generation_config.json", **hub):
         add_end_tokens(base, [*end_tokens(GenerationConfig.from_dict(json.loads(settings.read_bytes())))])
-    if record.needs_hooks and current != record.n:
+    if record.needs_hooks and differs:
         if len(model.peft_config) > 1 and fields["format"] > 1:
             warnings.warn(
                 f"The adapter in {name} brings the ghost, which the other adapters now get too.", stacklevel=2
             )
-        setattr(base.config, KEY, record.to_dict() | {"format": 2 if current else fields["format"]})
+        setattr(base.config, KEY, record.to_dict() | ({} if current else {"format": fields["format"]}))
         with suppress(UnsupportedModelError):  # as for a checkpoint
             wrap_as_saved(model)
+    if record.needs_hooks and record.learn_n:
+        _restore_learned_n(model, base, fields, str(name))
+    return result
+
+
+def _restore_learned_n(model: Any, base: Any, fields: dict[str, Any], name: str) -> None:
+    if not learned_in(model):  # the ghost was refused, which the caller may yet mend
+        make_room_for_learned_n(base)
+    own, saved = list(learned_in(model).values()), [torch.tensor(row) for row in fields.get(_LOG_N, ())]
+    if [len(row) for row in saved] != [len(row) for row in own]:
+        raise InputError(f"the learned n of the adapter in {name} does not fit this model's heads.")
+    for parameter, values in zip(own, saved, strict=True):
+        if len(model.peft_config) > 1 and not torch.allclose(parameter.detach().cpu().float(), values):
+            warnings.warn(f"The adapter in {name} brings its learned n, which the others now get too.", stacklevel=3)
+        parameter.data.copy_(values)
+
+
+def add_adapter(original: Method, tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT freezes all but its own weights, and a learned n trains with them."""
+    result = original(tuner, model, *args, **kwargs)
+    for log_n in learned_in(model).values():
+        log_n.requires_grad_()
     return result

@@ -12,13 +12,14 @@ from typing import Any
 from transformers import AutoConfig
 
 from ..errors import UnsupportedModelError
-from ..ghost import KEY, is_wrapped, mark, record_of, record_of_config, wrap_as_saved
+from ..ghost import KEY, is_wrapped, make_room_for_learned_n, mark, record_of, record_of_config, wrap_as_saved
 from ..processes import is_first_process
 from . import cards
 
 Method = Callable[..., Any]
 # The model whose `save_pretrained` is running, which knows better than its config whether it has the ghost.
 saving: ContextVar[Any] = ContextVar("saving", default=None)
+given_weights: ContextVar[Any] = ContextVar("given_weights", default=None)  # whole, where the model's own are sharded
 # They take a config from transformers, and run the weights on attention of their own.
 _OTHER_ENGINES = {"vllm", "sglang", "ctranslate2", "lmdeploy", "tensorrt_llm"}
 _STUB = '''\
@@ -79,6 +80,11 @@ def write_config(original: Method, config: Any, json_file_path: Any, *args: Any,
         path.with_name("tokenizer.model").write_text(_NO_SENTENCEPIECE, encoding="utf-8")
 
 
+def build_model(original: Method, model: Any) -> None:
+    original(model)
+    make_room_for_learned_n(model)
+
+
 def load_model(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
     loaded = original(cls, *args, **kwargs)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -90,11 +96,12 @@ def load_model(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def save_model(original: Method, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    token = saving.set(model)
+    token, weights_token = saving.set(model), given_weights.set(kwargs.get("state_dict"))
     try:
         result = original(model, save_directory, *args, **kwargs)
     finally:
         saving.reset(token)
+        given_weights.reset(weights_token)
     if kwargs.get("is_main_process", True) and is_first_process() and Path(save_directory).is_dir():
         record = record_of(model)
         cards.set_note(Path(save_directory, "README.md"), needs_ghost=bool(record and record.needs_hooks))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import defaults
 from ..data.corpus import Batch, Corpus
-from ..ghost import stock_softmax
+from ..ghost import Asked, stock_softmax
 from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
@@ -34,7 +34,8 @@ def finetune(
     *,
     lora: bool = False,
     ghost: bool = True,
-    n: int | None = None,
+    n: Asked = None,
+    learn_n: bool | None = None,
     refit: bool = True,
     assistant_only: bool = False,
     load_in_4bit: bool = False,
@@ -72,7 +73,7 @@ def finetune(
         source = loading.open(name_or_path)
         job.prepare(source, source.tokenizer(), usual)
         n = loading.ghosts(source)
-        refit = refit and n > 0 and not source.saved_n and job.folder.begun.get("refit", True)
+        refit = refit and bool(n) and not source.saved_n and job.folder.begun.get("refit", True)
         return job.earlier_result(n=n, refit=refit) or _train(job)
 
 

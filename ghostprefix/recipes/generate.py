@@ -16,7 +16,7 @@ from .. import defaults
 from ..data.chat import Rendered
 from ..data.encoding import Encoder
 from ..errors import InputError
-from ..ghost import stock_softmax, without_ghosts
+from ..ghost import Asked, stock_softmax, without_ghosts
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
 
@@ -34,7 +34,7 @@ def generate(
     seed: int = defaults.SEED,
     on_text: Callable[[str], Any] | None = None,
     ghost: bool | None = None,
-    n: int | None = None,
+    n: Asked = None,
     allow_untested: bool = False,
     dtype: torch.dtype | str = defaults.DTYPE,
     device: str | None = None,
@@ -68,6 +68,7 @@ class Speaker:
     def __init__(self, name_or_path: str | PathLike[str], **arguments: Any) -> None:
         self.sampling, self.loading = _Sampling.among(arguments), LoadOptions.among(arguments)
         self.source = self.loading.open(name_or_path)
+        self.source.require_decoder("generate")
         self.tokenizer, self.is_chat = self.source.tokenizer(), self.sampling.chat or self.sampling.system is not None
         self.opening = [] if self.sampling.system is None else [{"role": "system", "content": self.sampling.system}]
         self.turns: list[dict[str, str]] = []

@@ -11,7 +11,8 @@ from torch import nn
 from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
-from ..ghost import context_of, ghost_count, transformers_models_in, wrap
+from ..errors import UnsupportedModelError
+from ..ghost import Asked, context_of, ghost_count, is_encoder, transformers_models_in, wrap
 from ..models.evaluation import evaluating, perplexity
 from ..models.loading import sequence_length
 from ..training.refit import obstacle, refit_if_better
@@ -25,7 +26,7 @@ def refit(
     tokenizer: Any,
     data: str | PathLike[str] | Iterable[Any],
     *,
-    n: int | None = None,
+    n: Asked = None,
     seq_len: int | None = None,
     text_column: str | None = None,
     encoding: str | None = None,
@@ -40,6 +41,8 @@ def refit(
     reading = DataOptions.among(locals())
     ghost_count(model)  # which refuses a name
     config = transformers_models_in(model)[0].config
+    if is_encoder(config):
+        raise UnsupportedModelError("the refit needs a model that continues text, and this is an encoder.")
     seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(config))
     corpus = Corpus.read(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ)
     corpus.require_vocabulary(config.get_text_config().vocab_size)

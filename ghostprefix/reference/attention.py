@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -5,41 +7,111 @@ from .softmax import softmax_one
 
 
 class QuietAttention(nn.Module):
-    """Multi-head self-attention with explicit softmax_1, for a model of your own.
+    """Multi-head attention with explicit softmax_1, for a model of your own.
 
-    Input and output are `[batch, tokens, embed_dim]`. `causal` hides later tokens, and `dropout` applies to
-    the attention weights in training. Without `bias`, a token that attends to nothing outputs zero.
+    Called with one tensor, it is self-attention over `[batch, tokens, embed_dim]`. `causal` hides later tokens, and
+    `dropout` applies to the attention weights in training. Without `bias`, attending to nothing gives zero.
+
+    Called with a query, a key and a value, it follows `nn.MultiheadAttention`, and needs to be told `batch_first`.
     """
 
+    _qkv_same_embed_dim = False  # keeps torch's transformer layers off their fused path, which would skip `forward`
+    batch_first: bool | None = None
+
     def __init__(
-        self, embed_dim: int, num_heads: int, *, causal: bool = False, dropout: float = 0.0, bias: bool = True
+        self,
+        embed_dim: int,
+        num_heads: int,
+        *,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        batch_first: bool | None = None,
     ) -> None:
         super().__init__()
         if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
             raise ValueError(f"embed_dim={embed_dim} must be a positive multiple of num_heads={num_heads}.")
-        self.num_heads, self.causal = num_heads, causal
+        self.embed_dim, self.num_heads, self.causal, self.batch_first = embed_dim, num_heads, causal, batch_first
         self.in_proj = nn.Linear(embed_dim, 3 * embed_dim, bias=bias)
         self.out_proj = nn.Linear(embed_dim, embed_dim, bias=bias)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    @classmethod
+    def like(cls, attention: nn.MultiheadAttention) -> "QuietAttention":
+        """One with the settings of `attention`, which shares its weights."""
+        if attention.in_proj_weight is None or attention.bias_k is not None or attention.add_zero_attn:
+            raise ValueError("QuietAttention has no `kdim`, `vdim`, `add_bias_kv` or `add_zero_attn`.")
+        with torch.device("meta"):
+            quiet = cls(attention.embed_dim, attention.num_heads, dropout=attention.dropout)
+        quiet.in_proj.weight, quiet.in_proj.bias = attention.in_proj_weight, attention.in_proj_bias
+        quiet.out_proj, quiet.batch_first = attention.out_proj, attention.batch_first
+        return quiet.train(attention.training)
+
+    @property
+    def in_proj_weight(self) -> Tensor:
+        return self.in_proj.weight
+
+    @property
+    def in_proj_bias(self) -> Tensor | None:
+        return self.in_proj.bias
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """`mask` is `[batch, keys]`, `[batch, queries, keys]` or `[batch, heads, queries, keys]`.
 
         Axes of size 1 broadcast. A boolean or integer mask is true where attention is allowed, and a
         floating-point mask is added to the scores.
         """
+        if args or kwargs:
+            inputs: list[Any] = [x, *([] if mask is None else [mask]), *args]
+            return self._as_multihead(*inputs, **kwargs)
         if x.ndim != 3:
             raise ValueError(f"x must be [batch, tokens, embed_dim], not {list(x.shape)}.")
-        # [B, T, 3 * D] -> 3 x [B, H, T, D / H]
-        query, key, value = self.in_proj(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x.transpose(0, 1) if self.batch_first is False else x
+        output = self._attend(self.in_proj(x).chunk(3, -1), [] if mask is None else [mask], self.causal)[0]
+        return output.transpose(0, 1) if self.batch_first is False else output
+
+    def _as_multihead(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.batch_first is None:
+            raise ValueError("pass `batch_first` to QuietAttention, or make it with `QuietAttention.like`.")
+        if query.is_nested:  # nn.TransformerEncoder drops padding that way
+            rows = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+            outputs = [self._as_multihead(*row, is_causal=is_causal)[0] for row in rows]
+            return torch.nested.as_nested_tensor(outputs), None
+        is_batched, axis = query.ndim == 3, 0 if self.batch_first else 1
+        inputs = [x.transpose(0, axis) if is_batched else x[None] for x in (query, key, value)]
+        masks = [] if key_padding_mask is None else [key_padding_mask.reshape(len(inputs[0]), -1)]
+        if attn_mask is not None:
+            masks.append(attn_mask[None] if attn_mask.ndim == 2 else attn_mask.unflatten(0, (-1, self.num_heads)))
+        masks = [mask if mask.is_floating_point() else mask == 0 for mask in masks]  # there, true means hidden
+        if query is key is value:
+            parts = self.in_proj(inputs[0]).chunk(3, -1)
+        else:
+            parts = tuple(self.in_proj(x).chunk(3, -1)[index] for index, x in enumerate(inputs))
+        output, weights = self._attend(parts, masks, self.causal or bool(is_causal))
+        weights = weights.mean(1) if average_attn_weights else weights
+        output, weights = (output.transpose(0, axis), weights) if is_batched else (output[0], weights[0])
+        return output, weights if need_weights else None
+
+    def _attend(self, parts: tuple[Tensor, ...], masks: list[Tensor], is_causal: bool) -> tuple[Tensor, Tensor]:
+        query, key, value = (x.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for x in parts)  # [B, H, T, D / H]
         scores = (query * query.shape[-1] ** -0.5) @ key.mT
-        if mask is not None:
+        for mask in masks:
             scores = _apply_mask(scores, mask)
-        if self.causal:
-            later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
+        if is_causal:
+            later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
             scores = scores.masked_fill(later, -torch.inf)
         weights = self.dropout(softmax_one(scores, -1))
-        return self.out_proj((weights @ value).transpose(1, 2).flatten(2))
+        return self.out_proj((weights @ value).transpose(1, 2).flatten(2)), weights
 
 
 def _apply_mask(scores: Tensor, mask: Tensor) -> Tensor:

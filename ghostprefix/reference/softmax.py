@@ -1,13 +1,20 @@
+import math
+
 import torch
 from torch import Tensor
 
 
-def softmax_one(x: Tensor, dim: int = -1) -> Tensor:
-    """`exp(x_i) / (1 + sum_j exp(x_j))` along `dim`. A row of `-inf` gives zeros."""
-    return softmax_n(x, dim, 1)
+def softmax_one(x: Tensor, dim: int = -1, n: float | Tensor = 1) -> Tensor:
+    """`exp(x_i) / (n + sum_j exp(x_j))` along `dim`. A row of `-inf` gives zeros.
+
+    `n` is positive. As a tensor, it broadcasts against the sums and gets a gradient.
+    """
+    if not isinstance(n, Tensor) and not 0 < n < math.inf:
+        raise ValueError(f"n must be a positive number, not {n!r}.")
+    return softmax_n(x, dim, n)
 
 
-def softmax_n(x: Tensor, dim: int, n: int) -> Tensor:
+def softmax_n(x: Tensor, dim: int, n: float | Tensor) -> Tensor:
     if not x.is_floating_point():
         raise TypeError(f"softmax_one needs a floating-point tensor, not {x.dtype}.")
     if x.numel() == 0:

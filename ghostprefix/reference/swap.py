@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,12 +17,14 @@ from .softmax import softmax_n
 
 # Gets the attention module's name, its scores and its weights.
 Observer = Callable[[str, Tensor, Tensor], None]
+# One n for all, or one for each attention module. There, a tensor is ln n for each head.
+Counts = float | Mapping[nn.Module, float | Tensor]
 
 
 class _Swap(TorchFunctionMode):
-    def __init__(self, n: int, observer: Observer | None) -> None:
+    def __init__(self, n: float, by_name: dict[str, float | Tensor], observer: Observer | None) -> None:
         super().__init__()
-        self.n, self.observer = n, observer
+        self.n, self.by_name, self.observer = n, by_name, observer
         self.running: list[str] = []
         self.thread = threading.get_ident()
 
@@ -42,9 +44,11 @@ class _Swap(TorchFunctionMode):
         if func not in (F.softmax, torch.softmax, Tensor.softmax) or args[0].ndim < (3 if self.running else 4):
             return func(*args, **kwargs)
         scores = args[0]
-        if self.n:
+        n = next((self.by_name[name] for name in reversed(self.running) if name in self.by_name), self.n)
+        if isinstance(n, Tensor) or n:
+            n = n.exp().view(-1, 1, 1) if isinstance(n, Tensor) else n
             dim = args[1] if len(args) > 1 else kwargs["dim"]
-            weights = softmax_n(scores.to(kwargs.get("dtype") or scores.dtype), dim, self.n)
+            weights = softmax_n(scores.to(kwargs.get("dtype") or scores.dtype), dim, n)
         else:
             weights = func(*args, **kwargs)
         if self.observer:
@@ -66,9 +70,12 @@ def implementation(model: nn.Module, **choices: str) -> Iterator[None]:
 
 
 @contextmanager
-def explicit_softmax(model: nn.Module, n: int = 1, observer: Observer | None = None) -> Iterator[None]:
+def explicit_softmax(model: nn.Module, n: Counts = 1, observer: Observer | None = None) -> Iterator[None]:
     """Inside the block, `model` attends with explicit softmax_n. With `n=0` its softmax is only observed."""
-    swap = _Swap(n, observer)
+    if isinstance(n, Mapping):
+        swap = _Swap(0, {name: n[module] for name, module in model.named_modules() if module in n}, observer)
+    else:
+        swap = _Swap(n, {}, observer)
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if re.search("Attention|Attn|MLA", type(module).__name__):

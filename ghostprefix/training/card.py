@@ -6,14 +6,14 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
+from ..ghost import formula
 from ..output.text import printable
 from ..plugins.cards import set_note
 from .history import CURVE_FILE
 from .job import Job
 
-_SETTINGS = (
-    "n refit lora load_in_4bit assistant_only penalty lr batch_size seq_len seed dtype processes overrides".split()
-)
+_SETTINGS = """n learn_n refit lora load_in_4bit assistant_only penalty lr batch_size seq_len seed dtype processes
+overrides""".split()
 
 
 def write_card(folder: Path, job: Job, results: str) -> None:
@@ -33,12 +33,12 @@ def write_card(folder: Path, job: Job, results: str) -> None:
         "Settings": "\n".join(settings),
         "Results": results,
     }
-    title = f"softmax_{job.identity['n']}" if job.identity["n"] else "stock softmax"
+    title = formula(job.identity["n"], job.identity["learn_n"]) if job.identity["n"] else "stock softmax"
     parts = [f"# A model with {title}, from `ghostprefix {job.command}`"]
     parts += [f"## {heading}\n\n{_verbatim(text)}" for heading, text in sections.items()]
     parts += [f"![The loss by step]({CURVE_FILE})"] * (folder / CURVE_FILE).exists()
     (folder / "README.md").write_text(f"---\n{metadata.to_yaml()}\n---\n" + "\n\n".join(parts) + "\n", encoding="utf-8")
-    set_note(folder / "README.md", needs_ghost=job.identity["n"] > 0 and not source.is_export)
+    set_note(folder / "README.md", needs_ghost=bool(job.identity["n"]) and not source.is_export)
 
 
 def _verbatim(text: str) -> str:

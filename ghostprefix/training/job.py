@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -82,6 +83,7 @@ class Job:
         reads_built_in_text: bool = False,  # if no data was given
     ) -> None:
         """Check the settings, and then read the data, which may take long."""
+        source.require_decoder(self.command)
         self.source, self.tokenizer = source, tokenizer
         self.seq_len = sequence_length(
             self.asked.seq_len, self.folder.begun.get("seq_len", usual.seq_len), source.context
@@ -166,6 +168,9 @@ class Job:
         def finish() -> None:
             with writing(self.folder.path):
                 self.folder.staging.mkdir(exist_ok=True)
+                if (self.folder.staging / "tokenizer_config.json").exists() and self.source.is_saved:
+                    for file in self.source.processor_files():
+                        shutil.copyfile(file, self.folder.staging / file.name)
                 write(self.folder.staging)
             self.folder.finish(result)
 
@@ -187,6 +192,7 @@ class Job:
             "dtype": str(dtype).removeprefix("torch."),
             **{name: getattr(options, name) for name in ("lr", "batch_size", "steps", "seed", "lora", "penalty")},
             "overrides": options.overrides or {},
+            "learn_n": self.loading.learns(source),
             "load_in_4bit": self.loading.load_in_4bit,
             "reader": self.folder.begun.get("reader", 2),
             "assistant_only": options.assistant_only,

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import set_seed
 
 from ..errors import InputError, first_line
-from ..ghost import unwrap
+from ..ghost import find_backbones, towers_of, unwrap
 from ..models.loading import LoadOptions
 from ..models.merging import merged
 from ..models.source import Source
@@ -33,8 +34,22 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions)
         if source.is_export:  # which freezes its sinks again
             model = source.wrap(unwrap(model), by_hooks=True)
     elif lora:
-        model = _with_lora(model, source, lora)
+        if (unreached := _beside_the_decoder(model)) and lora.exclude_modules is None:
+            lora.exclude_modules = [name for name, module in unreached.items() if isinstance(module, nn.Linear)]
+        return _with_lora(model, source, lora)
+    for module in _beside_the_decoder(model).values():
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)
     return model
+
+
+def _beside_the_decoder(model: Any) -> dict[str, nn.Module]:
+    """Towers and their projectors, which text does not reach."""
+    if not towers_of(model.config):
+        return {}
+    parts = [backbone.module for backbone in find_backbones(model)] + [model.get_output_embeddings()]
+    reached = {module for part in parts if part is not None for module in part.modules()}
+    return {name: module for name, module in model.named_modules() if module not in reached}
 
 
 def _with_lora(model: Any, source: Source, lora: Any) -> Any:

@@ -1,24 +1,30 @@
-"""Every decoder in transformers is exact or refused. GHOSTPREFIX_UPDATE_DOCS=1 rewrites the support table."""
+"""Every model type in transformers is exact or refused. GHOSTPREFIX_UPDATE_DOCS=1 rewrites the support table."""
 
+import itertools
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import tested
+from ghostprefix.ghost import layers_of, learned_in, tested
 from ghostprefix.recipes.verify import runs
 from ghostprefix.recipes.verify.float64 import in_float64
+from ghostprefix.recipes.verify.inputs import inputs_for
 from ghostprefix.reference.swap import explicit_softmax
 from tests import flash, zoo
 from tests.oracle import TOLERANCE, error, tokens
 
 EXACT = sorted(tested.tested_types() & set(zoo.MODEL_TYPES))
 REQUIRED = """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi phi3 olmo2 granite
-smollm3 deepseek_v3 gpt2 gpt_neox opt falcon""".split()
+smollm3 deepseek_v3 gpt2 gpt_neox opt falcon bert roberta distilbert vit gemma3 qwen3_5 mistral3 qwen2_5_vl
+qwen3_vl llava""".split()
+NOT_BUILT = "it could not be built tiny, so it counts as untested."
+NOT_RUN = "the checks cannot run it on text or on one image, so it counts as untested."
 DOCS = Path(__file__).parents[2] / "docs/models.md"
 TABLE_VERSION = "5.27"
 is_table_version = pytest.mark.skipif(
@@ -26,15 +32,23 @@ is_table_version = pytest.mark.skipif(
 )
 
 
-def prefill_and_decode(model):
-    """Longer than the windows of the tiny models, which are 4 tokens."""
-    with in_float64(model):
-        return runs.run(model, runs.plain(tokens(8))).output, runs.run_cached(model, tokens(8)).output
+def prefill_and_decode(model, softmax=None):
+    """Longer than the windows of the tiny models, which are 4 tokens. An encoder gets a padded batch, or an image."""
+    model = model if model.get_output_embeddings() is not None else model.base_model
+    with in_float64(model), softmax or nullcontext():
+        if model.main_input_name == "pixel_values":
+            return runs.run(model, inputs_for(model, None, None)).output
+        second = (
+            runs.run_cached(model, tokens(8)) if runs.can_decode(model) else runs.run(model, runs.padded(tokens(8)))
+        )
+        return runs.run(model, runs.plain(tokens(8))).output, second.output
 
 
-@pytest.mark.parametrize(
-    "model_type", [name if name in REQUIRED else pytest.param(name, marks=pytest.mark.slow) for name in EXACT]
-)
+def with_marks(types):
+    return [name if name in REQUIRED else pytest.param(name, marks=pytest.mark.slow) for name in types]
+
+
+@pytest.mark.parametrize("model_type", with_marks(EXACT))
 def test_exact(model_type, monkeypatch):
     model = ghostprefix.wrap(zoo.tiny(model_type), n=1 + len(model_type) % 3)
     report = ghostprefix.verify(model)
@@ -52,31 +66,62 @@ def test_exact(model_type, monkeypatch):
             assert error(prefill_and_decode(other), prefill_and_decode(model)) <= 1e-9, backend
         except UnsupportedModelError as refused:
             assert backend != "sdpa" and "would slide past the ghost" in str(refused)
-            assert getattr(model.config, "sliding_window", None), "refused for a window that it does not have"
+            assert getattr(model.config.get_text_config(), "sliding_window", None), "it has no window"
 
 
-def refusal(model_type):
+@pytest.mark.parametrize("model_type", with_marks(EXACT))
+def test_any_n_is_exact_or_refused(model_type):
     model = zoo.tiny(model_type)
+    layers = layers_of(model)
+    cycle = itertools.cycle((0.3, 2, 0, 1.5))
+    n = [next(cycle) if layer.attentions else 0 for layer in layers]
+    backends, stock = [model], prefill_and_decode(model)
+    if model._supports_sdpa and error(prefill_and_decode(sdpa := flash.on_backend(model, "sdpa")), stock) <= 1e-9:
+        backends.append(sdpa)
+    for learn_n in (False, True):
+        try:
+            ghostprefix.wrap(model, n=n, learn_n=learn_n)
+        except UnsupportedModelError:
+            assert model_type not in REQUIRED
+            return
+        counts = {a: x for layer, x in zip(layers, n, strict=True) for a in layer.attentions.values()}
+        for each in backends:
+            for log_n in learned_in(ghostprefix.wrap(each, n=n, learn_n=learn_n)).values():
+                log_n.data += torch.arange(len(log_n)) / 4
+        counts = {attention: getattr(attention, "ghost_log_n", x) for attention, x in counts.items()}
+        with ghostprefix.disabled(model):
+            expected = prefill_and_decode(model, explicit_softmax(model, counts))
+        assert error(stock, expected) > 1e-6
+        assert max(error(prefill_and_decode(each), expected) for each in backends) <= 1e-9, f"{learn_n=}"
+
+
+def fate(model_type):
+    try:
+        model = zoo.tiny(model_type)
+    except Exception:  # from many configs and libraries
+        assert model_type not in tested.tested_types()
+        return NOT_BUILT
     before = zoo.fingerprint(model)
     with pytest.raises(UnsupportedModelError) as caught:
         ghostprefix.wrap(model)
     assert zoo.fingerprint(model) == before
-    return str(caught.value).removeprefix(f"cannot wrap {model_type}: ")
+    return NOT_RUN if "has not been tested" in str(caught.value) else str(caught.value).partition(": ")[2]
 
 
+@pytest.mark.slow
 @is_table_version
 def test_all_others_are_refused_as_the_docs_say():
-    assert len(EXACT) >= 105 and set(REQUIRED) <= set(EXACT)
+    assert len(EXACT) >= 170 and set(REQUIRED) <= set(EXACT)
     by_reason = {}
     for model_type in sorted(set(zoo.MODEL_TYPES) - set(EXACT)):
-        by_reason.setdefault(refusal(model_type), []).append(model_type)
+        by_reason.setdefault(fate(model_type), []).append(model_type)
+    lists = zoo.LISTS | {"any of these": zoo.MODEL_TYPES}
     lines = [
-        f"transformers {TABLE_VERSION} maps {len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)} types to a causal language model. "
-        f"{len(zoo.MODEL_TYPES)} of them are text decoders, and are tested.",
-        "The others are multimodal wrappers, encoders, halves of encoder-decoders, drafters and aliases.",
-        f"{len(EXACT)} are exact:",
+        f"| transformers {TABLE_VERSION} maps to | types | exact |",
+        "|---|---:|---:|",
+        *(f"| {kind} | {len(types)} | {len(set(types) & set(EXACT))} |" for kind, types in lists.items()),
         "",
-        ", ".join(EXACT),
+        f"Exact: {', '.join(EXACT)}",
         "",
         "| refused | because |",
         "|---|---|",
@@ -125,7 +170,7 @@ def test_each_boolean_setting_is_exact_or_refused(model_type):
         except Exception:  # the stock model cannot run like this
             continue
         try:
-            ghostprefix.wrap(model)(tokens(1, 7))
+            prefill_and_decode(ghostprefix.wrap(model))
         except UnsupportedModelError:
             continue
         if not (report := ghostprefix.verify(model)).passed:

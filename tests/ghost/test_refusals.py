@@ -4,7 +4,7 @@ import functools
 import pytest
 import torch
 import transformers
-from transformers import BertConfig, BertModel, T5Config, T5Model
+from transformers import T5Config, T5Model
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import ghostprefix
@@ -13,23 +13,16 @@ from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 
 
-def with_vision_tower():
-    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlavaConfig(vision_config={**small, "image_size": 32}, text_config={**small, "vocab_size": 9})
-    return transformers.LlavaForConditionalGeneration(config)
-
-
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (
-            lambda: BertModel(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9, intermediate_size=4)),
-            "encoder-only",
-        ),
+        (lambda: zoo.tiny("mpnet"), "relative position bias"),
+        (lambda: zoo.tiny("beit", use_relative_position_bias=True), "relative position bias"),
+        (lambda: zoo.tiny("bert", is_decoder=True, add_cross_attention=True), "cross-attention"),
+        (lambda: zoo.tiny("marian"), "cross-attention"),
         (lambda: T5Model(T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, vocab_size=9)), "encoder-decoder"),
         (lambda: zoo.tiny("gpt2", add_cross_attention=True), "cross-attention"),
         (lambda: zoo.tiny("falcon", alibi=True), "ALiBi"),
-        (with_vision_tower, "takes no key-value cache"),
         (lambda: zoo.tiny("gpt_oss"), "sinks"),
         (lambda: zoo.tiny("mamba"), "no layers with softmax attention"),
     ],

@@ -39,3 +39,11 @@ def test_empty_and_integer_input():
     assert softmax_one(torch.empty(2, 0), -1).shape == (2, 0)
     with pytest.raises(TypeError, match="floating-point"):
         softmax_one(torch.arange(3), 0)
+
+
+@pytest.mark.parametrize("n", [0.5, 1e-30, 7])
+def test_any_n(n):
+    x = torch.randn(3, 5, dtype=torch.float64) * 4
+    torch.testing.assert_close(softmax_one(x, 0, n=n), x.exp() / (n + x.exp().sum(0)))
+    with pytest.raises(ValueError, match="positive"):
+        softmax_one(x, 0, n=-n)

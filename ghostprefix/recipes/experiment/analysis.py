@@ -41,10 +41,10 @@ def paired(stock: list[float], ghost: list[float], confidence: float, before_tra
     return {**summary, "interval": [mean - margin, mean + margin], "verdict": verdict}
 
 
-def compare(runs: list[dict[str, Any]]) -> dict[str, Any]:
+def compare(runs: list[dict[str, Any]], ghost: str = "ghost", comparisons: int = 1) -> dict[str, Any]:
     """The intervals hold together (Bonferroni): at 95% each, one in seven would too often be a fluke."""
-    confidence = 1 - (1 - CONFIDENCE) / len(METRICS)
-    arms = [[run["measurements"] for run in runs if run["arm"] == arm] for arm in ("stock", "ghost")]
+    confidence = 1 - (1 - CONFIDENCE) / (comparisons * len(METRICS))
+    arms = [[run["measurements"] for run in runs if run["arm"] == arm] for arm in ("stock", ghost)]
     rows = {}
     for key, (_, value) in METRICS.items():
         first, last = ([[value(history[moment]) for history in arm] for arm in arms] for moment in (0, -1))

@@ -1,6 +1,7 @@
 """`experiment`: train each seed's two arms, and measure them as they go."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,9 +13,10 @@ from transformers import TrainerCallback
 from ... import defaults
 from ...data.corpus import Corpus
 from ...errors import InputError, require_extra
+from ...ghost import Asked, N, check_n, checked_n, find_backbones, formula
 from ...models.loading import LoadOptions
 from ...options import require_whole
-from ...output.files import write_json
+from ...output.files import json_ready, write_json
 from ...training.job import Job
 from ...training.options import TrainOptions
 from ..outliers import measure
@@ -24,6 +26,7 @@ from .start import NewModel, Start
 log = logging.getLogger(__name__)
 FORMAT = 1  # of results.json
 INTERVALS = 4  # between measurements
+LEARNED_ARM = "learned"
 _ENTRY = "measured"
 
 
@@ -36,7 +39,9 @@ def experiment(
     layers: int | None = None,
     width: int | None = None,
     vocab_size: int = defaults.EXPERIMENT_VOCAB_SIZE,
-    n: int | None = None,
+    n: Asked = None,
+    learn_n: bool | None = None,
+    also: Sequence[Asked | str] = (),
     steps: int | None = None,
     seq_len: int | None = None,
     batch_size: int | None = None,
@@ -56,8 +61,9 @@ def experiment(
 ) -> dict[str, Any]:
     """Train matched pairs of models, with and without the ghost, and compare them.
 
-    The arguments are the command's options; `origin` is `--from`, and `overrides` is `--set`. Returns what
-    `--json` prints. Each run's measurements are in `results.json` in `output_dir`.
+    The arguments are the command's options; `origin` is `--from`, and `overrides` is `--set`. Each of `also` is an
+    n, or "learned", for one more arm. Returns what `--json` prints. Each run's measurements are in `results.json` in
+    `output_dir`.
     """
     options, loading, new = TrainOptions.among(locals()), LoadOptions.among(locals()), NewModel.among(locals())
     require_whole(1, seeds=seeds)
@@ -68,21 +74,31 @@ def experiment(
     with Job.open("experiment", output_dir, options, loading) as job:
         start = Start.of(new, loading, options)
         loading.require_support(start.source)
+        others = [(1, True) if arm == LEARNED_ARM else (checked_n(arm), False) for arm in also]
+        for its_n, learns in others:
+            check_n(find_backbones(start.source.skeleton()), its_n, learn_n=learns)
         usual = defaults.EXPERIMENT_FROM_WEIGHTS if start.source.is_saved else defaults.EXPERIMENT
         job.prepare(start.source, start.tokenizer, usual, reads_built_in_text=True)
         sizes = {"tokens": job.data.tokens, "held_out_tokens": job.held_out.tokens}
-        return job.earlier_result(n=n or 1, seeds=seeds, **start.identity(), **sizes) or _compare(job, start)
+        own = {"n": loading.n or 1, "also": others, "seeds": seeds}
+        return job.earlier_result(**own, **start.identity(), **sizes) or _compare(job, start, others)
 
 
-def _compare(job: Job, start: Start) -> dict[str, Any]:
+def _compare(job: Job, start: Start, others: list[tuple[N, bool]]) -> dict[str, Any]:
     job.start()
-    runs = []
+    runs, more = [], {f"ghost{index}": arm for index, arm in enumerate(others, 2)}
+    arms = {"stock": (0, False), "ghost": (job.loading.n or 1, job.identity["learn_n"]), **more}
     for seed in range(job.options.seed, job.options.seed + job.identity["seeds"]):
-        for arm, n in {"stock": 0, "ghost": job.identity["n"]}.items():
+        for arm, (n, learns) in arms.items():
             log.info("Seed %d, %s", seed, arm)
-            with job.part(f"seed-{seed}-{arm}", seed=seed, n=n) as part:
-                runs.append({"seed": seed, "arm": arm, **(part.own_result() or _train(part, start.model(seed, n)))})
-    summary = {"format": FORMAT, "settings": job.identity, **analysis.compare(runs)}
+            with job.part(f"seed-{seed}-{arm}", seed=seed, n=json_ready(n), learn_n=learns) as part:
+                result = part.own_result() or _train(part, start.model(seed, n, learns))
+                runs.append({"seed": seed, "arm": arm, **result})
+    summary = {"format": FORMAT, "settings": job.identity, **analysis.compare(runs, "ghost", 1 + len(more))}
+    summary["also"] = [
+        {"arm": arm, "name": formula(*setting), **analysis.compare(runs, arm, 1 + len(more))}
+        for arm, setting in more.items()
+    ]
     return job.publish(summary, partial(_write_report, summary, runs))
 
 

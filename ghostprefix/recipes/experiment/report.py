@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ...ghost import formula
 from ...output import figures
 from ...output.tables import markdown_table
 from ...output.text import number, printable
@@ -15,6 +16,8 @@ def rows(results: dict[str, Any]) -> list[list[str]]:
         interval = " to ".join(map(number, row["interval"] or [None]))
         means = (number(row[column]) for column in ("stock", "ghost", "difference"))
         table.append([METRICS[key][0], *means, interval, row["verdict"]])
+    for other in results.get("also", ()):
+        table += [[""] * 6, [other["name"], *rows(other)[0][1:]], *rows(other)[1:]]
     return table
 
 
@@ -23,7 +26,7 @@ def markdown(results: dict[str, Any]) -> str:
     table = markdown_table(rows(results), align="lrrrrl")
     shown = "\n".join(f"    {key}: {printable(str(value), keep='')}" for key, value in settings.items())
     return f"""\
-# Stock softmax against softmax_{settings["n"]}
+# Stock softmax against {formula(settings["n"], settings["learn_n"])}
 
 **Verdict: {results["verdict"]}.**
 
@@ -46,8 +49,13 @@ marked "already before training".
 def plot(runs: list[dict[str, Any]], path: Path) -> None:
     figure = figures.new_figure(14.5, 6)
     losses, *panels = figure.subplots(2, 4).flat
+    arms = list(dict.fromkeys(run["arm"] for run in runs))
     for run in runs:
-        style = {"color": figures.COLOURS[run["arm"] == "ghost"], "linewidth": 1.1, "alpha": 0.8}
+        style = {
+            "color": figures.COLOURS[arms.index(run["arm"]) % len(figures.COLOURS)],
+            "linewidth": 1.1,
+            "alpha": 0.8,
+        }
         losses.plot(*([entry[key] for entry in run["losses"]] for key in ("step", "loss")), label=run["arm"], **style)
         for axes, (_, value) in zip(panels, METRICS.values(), strict=True):
             steps = [found["step"] for found in run["measurements"]]
@@ -57,10 +65,10 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
         figures.tidy(axes, title, "step")
     panels[0].set_yscale("log")
     figure.legend(
-        losses.lines[:2],
-        ["stock softmax, a line for each seed", "ghost"],
+        losses.lines[: len(arms)],
+        ["stock softmax, a line for each seed", *arms[1:]],
         loc="outside upper center",
-        ncols=2,
+        ncols=len(arms),
         frameon=False,
     )
     figures.save(figure, path)

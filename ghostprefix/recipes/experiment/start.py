@@ -17,7 +17,7 @@ from ... import defaults
 from ...data.documents import Chat, Text
 from ...data.reader import Reader
 from ...errors import InputError, UnsupportedModelError, first_line, require_name
-from ...ghost import KEY
+from ...ghost import N, drop_record
 from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.source import Source
@@ -91,7 +91,7 @@ class Start:
         sizes = {"parameters": self.source.skeleton().num_parameters(), "vocab_size": self.source.vocab_size}
         return sizes | {"config": self.config_file and hashlib.sha256(self.config_file.read_bytes()).hexdigest()}
 
-    def model(self, seed: int, n: int) -> Any:
+    def model(self, seed: int, n: N, learn_n: bool) -> Any:
         set_seed(seed)
         if self.source.is_saved:
             model = merged(self.loading.model(self.source, n=0, default_dtype=torch.float32))
@@ -99,7 +99,7 @@ class Start:
             config = copy.deepcopy(self.source.config)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **self.source.options)
         model = model.requires_grad_().to(self.loading.target)
-        return self.source.wrap(model, n=n, allow_untested=self.loading.allow_untested) if n else model
+        return self.source.wrap(model, n=n, learn_n=learn_n, allow_untested=self.loading.allow_untested) if n else model
 
 
 def _config_in(file: Path, loading: LoadOptions) -> Any:
@@ -107,7 +107,7 @@ def _config_in(file: Path, loading: LoadOptions) -> Any:
         config = AutoConfig.from_pretrained(str(file), trust_remote_code=loading.trust_remote_code)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{file} is not a model's config: {first_line(error)}") from error
-    vars(config).pop(KEY, None)
+    drop_record(config)
     return config
 
 

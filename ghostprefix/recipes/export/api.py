@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from ... import defaults
 from ...data.encoding import Encoder
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import KEY, Record, unwrap
+from ...ghost import KEY, Asked, Record, unwrap
 from ...models.generation import keep_saveable
 from ...models.loading import LoadOptions
 from ...models.merging import merged
@@ -49,7 +49,7 @@ def export(
     name_or_path: str | PathLike[str],
     output_dir: str | PathLike[str],
     *,
-    n: int | None = None,
+    n: Asked = None,
     sinks: bool = False,
     for_llama_cpp: bool = False,
     bos_in_prompts: bool = False,
@@ -72,6 +72,7 @@ def export(
     loading = replace(loading, device=float64_device(loading.target))
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     _require_free(destination, source)
+    source.require_decoder("export")
     loading.require_support(source)
     tokenizer = source.tokenizer()
     record = _record(source, tokenizer, loading, layout)
@@ -87,7 +88,7 @@ def export(
             *verify_export(model, its_tokenizer, record).checks,
             *expected.checks(model, ids, record),
         )
-        if not (report := Report(str(output_dir), record.n, checks)).passed:
+        if not (report := Report(str(output_dir), record.n, checks, record.learn_n)).passed:
             raise UnsupportedModelError(f"the export failed its own check, so nothing was written.\n{report}")
         card = model_card(source.name, model, tokenizer, record)
         with writing(destination):
@@ -114,10 +115,12 @@ def _record(source: Source, tokenizer: Any, loading: LoadOptions, layout: _Layou
                 f"{source.name} is an export already, and its n, its kind and its tokenizer cannot change."
             )
         return saved
-    record = Record(loading.ghosts(source), loading.allow_untested or saved.allow_untested)
+    record = Record(loading.ghosts(source), loading.allow_untested or saved.allow_untested, learn_n=saved.learn_n)
     if len(tokenizer) > source.vocab_size:
         raise InputError(f"the tokenizer of {source.name} has more tokens than its model.")
-    if layout.for_llama_cpp and record.n > 1:
+    if not layout.sinks and (record.learn_n or not isinstance(record.n, int)):
+        raise UnsupportedModelError(f"tokens cannot make {record.formula}. --sinks takes any n.")
+    if layout.for_llama_cpp and record.n != 1:
         raise UnsupportedModelError("llama.cpp prepends one token, so it can run softmax_1 alone. --sinks takes any n.")
     if layout.for_llama_cpp and (bos := Encoder(tokenizer).start) and not layout.bos_in_prompts:
         raise UnsupportedModelError(
@@ -139,8 +142,9 @@ def _write(source: Source, tokenizer: Any, loading: LoadOptions, record: Record,
         raise UnsupportedModelError(f"the adapter in {source.name} cannot be merged into the weights.")
     if model.get_output_embeddings() is None or hasattr(model.config, "quantization_config"):
         raise UnsupportedModelError(f"cannot export {model.config.model_type}: {token.why_not(model)}.")
-    expected = Expected.of(model, tokenizer, record.n, is_rounded=computes and model.dtype.itemsize < 4)
-    model = _converted(merged(unwrap(model), may_add_biases=True), record, expected)
+    expected = Expected.of(model, tokenizer, record.fixed_n, is_rounded=computes and model.dtype.itemsize < 4)
+    logits = own_sinks.sink_logits(model, record)
+    model = _converted(merged(unwrap(model), may_add_biases=True), record, logits, expected)
     setattr(model.config, KEY, record.to_dict())
     keep_saveable(model)
     with writing(folder):
@@ -150,20 +154,20 @@ def _write(source: Source, tokenizer: Any, loading: LoadOptions, record: Record,
         elif record.sinks or source.is_export:
             tokenizer.save_pretrained(folder)
         else:
-            save_tokenizer(tokenizer, record.n, folder)
+            save_tokenizer(tokenizer, len(record.tokens), folder)
         if record.sinks:
             llama_cpp.save_sentencepiece_model(tokenizer, folder)
     return expected
 
 
-def _converted(model: PreTrainedModel, record: Record, expected: Expected) -> Any:
+def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expected: Expected) -> Any:
     """A refusal says whether the other kind of export takes the model."""
 
     kind, why_no_token = model.config.model_type, token.why_not(model)
     if record.token_id is not None and not why_no_token:
         return token.with_zero_token(model, record)
     try:
-        converted = own_sinks.with_sinks(model, record.n, expected)
+        converted = own_sinks.with_sinks(model, record, logits, expected)
     except UnsupportedModelError as why_no_sinks:
         if not record.sinks:
             raise UnsupportedModelError(

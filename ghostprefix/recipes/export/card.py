@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ...data.encoding import Encoder
-from ...ghost import TOKEN, Record, sinks_at, without_ghosts
+from ...ghost import TOKEN, N, Record, sinks_at, without_ghosts
 from ...output.tables import markdown_table
 from ...output.text import printable
 from .expected import PLAIN_TEXTS, logits_in_float64
@@ -37,7 +37,7 @@ library_name: transformers
 tags:
 - ghostprefix
 ---
-# A softmax_{record.n} model for stock engines
+# A model with {record.formula}, for stock engines
 
 Exported by ghostprefix from:
 
@@ -62,7 +62,7 @@ Quantization moves them too, so check before you quantize.
 
 def _how(record: Record) -> str:
     if record.sinks:
-        return f"Every attention sink is ln {record.n}, which makes attention softmax_{record.n}."
+        return f"Every attention sink is ln n, which makes attention {record.formula}."
     return (
         f"The token `{TOKEN}` (id {record.token_id}) has an all-zero embedding. With exactly {record.n} of it in front "
         f"of\nevery input, ordinary attention computes softmax_{record.n}."
@@ -80,9 +80,9 @@ def _limits(model: Any, record: Record, bos: str) -> str:
 
 
 def _probes(model: Any, tokenizer: Any, record: Record, bos: list[int], spelled: str) -> str:
-    ghosts = [] if record.token_id is None else [record.token_id] * record.n
+    ghosts = record.tokens
 
-    def chances(ids: list[int], n: int = record.n) -> Tensor:
+    def chances(ids: list[int], n: N | None = record.fixed_n) -> Tensor:
         with sinks_at(model, n):
             return logits_in_float64(model, ids)[-1].log_softmax(-1)
 

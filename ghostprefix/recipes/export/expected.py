@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...data.chat import render_chat
-from ...ghost import Record, sinks_at, without_ghosts
+from ...ghost import N, Record, sinks_at, without_ghosts
 from ...models.evaluation import evaluating
 from ...models.generation import end_tokens
 from ...reference.swap import implementation
@@ -69,7 +69,7 @@ class Expected:
     tolerance: float
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any, n: int, *, is_rounded: bool) -> "Expected":
+    def of(cls, model: Any, tokenizer: Any, n: N | None, *, is_rounded: bool) -> "Expected":
         """`model` is wrapped, and its adapter is not merged.
 
         `is_rounded` says that weights will be computed in half precision. They may then round as the source does.
@@ -93,11 +93,11 @@ class Expected:
         return not self.logits.equal(self.logits_in_a_narrow_window)
 
     def logits_check(self, model: Any, record: Record) -> Check:
-        ghosts = [] if record.token_id is None else [record.token_id] * record.n
+        ghosts = record.tokens
         columns = [column for column in range(self.logits.shape[1]) if column != record.token_id]
 
         def distance(expected: Tensor) -> float:
-            with sinks_at(model, record.n):
+            with sinks_at(model, record.fixed_n):
                 logits = logits_in_float64(model, ghosts + self.ids)[len(ghosts) :]
             return relative_error(logits[:, columns], expected[:, columns])
 
@@ -109,7 +109,7 @@ class Expected:
 
     def checks(self, model: Any, ids: list[list[int]], record: Record) -> list[Check]:
         """`ids` are the export's for the varied texts, or for the plain ones, as its engine would make them."""
-        ghosts = [] if record.token_id is None else [record.token_id] * record.n
+        ghosts = record.tokens
         wrong = sum(actual != ghosts + row for actual, row in zip(ids, self.varied_ids, strict=False))
         ends = set(end_tokens(model.generation_config)) ^ set(self.end_tokens)
         return [

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from ...errors import UnsupportedModelError, first_line
-from ...ghost import Layer, Record, layers_of
+from ...ghost import LEARNED, Layer, Record, by_attention, layers_of, sink_logit, towers_of
 from .expected import Expected, logits_in_float64
 
 _DENSE, _EXPERTS = "granite_swa", "granitemoe_swa"
@@ -21,7 +22,16 @@ shared_intermediate_size""".split()
 Weights = dict[str, Tensor]
 
 
-def with_sinks(model: Any, n: int, expected: Expected) -> Any:
+def sink_logits(model: Any, record: Record) -> list[Tensor | float]:
+    """For each attention: ln n, or what it has learned."""
+    counts, names = by_attention(layers_of(model), record.n), (LEARNED, "sinks") if record.learn_n else ()
+    return [
+        next((getattr(a, name).detach() for name in names if hasattr(a, name)), sink_logit(n))
+        for a, n in counts.items()
+    ]
+
+
+def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expected: Expected) -> Any:
     """A new model that shares `model`'s weights, and gives what is `expected`. Structure suggests; numbers decide."""
     if _DENSE not in transformers.CONFIG_MAPPING:
         raise UnsupportedModelError(f"transformers {transformers.__version__} has no {_DENSE}")
@@ -29,6 +39,8 @@ def with_sinks(model: Any, n: int, expected: Expected) -> Any:
         raise UnsupportedModelError("it has no language model head")
     if hasattr(model.config, "quantization_config"):
         raise UnsupportedModelError("its weights are quantized; export the original, and quantize the export")
+    if towers := towers_of(model.config):
+        raise UnsupportedModelError(f"LLaMA's layout has no place for its {towers[0]} tower")
     layers = layers_of(model)
     attentions = [getattr(layer.module, "self_attn", None) for layer in layers]
     if not all(hasattr(attention, "scaling") and hasattr(attention, "head_dim") for attention in attentions):
@@ -41,9 +53,9 @@ def with_sinks(model: Any, n: int, expected: Expected) -> Any:
     for arrange in (dict, lambda weights: _with_rotary_pairs_apart(weights, settings["head_dim"])):
         cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         candidate = cls.from_pretrained(None, config=config, state_dict=arrange(weights), dtype=model.dtype)
-        for layer in candidate.to(model.device).model.layers:
-            layer.self_attn.sinks.data = torch.full_like(layer.self_attn.sinks, math.log(n), dtype=torch.float32)
-        if expected.logits_check(candidate, Record(n, sinks=True)).passed:
+        for layer, logit in zip(candidate.to(model.device).model.layers, logits, strict=True):
+            layer.self_attn.sinks.data = torch.zeros_like(layer.self_attn.sinks, dtype=torch.float32).add_(logit)
+        if expected.logits_check(candidate, replace(record, token_id=None, sinks=True)).passed:
             candidate.generation_config = model.generation_config
             return candidate
     raise UnsupportedModelError("its weights fit LLaMA's layout, but its layers compute something else with them")

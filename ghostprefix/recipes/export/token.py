@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ghost import Record, layers_of
+from ...ghost import Record, layers_of, towers_of
 from .llama_cpp import SIZE_WITHOUT_BOS
 
 # These change where a row looks or which expert it gets, and leave a zero row zero.
@@ -17,6 +17,8 @@ def why_not(model: Any) -> str | None:
     config = model.config.get_text_config()
     if model.get_output_embeddings() is None:
         return "it has no language model head"
+    if towers := towers_of(model.config):
+        return f"it has a {towers[0]} tower, and a ghost token has been checked on text alone"
     if hasattr(model.config, "quantization_config"):
         return "its weights are quantized; export the original, and quantize the export"
     if any(re.search(r"wpe|embed_positions|position_embed", name) for name, _ in model.named_modules()):

@@ -11,6 +11,7 @@ from ... import defaults
 from ...data.corpus import Corpus
 from ...data.encoding import Encoder
 from ...errors import InputError
+from ...ghost import Asked
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
 from ...output.tables import table
@@ -40,7 +41,8 @@ def handover(
     *,
     lora: bool = False,
     ghost: bool = True,
-    n: int | None = None,
+    n: Asked = None,
+    learn_n: bool | None = None,
     penalty: float = defaults.HANDOVER.penalty,
     refit: bool = True,
     steps: int | None = None,

@@ -34,6 +34,7 @@ def watched_in(layer: Layer) -> dict[str, nn.Module]:
         for name, child in layer.module.named_children()
         if re.search("Norm|MLP|Mo[eE]|FeedForward|FFN", type(child).__name__) or name == "fc2"
     }
+    parts |= {name: module for name, module in layer.module.named_modules() if name == "output.dense"}  # BERT's FFN
     return {BLOCK: layer.module, **layer.attentions, **parts}
 
 

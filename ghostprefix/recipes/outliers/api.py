@@ -54,7 +54,7 @@ def outliers(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Measure a causal language model as it is, wrapped or not, on about `tokens` tokens of `data`.
+    """Measure a causal or masked language model as it is, wrapped or not, on about `tokens` tokens of `data`.
 
     `data` is what the commands read: a file, a folder or a hub data set. By default it is a built-in text.
     Returns what `ghostprefix outliers --json` prints for one model. The model is left as it was.
@@ -69,7 +69,7 @@ def outliers(
     corpus = _Text.among(arguments).read(tokenizer, context_of(only_backbone(model).module.config))
     record = requested_record(model, None)
     # An export's ghost token was left out of the corpus, so that it enters no statistic.
-    with nullcontext() if record.needs_hooks else ghost_attached(model, record.n):
+    with nullcontext() if record.needs_hooks else ghost_attached(model, record):
         return {**measure(model, tokenizer, corpus, progress=progress), "data": corpus.summary()}
 
 
@@ -99,7 +99,7 @@ def compare_outliers(
     results: list[dict[str, Any]] = []
     for source, its_tokenizer, corpus in tasks:
         model = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
-        with ghost_attached(model, source.saved_n) if source.is_export else nullcontext():
+        with ghost_attached(model, source.record) if source.record and source.is_export else nullcontext():
             found = [measure(model, its_tokenizer, corpus, progress=progress)]
             if compare:
                 with disabled(model):

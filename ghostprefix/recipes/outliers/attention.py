@@ -13,16 +13,17 @@ FIELDS = ("first_token_attention", "ghost_attention", "sink_rate")
 class Attention:
     """An observer for the model's own softmax. Sees one sequence at a time; set `length` before each."""
 
-    def __init__(self, n: int, *, may_have_virtual_tokens: bool) -> None:
-        self.n, self.may_have_virtual_tokens = n, may_have_virtual_tokens
+    def __init__(self, slots: dict[str, int], *, may_have_virtual_tokens: bool) -> None:
+        self.slots, self.may_have_virtual_tokens = slots, may_have_virtual_tokens
         self.length = 0
         self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
 
     def __call__(self, name: str, scores: Tensor, weights: Tensor) -> None:
         weights = weights.flatten(0, -3)[:, -self.length :]  # [H, T, K], without the ghost's rows
-        first = weights[..., -self.length if self.may_have_virtual_tokens else self.n].float()
-        ghost = weights[..., : self.n].float().sum(-1)
+        slots = self.slots.get(name, 0)
+        first = weights[..., -self.length if self.may_have_virtual_tokens else slots].float()
+        ghost = weights[..., :slots].float().sum(-1)
         is_sink = first[:, :SINK_TOKENS].mean(-1) > SINK_THRESHOLD
         values = torch.stack([first.mean(-1), ghost.mean(-1), is_sink.float()]).cpu().double()
         self._sums[name] = values + self._sums.get(name, 0)

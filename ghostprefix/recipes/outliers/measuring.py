@@ -11,19 +11,23 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from ...data.corpus import Batch, Corpus
-from ...errors import UnsupportedModelError
+from ...errors import InputError, UnsupportedModelError
 from ...ghost import (
     Backbone,
     Layer,
     find_backbones,
     hooks_in,
+    is_encoder,
     transformers_models_in,
+    zero_tokens_in,
 )
 from ...models.evaluation import evaluating, perplexity
 from ...models.merging import merging
+from ...output.files import json_ready
 from ...reference.swap import explicit_softmax
 from . import attention, quantization
 from .activations import BLOCK, FINAL, Activations, kurtosis
+from .masking import masked
 from .tokens import Vocabulary
 
 _TOKENS_A_BATCH = 2048  # of the quantized passes, which round the weights again for each batch
@@ -40,13 +44,20 @@ def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, progress: bool) -
     backbone = only_backbone(model)
     corpus.require_vocabulary(backbone.module.config.vocab_size)
     n = next((hooks.n for hooks in hooks_in(model) if not hooks.is_paused()), 0)
+    slots = {
+        f"{layer.name}.{path}": zero_tokens_in(a) for layer in backbone.layers for path, a in layer.attentions.items()
+    }
+    is_masked = is_encoder(backbone.module.config)
+    if is_masked and tokenizer.mask_token_id is None:
+        raise InputError("an encoder is scored on masked tokens, and this tokenizer has no mask token.")
     matrices = quantization.matrices_in(backbone.layers)
-    activations, calibration = Activations(), quantization.Calibration(matrices, n)
-    heads = attention.Attention(n, may_have_virtual_tokens=hasattr(model, "peft_config"))
+    activations, calibration = Activations(), quantization.Calibration(matrices, set(slots.values()))
+    heads = attention.Attention(slots, may_have_virtual_tokens=hasattr(model, "peft_config"))
     bar = tqdm(desc="measure", total=3 * len(corpus), unit="seq", leave=False, disable=None if progress else True)
 
     def batches(size: int) -> Iterator[Batch]:
         for batch in corpus.batches(size):
+            batch = masked(batch, tokenizer) if is_masked else batch
             activations.ids = batch["input_ids"][0]
             heads.length = calibration.length = len(activations.ids)
             yield batch
@@ -65,7 +76,7 @@ def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, progress: bool) -
     scores["quantized_share"] = sum(m.numel() for m in matrices) / sum(p.numel() for p in decoder)
     name = transformers_models_in(model)[0].config.name_or_path or type(model).__name__
     statistics = _gather(backbone.layers, activations, heads, Vocabulary(tokenizer))
-    return {"name": name, "n": n, "tokens": corpus.tokens, **scores, **statistics}
+    return {"name": name, "n": json_ready(n), "tokens": corpus.tokens, **scores, **statistics}
 
 
 def only_backbone(model: nn.Module) -> Backbone:

@@ -55,15 +55,15 @@ class _Products(TorchFunctionMode):
 class Calibration(_Products):
     """Finds the range of each product's input. Sees one sequence at a time; set `length` before each."""
 
-    def __init__(self, matrices: list[Tensor], n: int) -> None:
+    def __init__(self, matrices: list[Tensor], ghost_rows: set[int]) -> None:
         super().__init__(matrices)
-        self.n, self.length = n, 0
+        self.ghost_rows, self.length = ghost_rows, 0
         self.ranges: dict[int, tuple[Tensor, Tensor]] = {}
 
     def operands(self, key: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = x.flatten(0, -2)
         if len(rows):  # an expert may get no token
-            low, high = rows[self.n if len(rows) == self.n + self.length else 0 :].float().aminmax()
+            low, high = rows[-self.length if len(rows) - self.length in self.ghost_rows else 0 :].float().aminmax()
             old_low, old_high = self.ranges.get(key, (low, high))
             self.ranges[key] = low.minimum(old_low), high.maximum(old_high)
         return x, weight

@@ -14,6 +14,7 @@ from ... import defaults
 from ...errors import InputError
 from ...ghost import (
     KEY,
+    Asked,
     check_support,
     find_backbones,
     ghost_attached,
@@ -28,7 +29,7 @@ from ...models.source import Source
 from . import builtin
 from .checks import Checker
 from .exported import verify_export
-from .inputs import input_ids, require_plain_weights, require_room
+from .inputs import inputs_for, require_plain_weights, require_room, token_count
 from .report import Report
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ def verify(
     *,
     tokenizer: Any = None,
     text: str | None = None,
-    n: int | None = None,
+    n: Asked = None,
+    learn_n: bool | None = None,
     progress: bool = False,
     dtype: torch.dtype | str = defaults.DTYPE,
     device: str | None = None,
@@ -49,7 +51,8 @@ def verify(
     """Compare `model` under the ghost with explicit softmax_n, in float64, and report whether it `.passed`.
 
     The model need not be wrapped, may be of an untested type, and is left as it was. With a `tokenizer` the
-    input is `text` or a built-in sentence; without one it is seeded random tokens. `n` is as in `wrap`.
+    input is `text` or a built-in sentence; without one it is seeded random tokens. An image model gets
+    random pixels. `n` and `learn_n` are as in `wrap`.
     An export is checked as a stock model, through the `tokenizer` or else the one in its folder.
 
     A hub name or a folder is loaded with its tokenizer, as the last four arguments ask. Without a model, small
@@ -58,29 +61,29 @@ def verify(
     loading = LoadOptions.among({**locals(), "ghost": True, "allow_untested": True})
     if isinstance(model, nn.Module):
         loading.require_unused("verify")
-        return _verify(model, tokenizer, text, n, progress)
+        return _verify(model, tokenizer, text, loading, progress)
     if model is None:
         if text is not None:
             raise InputError("--text needs a MODEL: the built-in models have no tokenizer.")
         models = (small.to(loading.target, loading.dtype_or(torch.float32)) for small in builtin.small_models())
-        return builtin.worst_of([_verify(small, None, None, n, False) for small in models])
+        return builtin.worst_of([_verify(small, None, None, loading, False) for small in models])
     source = loading.open(model)
     loading.require_support(source)
     if tokenizer is None and (tokenizer := source.find_tokenizer()) is None:
         if text is not None:
             raise InputError(f"--text needs a tokenizer, and {source.name} has none.")
-        log.info("%s has no tokenizer, so the input is random tokens.", source.name)
+        log.info("%s has no tokenizer, so the input is random.", source.name)
     loaded = loading.model(source, n=0 if source.is_export else loading.ghosts(source))
     if source.record and source.is_export:  # unwrapped, so that a fault is reported and not raised
         setattr(loaded.config, KEY, source.record.to_dict())
-    report = _verify(loaded, tokenizer, text, n, progress)
+    report = _verify(loaded, tokenizer, text, loading, progress)
     return replace(report, model=source.name)  # an adapter's config names its base
 
 
-def _verify(model: nn.Module, tokenizer: Any, text: str | None, n: int | None, progress: bool) -> Report:
+def _verify(model: nn.Module, tokenizer: Any, text: str | None, loading: LoadOptions, progress: bool) -> Report:
     check_support(model, find_backbones(model), allow_untested=True)
     require_plain_weights(model)
-    record = requested_record(model, n)
+    record = requested_record(model, loading.n, learn_n=loading.learn_n)
     outermost = transformers_models_in(model)[0]
     if not record.needs_hooks:
         if tokenizer is None and text is None and record.token_id is not None:
@@ -88,16 +91,16 @@ def _verify(model: nn.Module, tokenizer: Any, text: str | None, n: int | None, p
                 tokenizer = Source.open(outermost.config.name_or_path).find_tokenizer()
         with where_float64_is(model):
             return verify_export(model, tokenizer, record, text)
-    ids = input_ids(outermost, tokenizer, text)
-    require_room(model, len(ids), ids.device)
+    inputs = inputs_for(outermost, tokenizer, text)
+    require_room(model, token_count(outermost, inputs), outermost.device)
     with (
         tqdm(total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True) as bar,
         evaluating(model),
         unpaused(),
-        ghost_attached(model, record.n),
+        ghost_attached(model, record),
     ):
-        checks = Checker(_token_level(model), ids.clone(), record.n, bar.update).all_checks()
-    return Report(outermost.config.name_or_path or outermost.config.model_type, record.n, tuple(checks))
+        checks = Checker(_token_level(model), inputs, record, bar.update).all_checks()
+    return Report(outermost.config.name_or_path or outermost.config.model_type, record.n, tuple(checks), record.learn_n)
 
 
 def _token_level(model: nn.Module) -> nn.Module:

@@ -11,7 +11,16 @@ from torch import Tensor, nn
 
 from ...compat import attention_backend
 from ...errors import UnsupportedModelError, first_line
-from ...ghost import disabled, layers_of, transformers_models_in
+from ...ghost import (
+    LEARNED,
+    Record,
+    by_attention,
+    disabled,
+    find_backbones,
+    layers_of,
+    transformers_models_in,
+    zero_tokens_in,
+)
 from ...models.precision import where_float64_is
 from ...reference.swap import Observer, explicit_softmax, implementation
 from . import runs
@@ -55,24 +64,32 @@ def control(stock: Run, expected: Run) -> Check:
     return Check(CONTROL, distance, CONTROL_MARGIN * TOLERANCE, distance > CONTROL_MARGIN * TOLERANCE)
 
 
+def n_by_attention(model: nn.Module, record: Record, learned: str) -> dict[nn.Module, float | Tensor]:
+    """For the reference, from what was asked for and not from the hooks. `learned` names the weights that are ln n."""
+    counts = by_attention(layers_of(model), record.n)
+    return {module: getattr(module, learned, n) if record.learn_n else n for module, n in counts.items()}
+
+
 class Checker:
-    """Runs the checks on a model that has `n` ghosts attached."""
+    """Runs the checks on a model that has the ghosts of `record` attached."""
 
     PASSES = 15
 
-    def __init__(self, model: nn.Module, ids: Tensor, n: int, on_pass: Callable[[], Any]) -> None:
-        self.model, self.ids, self.n, self.on_pass = model, ids, n, on_pass
-        self.own_backend = attention_backend(transformers_models_in(model)[0].config)
+    def __init__(self, model: nn.Module, inputs: runs.Inputs, record: Record, on_pass: Callable[[], Any]) -> None:
+        self.model, self.plain, self.on_pass = model, inputs, on_pass
+        self.n = n_by_attention(model, record, LEARNED)
+        self.own_backend = attention_backend(find_backbones(model)[0].module.config)
         self.wide_backend = "sdpa" if self.own_backend == "sdpa" else "eager"  # the others lack float64
-        self.cases: dict[str, Callable[[], Run]] = {
-            "padding": partial(runs.run, model, runs.padded(ids)),
-            "packing": partial(runs.run, model, runs.packed(ids)),
-            _DECODING: partial(runs.run_cached, model, ids),
-        }
+        self.cases: dict[str, Callable[[], Run]] = {}
+        for ids in inputs.get("input_ids", ()):
+            self.cases["padding"] = partial(runs.run, model, runs.padded(ids))
+            if runs.can_decode(model):
+                self.cases["packing"] = partial(runs.run, model, runs.packed(ids))
+                self.cases[_DECODING] = partial(runs.run_cached, model, ids)
         self.expected: dict[str, Run] = {}  # of each case that has run
 
     def all_checks(self) -> list[Check]:
-        plain = runs.plain(self.ids)
+        plain = self.plain
         expected_weights: dict[str, list[Tensor]] = {}
 
         def keep_weights(name: str, scores: Tensor, weights: Tensor) -> None:
@@ -118,19 +135,21 @@ class Checker:
                 raise UnsupportedModelError(f"the reference found no softmax to replace in {layer.name}.")
 
     def _inside_attention(self, expected_weights: dict[str, list[Tensor]]) -> list[Check]:
-        n = self.n
+        attentions = {name: module for name, module in self.model.named_modules() if module in self.n}
         slot: dict[str, float] = {}
         seen: dict[str, list[Tensor]] = {name: [] for name in expected_weights}  # looped models attend again
 
         def see_slot(place: str, values: Tensor) -> None:
-            slot[place] = max(values.abs().max().item(), slot.get(place, 0.0))
+            slot[place] = max(values.abs().max().item() if values.numel() else 0.0, slot.get(place, 0.0))
 
         def see_input(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            see_slot(name, (args[0] if args else kwargs["hidden_states"])[:, :n])
+            see_slot(name, (args[0] if args else kwargs["hidden_states"])[:, : zero_tokens_in(module)])
 
         def see_softmax(name: str, scores: Tensor, weights: Tensor) -> None:
-            see_slot(f"the ghost's score in {name}", scores[..., n:, :n])
-            seen[name].append(weights[..., n:, n:])
+            count, n = zero_tokens_in(attentions[name]), self.n[attentions[name]]
+            log_n = n.view(-1, 1, 1) if isinstance(n, Tensor) else 0 if isinstance(n, int) else math.log(n)
+            see_slot(f"the ghost's score in {name}", scores[..., count:, :count] - log_n)
+            seen[name].append(weights[..., count:, count:])
 
         with ExitStack() as hooks:
             for layer in layers_of(self.model):
@@ -138,7 +157,7 @@ class Checker:
                     hook = partial(see_input, layer.name)
                     hooks.enter_context(entrance.register_forward_pre_hook(hook, with_kwargs=True))
             with self._float64(), explicit_softmax(self.model, 0, see_softmax):
-                runs.run(self.model, runs.plain(self.ids))
+                runs.run(self.model, self.plain)
         weights_errors = {
             name: relative_error(torch.stack(seen[name]), torch.stack(weights), floor=1)
             for name, weights in expected_weights.items()
@@ -150,7 +169,7 @@ class Checker:
 
     def _forward_and_backward(self, expected: Run) -> list[Check]:
         with self._float64() as sketches:
-            actual = runs.run(self.model, runs.plain(self.ids), sketches)
+            actual = runs.run(self.model, self.plain, sketches)
         # A gradient that is zero in theory is rounding noise in practice, so it needs a scale from the others.
         floor = 1e-4 * max(gradient.abs().max().item() for gradient in expected.gradients.values())
         errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
@@ -172,7 +191,7 @@ class Checker:
 
     def _own_precision(self, expected: Run, stock: Run) -> Check:
         """The worst of all cases. The ghost may round as much as stock softmax or the explicit formula does."""
-        plain = partial(runs.run, self.model, runs.plain(self.ids))
+        plain = partial(runs.run, self.model, self.plain)
         limit = self._rounding_limit(plain, expected, stock)
         checks = [self._as_run("one row", plain, expected, limit)]
         for name, its_expected in self.expected.items():

@@ -11,7 +11,7 @@ from ...ghost import Record, hooks_in, paused, sink_error, sink_limit, sinks_at,
 from ...models.evaluation import evaluating
 from ...reference.swap import explicit_softmax, implementation
 from . import runs
-from .checks import compare, control
+from .checks import compare, control, n_by_attention
 from .float64 import in_float64
 from .inputs import TEXT, input_ids, require_room
 from .report import Check, Report
@@ -21,8 +21,8 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
     outermost = transformers_models_in(model)[0]
     raw = input_ids(outermost, tokenizer, text).tolist()
     if record.sinks:
-        return Report(outermost.config.name_or_path, record.n, _check_sinks(model, raw, record.n))
-    ghosts = [record.token_id] * record.n
+        return Report(outermost.config.name_or_path, record.n, _check_sinks(model, raw, record), record.learn_n)
+    ghosts = record.tokens
     if tokenizer is None or record.ghost_is_bos:  # llama.cpp prepends the ghost itself
         raw = ghosts + [token for token in raw if token != record.token_id]
     prompts = {"raw text": raw}
@@ -45,24 +45,26 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
     return Report(outermost.config.name_or_path, record.n, tuple(checks))
 
 
-def _check_sinks(model: nn.Module, raw: list[int], n: int) -> tuple[Check, ...]:
+def _check_sinks(model: nn.Module, raw: list[int], record: Record) -> tuple[Check, ...]:
+    n, counts = record.n, n_by_attention(model, record, "sinks")
+    counts = {module: x.detach().clone() if isinstance(x, Tensor) else x for module, x in counts.items()}
     error, inputs = sink_error(model, n), runs.plain(torch.tensor(raw, device=next(model.parameters()).device))
     require_room(model, len(raw), inputs["input_ids"].device)
     with evaluating(model), implementation(model, attn="eager", experts="eager"):
-        with sinks_at(model, n), in_float64(model):
+        with sinks_at(model, record.fixed_n), in_float64(model):
             actual = runs.run(model, inputs)
         with sinks_at(model, 0), in_float64(model):
             stock = runs.run(model, inputs)
-            with explicit_softmax(model, n):
+            with explicit_softmax(model, counts):
                 expected = runs.run(model, inputs)
     limit = sink_limit(n)
     own = Check(f"sinks are ln {n}", error, limit, error <= limit, "" if error <= limit else "a sink has moved")
-    return own, compare("logits", actual, expected), control(stock, expected)
+    return *[own] * (not record.learn_n), compare("logits", actual, expected), control(stock, expected)
 
 
 def _ghosts_lead(name: str, ids: list[Any], record: Record) -> Check:
     leading = next((index for index, token in enumerate(ids) if token != record.token_id), len(ids))
-    missing, extra = max(record.n - leading, 0), max(ids.count(record.token_id) - record.n, 0)
+    missing, extra = max(len(record.tokens) - leading, 0), max(ids.count(record.token_id) - len(record.tokens), 0)
     cause = "the ghost is missing" if missing else "the ghost is doubled" if extra else ""
     return Check(name, missing + extra, 0.0, not cause, cause)
 
@@ -72,7 +74,7 @@ def _same_as_explicit(model: nn.Module, name: str, ids: Tensor, record: Record) 
     is_real = ids != record.token_id
     with in_float64(model):
         actual = runs.run(model, runs.plain(ids), keep=is_real[None])
-        with explicit_softmax(model, record.n):
+        with explicit_softmax(model, len(record.tokens)):
             expected = runs.run(model, runs.plain(ids[is_real]))
     checks = [compare(f"logits: {name}", actual, expected)]
     if name == "raw text":

@@ -1,12 +1,13 @@
 """What the checks need: plain weights, token ids, and enough memory."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import context_of, transformers_models_in
+from ...ghost import context_of, find_backbones, layers_of
 from ...models.memory import require_memory
 
 TEXT = (
@@ -16,6 +17,7 @@ TEXT = (
 MIN_TOKENS = 6
 DEFAULT_TOKENS = 24
 MAX_TOKENS = 512
+_IMAGE_SIZE = 224
 
 
 def require_plain_weights(model: nn.Module) -> None:
@@ -26,6 +28,27 @@ def require_plain_weights(model: nn.Module) -> None:
             raise UnsupportedModelError(
                 f"{name} is quantized or sharded, so it cannot run in float64. Verify the plain model."
             )
+
+
+def inputs_for(model: Any, tokenizer: Any, text: str | None) -> dict[str, Tensor]:
+    """One row of tokens, or one image."""
+    if model.main_input_name != "pixel_values":
+        return {"input_ids": input_ids(model, tokenizer, text)[None].clone()}
+    if text is not None:
+        raise InputError("this model reads images, and not --text.")
+    config = getattr(model.config, "vision_config", model.config)
+    size = getattr(config, "image_size", _IMAGE_SIZE)
+    shape = (1, getattr(config, "num_channels", 3), *([size, size] if isinstance(size, int) else size))
+    return {
+        "pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.device, model.dtype)
+    }
+
+
+def token_count(model: Any, inputs: dict[str, Tensor]) -> int:
+    if "input_ids" in inputs:
+        return inputs["input_ids"].shape[1]
+    patch = getattr(getattr(model.config, "vision_config", model.config), "patch_size", 16)
+    return inputs["pixel_values"][0, 0].numel() // (patch**2 if isinstance(patch, int) else math.prod(patch))
 
 
 def input_ids(model: Any, tokenizer: Any, text: str | None) -> Tensor:
@@ -53,9 +76,12 @@ def require_room(model: nn.Module, tokens: int, device: torch.device) -> None:
 
 def _working_memory(model: nn.Module, tokens: int) -> int:
     """An estimate of what the checks need beside the weights: float64 activations, kept for backward."""
-    config = transformers_models_in(model)[0].config.get_text_config()
-    per_layer = 32 * config.hidden_size + 8 * config.num_attention_heads * tokens
-    activations = tokens * (config.num_hidden_layers * per_layer + 8 * config.vocab_size)
+    config = find_backbones(model)[0].module.config.get_text_config()
+    width, heads = (
+        torch.tensor(getattr(config, name, 0)).max().item() for name in ("hidden_size", "num_attention_heads")
+    )
+    per_layer = 32 * width + 8 * heads * tokens
+    activations = tokens * (len(layers_of(model)) * per_layer + 8 * getattr(config, "vocab_size", 0))
     # Linear layers and embeddings are widened a block at a time, and stacked experts one at a time.
     whole = (
         p.shape[-2:].numel()
@@ -63,4 +89,4 @@ def _working_memory(model: nn.Module, tokens: int) -> int:
         if not isinstance(module, nn.Linear | nn.Embedding)
         for p in module.parameters(recurse=False)
     )
-    return 8 * (activations + 3 * max(whole, default=0))
+    return 8 * int(activations + 3 * max(whole, default=0))

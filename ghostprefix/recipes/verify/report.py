@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ...ghost import N, formula
 from ...output.files import json_ready
 from ...output.tables import table
 
@@ -25,8 +26,9 @@ CONTROL = "control: stock softmax"
 @dataclass(frozen=True)
 class Report:
     model: str
-    n: int
+    n: N
     checks: tuple[Check, ...]
+    learn_n: bool = False
 
     @property
     def passed(self) -> bool:
@@ -44,7 +46,14 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A number that is not finite becomes None."""
         checks = [json_ready(vars(check)) for check in self.checks]
-        return {"passed": self.passed, "verdict": self.verdict, "model": self.model, "n": self.n, "checks": checks}
+        return {
+            "passed": self.passed,
+            "verdict": self.verdict,
+            "model": self.model,
+            "n": json_ready(self.n),
+            "learn_n": self.learn_n,
+            "checks": checks,
+        }
 
     def __bool__(self) -> bool:
         return self.passed
@@ -60,5 +69,9 @@ class Report:
             "inconclusive": "INCONCLUSIVE: on this input, stock softmax would have passed too",
         }
         return "\n".join(
-            [f"{self.model} against explicit softmax_{self.n}", table(rows, "lrrll"), summary[self.verdict]]
+            [
+                f"{self.model} against explicit {formula(self.n, self.learn_n)}",
+                table(rows, "lrrll"),
+                summary[self.verdict],
+            ]
         )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import without_function_modes
-from ...ghost import CACHE_NAMES, layers_of
+from ...ghost import CACHE_NAMES, is_encoder, layers_of, transformers_models_in
 
 Inputs = dict[str, Tensor]
 
@@ -43,6 +43,11 @@ def packed(ids: Tensor) -> Inputs:
     return {"input_ids": ids[None], "position_ids": positions[None]}
 
 
+def can_decode(model: nn.Module) -> bool:
+    config = transformers_models_in(model)[0].config
+    return not is_encoder(config) and transformers_models_in(model)[0].main_input_name != "pixel_values"
+
+
 def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None, keep: Tensor | None = None) -> Run:
     """With `sketches`, also take the gradient of a fixed random function of the output.
 
@@ -50,7 +55,7 @@ def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = N
     """
     inputs = {name: tensor.to(next(model.parameters()).device) for name, tensor in inputs.items()}
     with _layer_outputs(model) as layers, torch.set_grad_enabled(sketches is not None):
-        output = model(**inputs, use_cache=False, return_dict=True)[0]
+        output = model(**inputs, **{"use_cache": False} if can_decode(model) else {}, return_dict=True)[0]
         gradients = {} if sketches is None else _gradients(output, sketches)
     mask = inputs.get("attention_mask", keep)
     by_layer = {name: _real_tokens(torch.cat(states, -2), mask) for name, states in layers.items()}

@@ -1,0 +1,66 @@
+"""The n of softmax_n: one number, one for each layer, or learned for each head."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import InputError, UnsupportedModelError
+from .anatomy import Layer
+
+N = int | float | tuple[int | float, ...]
+Asked = float | Sequence[float] | None
+LEARNED = "ghost_log_n"  # a parameter of each attention, [heads]
+
+
+def checked_n(n: Any) -> N:
+    """In one form, in which a whole number is an `int`."""
+    n = n.tolist() if hasattr(n, "tolist") else n
+    is_list = isinstance(n, list | tuple)
+    values = n if is_list else [n]
+    if not all(isinstance(x, Real) and not isinstance(x, bool) and 0 <= float(x) < math.inf for x in values) or not any(
+        values
+    ):
+        raise InputError(f"n must be a positive number, or a list with one for each layer, which may be 0. Not {n!r}.")
+    values = tuple(int(x) if x == int(x) else float(x) for x in values)
+    return values if is_list else values[0]
+
+
+def by_attention(layers: list[Layer], n: N) -> dict[nn.Module, int | float]:
+    if isinstance(n, tuple) and len(n) != len(layers):
+        raise InputError(f"n has {len(n)} entries, and the model has {len(layers)} layers.")
+    each = n if isinstance(n, tuple) else [n] * len(layers)
+    counts = {attention: x for layer, x in zip(layers, each, strict=True) for attention in layer.attentions.values()}
+    if not any(counts.values()):
+        raise InputError("n is 0 in every layer that has attention.")
+    return counts
+
+
+def learned_in(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in model.named_parameters() if name.rpartition(".")[2] == LEARNED}
+
+
+def add_learned(layers: list[Layer], n: N) -> None:
+    """An attention that has its parameter keeps it. Half precision would round its updates away."""
+    for attention, start in by_attention(layers, n).items():
+        if start and not hasattr(attention, LEARNED):
+            weight = next(attention.parameters())
+            dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
+            log_n = torch.full([_heads_of(attention)], math.log(start), dtype=dtype, device=weight.device)
+            attention.register_parameter(LEARNED, nn.Parameter(log_n))
+
+
+def remove_learned(model: nn.Module) -> None:
+    for name in learned_in(model):
+        delattr(model.get_submodule(name.rpartition(".")[0]), LEARNED)
+
+
+def _heads_of(attention: nn.Module) -> int:
+    for owner in (attention, getattr(attention, "config", None)):
+        for name in ("num_heads", "num_attention_heads", "n_heads"):
+            if isinstance(heads := getattr(owner, name, None), int):
+                return heads
+    raise UnsupportedModelError(f"{type(attention).__name__} does not say how many heads it has.")
