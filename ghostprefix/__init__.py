@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .recipes.generate import generate
     from .recipes.handover import handover
     from .recipes.outliers import outliers
+    from .recipes.quantize import quantize
     from .recipes.refit import refit
     from .recipes.verify import verify
     from .reference import QuietAttention, softmax_one
@@ -35,6 +36,7 @@ __all__ = [
     "is_wrapped",
     "load",
     "outliers",
+    "quantize",
     "refit",
     "softmax_one",
     "unwrap",

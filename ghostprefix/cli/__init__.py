@@ -16,6 +16,7 @@ from .finetune import finetune
 from .generate import generate
 from .handover import handover
 from .outliers import outliers
+from .quantize import quantize
 from .verify import verify
 
 
@@ -51,5 +52,5 @@ def main(context: click.Context) -> None:
         context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
 
-for command in (verify, finetune, generate, attention, outliers, experiment, handover, export):
+for command in (verify, finetune, generate, attention, outliers, experiment, handover, quantize, export):
     main.add_command(command)

@@ -64,11 +64,13 @@ no_ghost = click.option(
     callback=lambda context, parameter, given: not given,
     help="Train with stock softmax, as a matched control.",
 )
+revision = click.option("--revision", help="A branch, tag or commit on the hub.")
+trust_remote_code = click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model.")
 loading = together(
-    click.option("--revision", help="A branch, tag or commit on the hub."),
+    revision,
     click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default=defaults.DTYPE),
     click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]"),
-    click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model."),
+    trust_remote_code,
 )
 
 

@@ -10,8 +10,12 @@ from ..output.text import number, printable
 from . import options, terminal
 
 _ROWS = {
+    "perplexity_real_text": "perplexity on real text",
     "perplexity": "perplexity",
     "perplexity_w8a8": "  with W8A8",
+    "perplexity_w8a8_unseen": "    ranges from other text",
+    "perplexity_all8": "  with every activation in 8 bits",
+    "perplexity_all8_unseen": "    ranges from other text",
     "perplexity_w4": "  with 4-bit weights",
     "max_inf_norm": "max infinity norm",
     "max_inf_norm_without_first": "  without the first token",
@@ -31,12 +35,14 @@ _SHARES = {
 }
 _QUANTIZED = """\
 Only the decoder layers' linear maps are quantized ({share} of their weights). W8A8: weights per output
-channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in groups of 32."""
+channel, inputs per tensor with static min-max ranges. Every activation: their outputs and the
+residual sums too. 4-bit: weights alone, in groups of 32."""
 
 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--data", metavar="DATA", help="As for finetune.  [default: Python's reference text]")
+@click.option("--calibration-data", metavar="DATA", help="Other text, for ranges.  [default: Python's reference text]")
 @click.option(
     "--seq-len", type=click.IntRange(min=2), help=f"Tokens a sequence.  [default: {defaults.OUTLIERS_SEQ_LEN}]"
 )
@@ -64,9 +70,11 @@ def outliers(models: tuple[str, ...], by_layer: bool, as_json: bool, **arguments
 def overview(results: list[dict[str, Any]]) -> str:
     names = [printable(result["name"], keep="") for result in results]
     rows = [["", *names], ["ghosts", *(str(result["n"]) for result in results)]]
-    rows += [[label, *(number(result[key]) for result in results)] for key, label in _ROWS.items()]
+    known = [key for key in _ROWS if any(result.get(key) is not None for result in results) or key == "perplexity"]
+    rows += [[_ROWS[key], *(number(result.get(key)) for result in results)] for key in known]
     carriers = [result["outliers"] for result in results]
-    rows.append(["values beyond 6 deviations", *(f"{carrier['count']:,}" for carrier in carriers)])
+    # Their count says little: massive activations widen the deviation, and so hide all the others.
+    rows.append(["of the values beyond 6 deviations", *[""] * len(results)])
     rows += [[label, *(f"{carrier[key]:.1%}" for carrier in carriers)] for key, label in _SHARES.items()]
     lines = [table(rows), "", "Tokens with the most outliers, after the first position:"]
     for name, carrier in zip(names, carriers, strict=True):

@@ -71,15 +71,13 @@ def _has_tail_bug(device: torch.device) -> bool:
 
 
 def _extended(mask: Any, n: int, slots: int, rows: int) -> Tensor:
-    """With `slots` more columns, of which the last `n` are visible."""
+    """With `slots` more columns, of which the last `n` are visible. What the ghost's own rows see is dropped."""
     if not isinstance(mask, Tensor) or mask.ndim != 4:
         raise UnsupportedModelError("attention got a mask that is not [batch, heads, queries, keys].")
     if mask.shape[-2] == 1:  # one row that serves all queries
         rows = 0
     visible, hidden = (0.0, torch.finfo(mask.dtype).min) if mask.is_floating_point() else (1, 0)
     mask = F.pad(mask, (slots, 0, rows, 0), value=visible)
-    if rows:
-        mask[..., :rows, slots:] = hidden
     if slots > n:
         mask[..., : slots - n] = hidden
     return mask

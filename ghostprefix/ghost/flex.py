@@ -12,7 +12,7 @@ def extended(mask: BlockMask, n: int, rows: int) -> BlockMask:
 
     def sees_with_ghost(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         real = sees(batch, head, (query - rows).clamp(min=0), (key - n).clamp(min=0))
-        return (key < n) | ((query >= rows) & real)
+        return (key < n) | real
 
     def shifted(blocks: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """A new block straddles up to two old ones along each axis."""

@@ -128,7 +128,7 @@ def one_forward() -> Iterator[None]:
 
 def once(make: Callable[..., Any], given: Any, *settings: Any) -> Any:
     """`make(given, *settings)`, which is the same for every layer that is given the same object."""
-    shared = None if torch.compiler.is_compiling() else _this_thread.shared
+    shared = None if torch.compiler.is_dynamo_compiling() else _this_thread.shared
     if shared is None:
         return make(given, *settings)
     key = make, id(given), settings

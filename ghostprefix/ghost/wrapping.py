@@ -247,7 +247,7 @@ def _why_stock(model: Any) -> str | None:
 def _checked_call(model: Any, *args: Any, **kwargs: Any) -> Any:
     if fault := _why_stock(model):
         raise UnsupportedModelError(fault)
-    if ATTRIBUTE not in vars(model) or torch.compiler.is_compiling():
+    if ATTRIBUTE not in vars(model) or torch.compiler.is_dynamo_compiling():
         return super(PreTrainedModel, model).__call__(*args, **kwargs)
     with one_forward():
         return super(PreTrainedModel, model).__call__(*args, **kwargs)

@@ -1,7 +1,8 @@
 """Run a model without changing it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,9 +39,13 @@ def logits_for(model: Any, batch: Batch) -> Tensor:
 @torch.no_grad()
 def perplexity(model: Any, batches: Iterable[Batch]) -> float:
     """The model should be in eval mode."""
+    return perplexity_of(partial(logits_for, model), batches)
+
+
+def perplexity_of(run: Callable[[Batch], Tensor], batches: Iterable[Batch]) -> float:
     total, count = 0.0, 0
     for batch in batches:
-        for logits, labels in zip(logits_for(model, batch), batch["labels"], strict=True):
+        for logits, labels in zip(run(batch), batch["labels"], strict=True):
             total += F.cross_entropy(logits[:-1].float(), labels[1:].to(logits.device), reduction="sum").item()
             count += int((labels[1:] != IGNORED).sum())
     return torch.tensor(total / count, dtype=torch.float64).exp().item()  # overflows to inf, and does not raise

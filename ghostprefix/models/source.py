@@ -34,7 +34,7 @@ from ..ghost import (
     unwrap,
     wrap,
 )
-from . import weights
+from . import engine, weights
 from .adapters import ADAPTER_OPTIONS, CONFIG_FILE, HUB_OPTIONS, saved_record, weight_names, with_adapter
 from .generation import add_end_tokens
 from .merging import merged
@@ -143,7 +143,23 @@ class Source:
         model = self._whole_model(overrides)
         return model if learned_in(model) else _as_stock(model)
 
+    @property
+    def is_int8(self) -> bool:
+        return self.base is None and self.file(engine.RECORD_FILE) is not None
+
+    def in_its_engine(self) -> engine.Engine:
+        record, graph, _ = map(self.file, (engine.RECORD_FILE, engine.MODEL_FILE, f"{engine.MODEL_FILE}.data"))
+        if record is None or graph is None:
+            raise InputError(f"{self.name} has lost its {engine.MODEL_FILE}.")
+        return engine.Engine.of_folder(record, graph)
+
+    def generation_config(self) -> Any:
+        with _explained(self.name):
+            return transformers.GenerationConfig.from_pretrained(self.name, **_only(self.options, HUB_OPTIONS))
+
     def _whole_model(self, overrides: dict[str, Any]) -> Any:
+        if self.is_int8:
+            raise InputError(f"{self.name} is an int8 model for ONNX Runtime. Of the commands, `generate` runs it.")
         model, missing = self._with_weights(self._auto_class(), overrides)
         if missing:
             raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {min(missing)}.")

@@ -60,6 +60,15 @@ def drafted(destination: Path) -> Iterator[Path]:
             shutil.rmtree(parent / "unfinished", ignore_errors=True)
 
 
+def require_free(destination: Path, source: str) -> None:
+    """For a draft to take its place. `source` is where the model comes from."""
+    require_writable(destination)
+    if destination.exists() and any(destination.iterdir()):
+        raise InputError(f"{destination} is not empty. Choose another folder.")
+    if destination == Path.cwd() or destination.is_mount() or destination.is_relative_to(source):
+        raise InputError(f"cannot replace {destination}. Name a new folder, outside the model's own.")
+
+
 def is_output(folder: Path) -> bool:
     """Whether the folder holds a run or a model, and so no text to train on."""
     return (folder / LOCK_FILE).exists() or (folder / RUN_FILE).exists() or any(folder.glob("*.safetensors"))

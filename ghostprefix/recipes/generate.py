@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from os import PathLike
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..data.chat import Rendered
 from ..data.encoding import Encoder
 from ..errors import InputError
 from ..ghost import Asked, stock_softmax, without_ghosts
+from ..models.generation import end_tokens
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
 
@@ -72,11 +74,23 @@ class Speaker:
         self.tokenizer, self.is_chat = self.source.tokenizer(), self.sampling.chat or self.sampling.system is not None
         self.opening = [] if self.sampling.system is None else [{"role": "system", "content": self.sampling.system}]
         self.turns: list[dict[str, str]] = []
+        if self.source.is_int8 and (
+            self.loading.ghost is not None
+            or self.loading.n
+            or self.loading.device not in (None, "cpu")
+            or self.loading.dtype != defaults.DTYPE
+        ):
+            raise InputError(
+                f"{self.source.name} is an int8 model. Its ghost and dtype are fixed, and it runs on the CPU."
+            )
         if self.is_chat:
             self._encode([{"role": "user", "content": "Hello"}])  # to refuse now what the template cannot do
 
     @cached_property
     def model(self) -> Any:
+        if self.source.is_int8:
+            set_seed(self.sampling.seed)
+            return self.source.in_its_engine()
         if not (ghosts := self.loading.ghosts(self.source)) and self.loading.ghost is None:
             log.info("%s was not saved with the ghost, so it runs stock softmax.", self.source.name)
         model = self.loading.model(self.source, n=ghosts, default_dtype=self.loading.fast_dtype)
@@ -95,7 +109,7 @@ class Speaker:
             raise InputError(f"the prompt has {len(ids)} tokens, which fills the context of {context}.")
         if room < wanted:
             log.info("The context has room for %d new tokens.", room)
-        text = self._continue(torch.tensor([ids], device=self.loading.target), int(min(wanted, room)))
+        text = self._continue(torch.tensor([ids]), int(min(wanted, room)))
         self.turns = [*turns, {"role": "assistant", "content": text}] if self.is_chat else []
         return text
 
@@ -109,6 +123,9 @@ class Speaker:
 
     def _continue(self, ids: torch.Tensor, count: int) -> str:
         temperature, streamer = self.sampling.temperature, _Streamer(self.tokenizer, self.sampling.on_text)
+        if self.source.is_int8:
+            return self._continue_in_the_engine(ids, count, streamer)
+        ids = ids.to(self.loading.target)
         without_its_ghost = self.source.is_export and not self.loading.ghosts(self.source)
         with stock_softmax(self.model) if without_its_ghost else nullcontext():
             self.model.generate(
@@ -121,6 +138,16 @@ class Speaker:
                 num_return_sequences=1,
                 **{"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False},
             )
+        return streamer.text
+
+    def _continue_in_the_engine(self, ids: torch.Tensor, count: int, streamer: "_Streamer") -> str:
+        tokens = self.model.continuation(ids, self.sampling.temperature, settings := self.source.generation_config())
+        streamer.put(ids)
+        for token in islice(tokens, count):
+            streamer.put(token)
+            if token.item() in end_tokens(settings):
+                break
+        streamer.end()
         return streamer.text
 
 

@@ -19,8 +19,8 @@ from ...models.merging import merged
 from ...models.precision import float64_device
 from ...models.source import Source
 from ...options import Options
-from ...output.files import require_writable, writing
-from ...output.folders import drafted
+from ...output.files import writing
+from ...output.folders import drafted, require_free
 from ..verify import Report
 from ..verify.exported import verify_export
 from . import llama_cpp, token
@@ -71,7 +71,7 @@ def export(
     layout, loading = _Layout.among(locals()), LoadOptions.among({**locals(), "ghost": True})
     loading = replace(loading, device=float64_device(loading.target))
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
-    _require_free(destination, source)
+    require_free(destination, source.location)
     source.require_decoder("export")
     loading.require_support(source)
     tokenizer = source.tokenizer()
@@ -93,18 +93,10 @@ def export(
         card = model_card(source.name, model, tokenizer, record)
         with writing(destination):
             (draft / "README.md").write_text(card, encoding="utf-8")
-        _require_free(destination, source)
+        require_free(destination, source.location)
     if record.sinks and (caveats := own_sinks.caveats(model.config)):
         log.warning("It uses %s, which an engine may ignore. Try the probe in its README.md.", " and ".join(caveats))
     return report
-
-
-def _require_free(destination: Path, source: Source) -> None:
-    require_writable(destination)
-    if destination.exists() and any(destination.iterdir()):
-        raise InputError(f"{destination} is not empty. Choose another folder.")
-    if destination == Path.cwd() or destination.is_mount() or destination.is_relative_to(source.location):
-        raise InputError(f"cannot replace {destination}. Name a new folder, outside the model's own.")
 
 
 def _record(source: Source, tokenizer: Any, loading: LoadOptions, layout: _Layout) -> Record:

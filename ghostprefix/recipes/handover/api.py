@@ -26,11 +26,20 @@ from ...training.options import TrainOptions
 from ...training.penalty import penalised
 from ...training.trainer import Objective
 from ..outliers import measure
+from ..refit import held_out_perplexity
+from .samples import SAMPLES_FILE, write_samples
 from .teacher import Teacher
 
 log = logging.getLogger(__name__)
-SAMPLES_FILE = "samples.json"
-_IN_THE_CARD = ("perplexity", "max_inf_norm", "block_kurtosis", "first_token_attention", "ghost_attention")
+ON_REAL_TEXT = "perplexity_real_text"
+_IN_THE_CARD = (
+    "perplexity",
+    ON_REAL_TEXT,
+    "max_inf_norm",
+    "block_kurtosis",
+    "first_token_attention",
+    "ghost_attention",
+)
 QUALITY_LIMIT = 0.03  # of perplexity
 
 
@@ -108,18 +117,26 @@ def _hand_over(job: Job) -> dict[str, Any]:
     if job.identity["refit"] and not job.folder.checkpoints.latest():
         _refit(job, model, teacher, objective)
     run = job.trainer(model, objective)
+    # A model's own samples flatter it, so without data it is also scored on text that people wrote.
+    is_sampled = job.options.data is None and job.options.eval_data is None
+    real_text = job.read(None, job.options.eval_tokens, as_given=False) if is_sampled else None
     with teacher.teaching() as original:
-        before = measure(original, job.tokenizer, job.held_out, progress=True)
+        before = _scores(original, job, real_text)
     run.train_or_resume()
     run.stage()
     model = run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)
-    after = measure(model, job.tokenizer, job.held_out, progress=True)
+    after = _scores(model, job, real_text)
     run.require_finite(after["perplexity"], "held-out perplexity")
     named = {"before": {**before, "name": "before"}, "after": {**after, "name": "after"}}
     result = {**named, "warnings": warnings_for(before, after)}
     rows = [[key, number(before[key]), number(after[key])] for key in _IN_THE_CARD]
     summary = "\n".join([table([["held out", "before", "after"], *rows]), *warnings_for(before, after)])
     return job.publish(result, lambda folder: write_card(folder, job, summary))
+
+
+def _scores(model: Any, job: Job, real_text: Corpus | None) -> dict[str, Any]:
+    scores = measure(model, job.tokenizer, job.held_out, progress=True)
+    return scores | {ON_REAL_TEXT: real_text and held_out_perplexity(model, real_text)}
 
 
 def _without_dropout(model: nn.Module) -> None:
@@ -140,7 +157,8 @@ def _samples(job: Job, teacher: Teacher) -> Corpus:
             log.info("Sampling %s tokens to train on", f"{tokens:,}")
             two_sequences = 2 * job.seq_len - 1 - len(Encoder(job.tokenizer).start)  # with an end of text, and each BOS
             length = sequence_length(None, two_sequences, job.source.context)
-            teacher.write_samples(path, job.tokenizer, tokens=tokens, length=length, seed=options.seed)
+            with teacher.teaching() as original:
+                write_samples(original, path, job.tokenizer, tokens=tokens, length=length, seed=options.seed)
 
     job.start()
     on_first_process(sample)
@@ -169,6 +187,7 @@ def warnings_for(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     first, ghost = after["first_token_attention"], after["ghost_attention"]
     if not first <= min(before["first_token_attention"] / 2, ghost):
         warnings.append(f"The sink did not move: the first token gets {first:.2f} of attention, the ghost {ghost:.2f}.")
-    if not (rise := after["perplexity"] / before["perplexity"] - 1) <= QUALITY_LIMIT:
-        warnings.append(f"Quality fell: held-out perplexity rose by {rise:.1%}.")
+    for key, name in (("perplexity", "held-out perplexity"), (ON_REAL_TEXT, "perplexity on real text")):
+        if before.get(key) and not (rise := after[key] / before[key] - 1) <= QUALITY_LIMIT:
+            warnings.append(f"Quality fell: {name} rose by {rise:.1%}.")
     return warnings

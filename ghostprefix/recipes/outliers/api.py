@@ -28,15 +28,25 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Text(Options):
     data: str | PathLike[str] | None
+    calibration_data: str | PathLike[str] | None
     seq_len: int | None
     tokens: int
     text_column: str | None
     encoding: str | None
 
-    def read(self, tokenizer: Any, *contexts: int | None) -> Corpus:
+    def read(self, tokenizer: Any, *contexts: int | None) -> tuple[Corpus, Corpus]:
+        """The text to measure on, and other text to calibrate on."""
         require_whole(1, tokens=self.tokens)
         seq_len = sequence_length(self.seq_len, defaults.OUTLIERS_SEQ_LEN, *contexts)
-        return Corpus.read(self.data, tokenizer, seq_len, DataOptions.among(vars(self)), max_tokens=self.tokens)
+
+        def read(data: Any, tokens: int) -> Corpus:
+            options = DataOptions() if data is None else DataOptions.among(vars(self))
+            return Corpus.read(data, tokenizer, seq_len, options, max_tokens=tokens)
+
+        corpus = Corpus.read(self.data, tokenizer, seq_len, DataOptions.among(vars(self)), max_tokens=self.tokens)
+        if self.data is None and self.calibration_data is None:  # the built-in text goes on
+            return corpus, read(None, corpus.tokens + self.tokens).part(len(corpus), None)
+        return corpus, read(self.calibration_data, self.tokens)
 
 
 def outliers(
@@ -44,6 +54,7 @@ def outliers(
     tokenizer: Any = None,
     data: str | PathLike[str] | None = None,
     *,
+    calibration_data: str | PathLike[str] | None = None,
     seq_len: int | None = None,
     tokens: int = defaults.OUTLIERS_TOKENS,
     text_column: str | None = None,
@@ -57,6 +68,7 @@ def outliers(
     """Measure a causal or masked language model as it is, wrapped or not, on about `tokens` tokens of `data`.
 
     `data` is what the commands read: a file, a folder or a hub data set. By default it is a built-in text.
+    So is `calibration_data`, from which some of the figures take their ranges.
     Returns what `ghostprefix outliers --json` prints for one model. The model is left as it was.
     A hub name or a folder is loaded as it was saved, with its tokenizer, as the last four arguments ask.
     """
@@ -66,11 +78,11 @@ def outliers(
     LoadOptions.among(arguments).require_unused("outliers")
     if not callable(tokenizer):
         raise InputError(f"a model in memory needs its tokenizer, not {tokenizer!r}.")
-    corpus = _Text.among(arguments).read(tokenizer, context_of(only_backbone(model).module.config))
+    corpus, other = _Text.among(arguments).read(tokenizer, context_of(only_backbone(model).module.config))
     record = requested_record(model, None)
     # An export's ghost token was left out of the corpus, so that it enters no statistic.
     with nullcontext() if record.needs_hooks else ghost_attached(model, record):
-        return {**measure(model, tokenizer, corpus, progress=progress), "data": corpus.summary()}
+        return {**measure(model, tokenizer, corpus, other=other, progress=progress), "data": corpus.summary()}
 
 
 def compare_outliers(
@@ -93,17 +105,17 @@ def compare_outliers(
         if loading.ghosts(source):
             loading.require_support(source)
         its_tokenizer = source.tokenizer() if tokenizer is None else tokenizer
-        tasks.append((source, its_tokenizer, text.read(its_tokenizer, *(other.context for other in sources))))
-    log.info("%s", tasks[0][-1].describe())
+        tasks.append((source, its_tokenizer, *text.read(its_tokenizer, *(each.context for each in sources))))
+    log.info("%s", tasks[0][2].describe())
 
     results: list[dict[str, Any]] = []
-    for source, its_tokenizer, corpus in tasks:
+    for source, its_tokenizer, corpus, other in tasks:
         model = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
         with ghost_attached(model, source.record) if source.record and source.is_export else nullcontext():
-            found = [measure(model, its_tokenizer, corpus, progress=progress)]
+            found = [measure(model, its_tokenizer, corpus, other=other, progress=progress)]
             if compare:
                 with disabled(model):
-                    found.insert(0, measure(model, its_tokenizer, corpus, progress=progress))
+                    found.insert(0, measure(model, its_tokenizer, corpus, other=other, progress=progress))
         for result in found:
             suffix = " + ghost" if compare and result["n"] else ""
             results.append({**result, "name": source.name + suffix, "data": corpus.summary()})

@@ -34,13 +34,18 @@ _TOKENS_A_BATCH = 2048  # of the quantized passes, which round the weights again
 
 
 @torch.no_grad()
-def measure(model: nn.Module, tokenizer: Any, corpus: Corpus, *, progress: bool = False) -> dict[str, Any]:
-    """An adapter counts as merged, which is how it would be quantized."""
+def measure(
+    model: nn.Module, tokenizer: Any, corpus: Corpus, *, other: Corpus | None = None, progress: bool = False
+) -> dict[str, Any]:
+    """An adapter counts as merged, which is how it would be quantized.
+
+    `other` is more text, to calibrate on. With it come the figures that take four more passes.
+    """
     with merging(model) as plain:
-        return _measure(plain, tokenizer, corpus, progress)
+        return _measure(plain, tokenizer, corpus, other, progress)
 
 
-def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, progress: bool) -> dict[str, Any]:
+def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, other: Corpus | None, progress: bool) -> dict[str, Any]:
     backbone = only_backbone(model)
     corpus.require_vocabulary(backbone.module.config.vocab_size)
     n = next((hooks.n for hooks in hooks_in(model) if not hooks.is_paused()), 0)
@@ -51,27 +56,36 @@ def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, progress: bool) -
     if is_masked and tokenizer.mask_token_id is None:
         raise InputError("an encoder is scored on masked tokens, and this tokenizer has no mask token.")
     matrices = quantization.matrices_in(backbone.layers)
-    activations, calibration = Activations(), quantization.Calibration(matrices, set(slots.values()))
+    activations, layers = Activations(), backbone.layers if other else []
+    calibration, elsewhere = (quantization.Calibration(matrices, set(slots.values()), layers) for _ in range(2))
     heads = attention.Attention(slots, may_have_virtual_tokens=hasattr(model, "peft_config"))
-    bar = tqdm(desc="measure", total=3 * len(corpus), unit="seq", leave=False, disable=None if progress else True)
+    total = 3 * len(corpus) + (3 * len(corpus) + len(other) if other else 0)
+    bar = tqdm(desc="measure", total=total, unit="seq", leave=False, disable=None if progress else True)
 
-    def batches(size: int) -> Iterator[Batch]:
-        for batch in corpus.batches(size):
+    def batches(text: Corpus, size: int) -> Iterator[Batch]:
+        for batch in text.batches(size):
             batch = masked(batch, tokenizer) if is_masked else batch
             activations.ids = batch["input_ids"][0]
-            heads.length = calibration.length = len(activations.ids)
+            heads.length = calibration.length = elsewhere.length = len(activations.ids)
             yield batch
             bar.update(len(batch["input_ids"]))
 
     def quantized(mode: Any) -> float:
         with mode if matrices else nullcontext():
-            return perplexity(model, batches(math.ceil(_TOKENS_A_BATCH * len(corpus) / corpus.tokens)))
+            return perplexity(model, batches(corpus, math.ceil(_TOKENS_A_BATCH * len(corpus) / corpus.tokens)))
 
     with bar, evaluating(model), torch.no_grad():
         with activations.watching(backbone), explicit_softmax(model, 0, heads), calibration:
-            scores = {"perplexity": perplexity(model, batches(1))}
+            scores = {"perplexity": perplexity(model, batches(corpus, 1))}
         scores["perplexity_w8a8"] = quantized(quantization.W8A8(matrices, calibration))
         scores["perplexity_w4"] = quantized(quantization.W4(matrices))
+        if other:
+            other.require_vocabulary(backbone.module.config.vocab_size)
+            with elsewhere:
+                perplexity(model, batches(other, 1))
+            scores["perplexity_w8a8_unseen"] = quantized(quantization.W8A8(matrices, elsewhere))
+            scores["perplexity_all8"] = quantized(quantization.W8A8(matrices, calibration, layers))
+            scores["perplexity_all8_unseen"] = quantized(quantization.W8A8(matrices, elsewhere, layers))
     decoder = [p for layer in backbone.layers for p in layer.module.parameters() if p.ndim > 1]
     scores["quantized_share"] = sum(m.numel() for m in matrices) / sum(p.numel() for p in decoder)
     name = transformers_models_in(model)[0].config.name_or_path or type(model).__name__

@@ -1,6 +1,9 @@
 """Simulate quantized matrix products in the decoder layers. The model's weights are never written."""
 
 import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from ...ghost import Layer
 
 GROUP = 32  # 4-bit weights that share a scale
+_SUMS = (torch.add, Tensor.add, Tensor.__add__)
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -32,63 +36,100 @@ def _asymmetric(rows: Tensor, low: Tensor, high: Tensor, top: int) -> Tensor:
     return torch.fake_quantize_per_channel_affine(rows, scale, zero, 0, 0, top)
 
 
-class _Products(TorchFunctionMode):
-    """Passes the operands of each watched product through `operands`."""
+Key = tuple[str, int]  # "input" or "output", and a weight's id. Or a layer's name, and which of its sums.
+Ranges = dict[Key, tuple[Tensor, Tensor]]
 
-    def __init__(self, matrices: list[Tensor]) -> None:
+
+class _Simulation(TorchFunctionMode):
+    """Passes each watched product's weight through `weight`, and its input through `activation`.
+
+    Given `layers`, so too the products' outputs, and the sums that a layer makes itself: the residual sums.
+    """
+
+    def __init__(self, matrices: list[Tensor], layers: Sequence[Layer] = ()) -> None:
         super().__init__()
-        self.watched = {id(matrix) for matrix in matrices}
+        self.watched, self.layers = {id(matrix) for matrix in matrices}, layers
+        self.running: list[str | None] = []  # a layer's name, and None for each of its parts
+        self.sums, self.hooks = 0, ExitStack()
 
-    def operands(self, key: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """`weight` is [outputs, inputs]."""
-        raise NotImplementedError
+    def weight(self, weight: Tensor) -> Tensor:
+        """[outputs, inputs]"""
+        return weight
+
+    def activation(self, key: Key, x: Tensor) -> Tensor:
+        return x
+
+    def __enter__(self) -> Any:
+        for layer in self.layers:
+            for module, name in ((layer.module, layer.name), *((part, None) for part in layer.module.children())):
+                self.hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                self.hooks.enter_context(module.register_forward_hook(self._leave))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.hooks.close()
+        super().__exit__(*error)
+
+    def _enter(self, name: str | None, *_: Any) -> None:
+        self.running.append(name)
+        self.sums = 0 if name else self.sums
+
+    def _leave(self, *_: Any) -> None:
+        self.running.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        key: Key | None = None
         if func is F.linear and len(args) > 1 and id(args[1]) in self.watched:
-            args = (*self.operands(id(args[1]), args[0], args[1]), *args[2:])
+            key = "output", id(args[1])
+            args = (self.activation(("input", key[1]), args[0]), self.weight(args[1]), *args[2:])
         elif func is torch.addmm and len(args) > 2 and id(args[2]) in self.watched:  # GPT-2's Conv1D
-            x, weight = self.operands(id(args[2]), args[1], args[2].T)
-            args = (args[0], x, weight.T)
-        return func(*args, **kwargs or {})
+            key = "output", id(args[2])
+            args = (args[0], self.activation(("input", key[1]), args[1]), self.weight(args[2].T).T)
+        elif func in _SUMS and self.running and (name := self.running[-1]):
+            key, self.sums = (name, self.sums), self.sums + 1
+        result = func(*args, **kwargs or {})
+        return self.activation(key, result) if key and self.layers else result
 
 
-class Calibration(_Products):
-    """Finds the range of each product's input. Sees one sequence at a time; set `length` before each."""
+class Calibration(_Simulation):
+    """Finds the range of each activation. Sees one sequence at a time; set `length` before each."""
 
-    def __init__(self, matrices: list[Tensor], ghost_rows: set[int]) -> None:
-        super().__init__(matrices)
+    def __init__(self, matrices: list[Tensor], ghost_rows: set[int], layers: Sequence[Layer] = ()) -> None:
+        super().__init__(matrices, layers)
         self.ghost_rows, self.length = ghost_rows, 0
-        self.ranges: dict[int, tuple[Tensor, Tensor]] = {}
+        self.ranges: Ranges = {}
 
-    def operands(self, key: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def activation(self, key: Key, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
         if len(rows):  # an expert may get no token
             low, high = rows[-self.length if len(rows) - self.length in self.ghost_rows else 0 :].float().aminmax()
             old_low, old_high = self.ranges.get(key, (low, high))
             self.ranges[key] = low.minimum(old_low), high.maximum(old_high)
-        return x, weight
+        return x
 
 
-class W8A8(_Products):
-    """Weights symmetric per output channel. Inputs asymmetric per tensor, with static ranges."""
+class W8A8(_Simulation):
+    """Weights symmetric per output channel. Activations asymmetric per tensor, with static ranges."""
 
-    def __init__(self, matrices: list[Tensor], calibration: Calibration) -> None:
-        super().__init__(matrices)
+    def __init__(self, matrices: list[Tensor], calibration: Calibration, layers: Sequence[Layer] = ()) -> None:
+        super().__init__(matrices, layers)
         self.ranges = calibration.ranges
 
-    def operands(self, key: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def weight(self, weight: Tensor) -> Tensor:
         scale = (weight.abs().amax(1).float() / 127).clamp(min=_TINY)
         zero = torch.zeros_like(scale, dtype=torch.int32)
-        weight = torch.fake_quantize_per_channel_affine(weight.float(), scale, zero, 0, -127, 127).to(weight)
-        if key in self.ranges and x.numel():
-            low, high = self.ranges[key]
-            x = _asymmetric(x.reshape(1, -1).float(), low[None], high[None], 255).view_as(x).to(x)
-        return x, weight
+        return torch.fake_quantize_per_channel_affine(weight.float(), scale, zero, 0, -127, 127).to(weight)
+
+    def activation(self, key: Key, x: Tensor) -> Tensor:
+        if key not in self.ranges or not x.numel():
+            return x
+        low, high = self.ranges[key]
+        return _asymmetric(x.reshape(1, -1).float(), low[None], high[None], 255).view_as(x).to(x)
 
 
-class W4(_Products):
+class W4(_Simulation):
     """Weights asymmetric, in groups along the input. Activations as they are."""
 
-    def operands(self, key: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def weight(self, weight: Tensor) -> Tensor:
         groups = weight.reshape(-1, math.gcd(GROUP, weight.shape[1])).float()
-        return x, _asymmetric(groups, groups.amin(1), groups.amax(1), 15).view(weight.shape).to(weight)
+        return _asymmetric(groups, groups.amin(1), groups.amax(1), 15).view(weight.shape).to(weight)

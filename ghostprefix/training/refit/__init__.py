@@ -3,5 +3,6 @@
 from .adapters import set_aside
 from .attempt import Outcome, refit_if_better
 from .layers import obstacle
+from .regression import weight_of
 
-__all__ = ["Outcome", "obstacle", "refit_if_better", "set_aside"]
+__all__ = ["Outcome", "obstacle", "refit_if_better", "set_aside", "weight_of"]

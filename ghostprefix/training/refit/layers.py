@@ -131,9 +131,10 @@ class _Refit:
             taught = {module: _first_twice(states) for module, states in taught.items()}
         is_sink = self._outsized(self.taught)[:, 0]
         is_outsized = self._outsized(taught[block.module])[:, 1:]
-        # An end-of-text token becomes a second sink for all that follows it, and one ghost cannot be both.
+        # What follows an end of text has two sinks, and says less about the first.
         follows_boundary = nn.functional.pad((is_outsized & self.is_special)[:, 1:].cumsum(1), (1, 0)) > 0
         self.is_ordinary = self.is_ordinary & ~is_outsized & ~follows_boundary
+        self._keep_later_sinks(block, extras, taught)
         few = self.few
         offsets, constant = find_offsets(
             block,
@@ -143,22 +144,33 @@ class _Refit:
             counted=self.is_ordinary[few],
             sinks={reader: taught[reader][is_sink, 0].mean(0) for reader in readers},
             scales={reader: taught[reader][few, 1:].std() for reader in readers},
-            shares=partial(self._shares_of_sinks, block, teacher_extras),
+            shares=partial(self._share_of_the_sink, block, teacher_extras),
         )
         self._refit_attention(block, extras, offsets, constant, wanted=(self.taught + taught[writer])[:, 1:])
         self.write_previous()
         self.taught = taught[block.module]
         self.previous = layer, block, self._refit_mlp(block, extras)
 
-    def _shares_of_sinks(self, block: Block, extras: Extras) -> Tensor:
-        """[B, H, T]: the teacher's attention on its first token, on any other outsized one, and on its own ghost."""
+    def _keep_later_sinks(self, block: Block, extras: Extras, taught: dict[nn.Module, Tensor]) -> None:
+        """An end of text or a delimiter that has lost its massive activations gets its key and value back.
+
+        It would otherwise draw a sink's attention to a value that means nothing.
+        """
+        is_sink = self._outsized(self.taught)[:, 1:]
+        if is_sink.any():
+            inputs = block.input_of(block.attention_readers[0], self.states, extras)
+            sample = Sample(inputs, (self.is_ordinary | is_sink).float())
+            for reader in block.attention_readers:
+                editor = Editor(reader, sample, self.rank)
+                editor.single_out(is_sink, taught[reader][:, 1:] - editor.output())
+
+    def _share_of_the_sink(self, block: Block, extras: Extras) -> Tensor:
+        """[B, H, T]: the teacher's attention on its first token and on its own ghost."""
         skipped = int(self.has_bos)
         scores = causal_scores(block, self.taught[self.few, skipped:], extras)
-        is_sink = self._outsized(self.taught)[self.few, skipped:]
-        is_sink[:, 0] = True
         on_ghost = (-scores.logsumexp(-1)).sigmoid() * self.teacher_has_ghost
-        on_tokens = (scores.softmax(-1) * is_sink[:, None, None]).sum(-1)
-        return (on_ghost + (1 - on_ghost) * on_tokens)[..., 1 - skipped :]
+        on_first = scores.softmax(-1)[..., 0]
+        return (on_ghost + (1 - on_ghost) * on_first)[..., 1 - skipped :]
 
     def _refit_attention(
         self, block: Block, extras: Extras, offsets: Offsets, constant: Tensor, wanted: Tensor

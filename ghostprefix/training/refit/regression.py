@@ -93,3 +93,7 @@ class Editor:
         if constant is not None:
             errors = errors - constant * (1 if self.has_bias else self.sample.inputs @ self.sample.unit[:, None])
         self.change(matrix=self.sample.solve(errors, _CORRECTION_RIDGE), constant=constant)
+
+    def single_out(self, chosen: Tensor, errors: Tensor) -> None:
+        """Add `errors` to the output for the few `chosen` tokens, and as little as can be for the others."""
+        self.change(matrix=self.sample.solve(errors * chosen[..., None], _CONSTANT_RIDGE))

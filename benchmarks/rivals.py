@@ -1,0 +1,99 @@
+"""`handover` against the ways to int8 that need no training, all in ONNX Runtime. docs/quantize.md has the method."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+
+import click
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ghostprefix  # noqa: F401  (so that a handed-over model loads)
+from ghostprefix import defaults
+from ghostprefix.data.corpus import Corpus
+from ghostprefix.models.engine import Engine, feed_for
+from ghostprefix.models.evaluation import perplexity_of
+from ghostprefix.recipes.quantize import graph, rotation, smoothing, structure
+
+# name -> whether it is handed over, rotated, and given a float prefix. All are smoothed.
+WAYS = {
+    "handover": (True, True, False),
+    "prefix": (False, True, True),
+    "rotated": (False, True, False),
+    "smoothed": (False, False, False),
+}
+
+
+def before_any_end(batch, tokenizer):
+    """An end of text gets massive activations in a stock model, and would spoil the ranges that a prefix wins."""
+    ids = batch["input_ids"]
+    return {"input_ids": ids[:, (ids[0] == tokenizer.eos_token_id).cumsum(0) == 0]}
+
+
+def conditioned(name, batches, *, rotates, prefix):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    structure.untie(model)
+    if rotates:
+        rotation.rotate(model, structure.Structure.of(model), batches[:2])
+    parts, hooks = structure.Structure.of(model), []
+    if prefix is not None:
+        output = model(prefix, use_cache=True)
+        cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+        hooks.append(model.register_forward_pre_hook(lambda _, a, k: (a, k | copy.deepcopy(cache)), with_kwargs=True))
+    smoothing.smooth(model, parts, batches)
+    for hook in hooks:
+        hook.remove()
+    return model
+
+
+def scores(run, texts):
+    return {name: perplexity_of(lambda batch: run(batch["input_ids"]), text.batches(1)) for name, text in texts.items()}
+
+
+def measure(model, batches, texts, prefix, schemes, folder):
+    graph.export_float(model, wide := folder / "float.onnx")
+    engine = Engine(wide)
+    past = None if prefix is None else engine.step(prefix)[1]
+    for scheme in schemes:
+        feeds = (feed_for(batch["input_ids"], engine.shapes, past=past) for batch in batches)
+        graph.quantize_graph(model, wide, folder / "int8.onnx", feeds, everything=scheme == "all", symmetric=False)
+        narrow = Engine(folder / "int8.onnx")
+        yield scheme, scores(lambda ids, narrow=narrow: narrow.step(ids, past=past)[0], texts)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("stock")
+@click.argument("handed_over", type=Path)
+@click.option("--text", "files", type=(Path, int), multiple=True, required=True, help="A file, and a sequence length.")
+@click.option("--tokens", default=16_384, help="Of each text.")
+@click.option("--way", "ways", type=click.Choice(["float", "handover-float", *WAYS]), multiple=True)
+@click.option(
+    "--activations", "schemes", type=click.Choice(["all", "linear"]), multiple=True, default=["all", "linear"]
+)
+@torch.no_grad()
+def main(stock, handed_over, files, tokens, ways, schemes):
+    """Prints a line of JSON with the perplexities of each way. All calibrate on HANDED_OVER's samples of STOCK."""
+    tokenizer = AutoTokenizer.from_pretrained(stock)
+    texts = {
+        f"{file.name}, {length}": Corpus.read(file, tokenizer, length, max_tokens=tokens) for file, length in files
+    }
+    samples = Corpus.read(
+        handed_over / "samples.json", tokenizer, defaults.OUTLIERS_SEQ_LEN, max_tokens=defaults.QUANTIZE_TOKENS
+    )
+    for way in ways or ("float", "handover-float", *WAYS):
+        if way not in WAYS:
+            model = AutoModelForCausalLM.from_pretrained(stock if way == "float" else handed_over, dtype=torch.float32)
+            click.echo(json.dumps({"way": way, **scores(lambda ids, model=model: model(ids).logits, texts)}))
+            continue
+        is_ours, rotates, has_prefix = WAYS[way]
+        prefix = torch.tensor([tokenizer("\n")["input_ids"]]) if has_prefix else None
+        batches = [batch if is_ours else before_any_end(batch, tokenizer) for batch in samples.batches(1)]
+        model = conditioned(handed_over if is_ours else stock, batches, rotates=rotates, prefix=prefix)
+        with tempfile.TemporaryDirectory() as folder:
+            for scheme, found in measure(model, batches, texts, prefix, schemes, Path(folder)):
+                click.echo(json.dumps({"way": way, "activations": scheme, **found}))
+
+
+if __name__ == "__main__":
+    main()

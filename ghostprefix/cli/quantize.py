@@ -1,0 +1,47 @@
+from typing import Any
+
+import click
+
+from .. import defaults
+from . import options, terminal
+
+
+@click.command()
+@click.argument("model")
+@options.output_dir()
+@click.option(
+    "--activations",
+    type=click.Choice(["linear", "all"]),
+    default=defaults.QUANTIZE_ACTIVATIONS,
+    help="The inputs of the linear maps, or also their outputs and the residual sums.",
+)
+@click.option("--symmetric", is_flag=True, help="Signed bytes without zero points, as some NPUs need.")
+@click.option("--data", metavar="DATA", help="Calibrate on this.  [default: the model's own samples]")
+@click.option(
+    "--tokens", type=options.COUNT, default=defaults.QUANTIZE_TOKENS, help="Calibrate on about this many at most."
+)
+@click.option(
+    "--eval-data", metavar="DATA", help="Score on this.  [default: the end of DATA, or Python's reference text]"
+)
+@click.option(
+    "--eval-tokens", type=options.COUNT, default=defaults.QUANTIZE_EVAL_TOKENS, help="Score on about this many at most."
+)
+@click.option(
+    "--seq-len", type=click.IntRange(min=2), help=f"Tokens a sequence.  [default: {defaults.OUTLIERS_SEQ_LEN}]"
+)
+@options.reading
+@options.seed
+@options.allow_untested
+@options.revision
+@options.trust_remote_code
+@options.as_json
+def quantize(model: str, as_json: bool, **arguments: Any) -> None:
+    """Write MODEL in 8 bits for ONNX Runtime, with its ghost inside the graph.
+
+    It works best after `handover`. A stock model goes through too, as the control.
+    """
+    recipe = options.recipe("quantize")
+    result = recipe.quantize(model, **arguments)
+    terminal.show(result, f"{recipe.summary(result)}\nSaved in {arguments['output_dir']}", as_json)
+    for warning in result["warnings"]:
+        terminal.echo(warning, err=True)

@@ -1,0 +1,69 @@
+"""Text from the model itself, for commands that were given no data."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers import GenerationConfig, set_seed
+
+from ...data.encoding import Encoder
+from ...errors import InputError
+from ...ghost import transformers_models_in
+from ...output.files import write_json
+
+SAMPLES_FILE = "samples.json"
+_SAMPLES_A_BATCH = 128
+_SAMPLES_A_BOUNDARY = 3
+
+
+def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length: int, seed: int) -> None:
+    """Plain sampling from the start of a document, which draws on all the kinds of text that it knows."""
+    encoder = Encoder(tokenizer)
+    if not (start := encoder.start or encoder.end):
+        raise InputError("the tokenizer has no BOS or EOS for a sample to start from. Give it data.")
+    settings = GenerationConfig(
+        do_sample=True, top_k=0, top_p=1.0, temperature=1.0, repetition_penalty=1.0, pad_token_id=start[0]
+    )
+    settings.min_new_tokens = settings.max_new_tokens = length - len(start)
+    samples: list[list[int]] = []
+    count = -(-tokens // settings.max_new_tokens)
+    with (
+        _generating_with(model, settings),
+        tqdm(desc="sample", total=count, unit="text", leave=False, disable=None) as bar,
+    ):
+        set_seed(seed)
+        while len(samples) < count:
+            prompts = torch.tensor([start] * min(_SAMPLES_A_BATCH, count - len(samples)), device=model.device)
+            ids = model.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts))
+            samples += ids[:, len(start) :].tolist()
+            bar.update(len(ids))
+    texts = tokenizer.batch_decode(_with_boundaries(samples, encoder.end + encoder.start, seed))
+    # As exchanges, each starts a sequence of its own. Joined, half of all tokens would follow an end of text.
+    write_json(path, [{"prompt": "", "completion": text} for text in texts])
+
+
+def _with_boundaries(samples: list[list[int]], boundary: list[int], seed: int) -> list[list[int]]:
+    """Some become the end of one text and the start of the next, as in a chat or a packed batch."""
+    joined, chance = list(samples), random.Random(seed)
+    for index in range(0, len(samples), _SAMPLES_A_BOUNDARY) if boundary else ():
+        first, second = samples[index], samples[(index + _SAMPLES_A_BOUNDARY) % len(samples)]
+        cut = chance.randint(len(first) // 10, len(first) * 9 // 10)
+        joined[index] = (first[cut:] + boundary + second)[: len(first)]
+    return joined
+
+
+@contextmanager
+def _generating_with(model: Any, settings: GenerationConfig) -> Iterator[None]:
+    """In place of the model's own settings, which would fill in all that these leave unsaid."""
+    inner = transformers_models_in(model)[0]
+    own = inner.generation_config
+    settings.eos_token_id, settings.suppress_tokens = own.eos_token_id, own.suppress_tokens
+    inner.generation_config = settings
+    try:
+        yield
+    finally:
+        inner.generation_config = own

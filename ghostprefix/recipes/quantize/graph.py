@@ -1,0 +1,160 @@
+"""Export the model to ONNX with its ghost, and have ONNX Runtime's quantizer put it in 8 bits."""
+
+import ast
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from onnxruntime import quantization
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.pytorch_utils import Conv1D
+
+from ...errors import UnsupportedModelError, causes_of, first_line
+from ...ghost import cache_name_of, layers_of
+from ...models.engine import PAST, PRESENT, Feed
+from ...reference.swap import implementation
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_PROTOBUF_LIMIT = 2**31 - 2**26  # of the float model, which calibration saves again
+
+
+class _Step(nn.Module):
+    """Tensors in and out, with the cache as a flat list."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, mask: Tensor, positions: Tensor, past: list[Tensor]) -> tuple[Tensor, ...]:
+        cache = DynamicCache()
+        for index in range(len(past) // 2):
+            cache.update(past[2 * index], past[2 * index + 1], index)
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, self.cache_name: cache}
+        logits = self.model(**inputs, use_cache=True).logits
+        return logits, *(states for layer in cache.layers for states in (layer.keys, layer.values))
+
+    @property
+    def cache_name(self) -> str:
+        return cache_name_of(self.model) or "past_key_values"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter and the quantizer advise their own developers, and our checks do not rest on that."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+@_quietly()
+def export_float(model: Any, path: Path) -> None:
+    ids = torch.arange(6).view(2, 3)
+    layers = range(len(layers_of(model)))
+    batch, new, old, total = (
+        torch.export.Dim(n) for n in ("batch_size", "sequence_length", "past_length", "total_length")
+    )
+    try:
+        with implementation(model, attn="eager", experts="eager"):
+            past = list(_Step(model)(ids.repeat(1, 2)[:, :5], None, None, [])[1:])
+            inputs = ids, torch.ones(2, 8, dtype=torch.long), ids % 3 + 5, [states.clone() for states in past]
+            shapes = {0: batch, 1: new}, {0: batch, 1: total}, {0: batch, 1: new}, [{0: batch, 2: old}] * len(past)
+            names = [f"{index}.{kind}" for index in layers for kind in ("key", "value")]
+            program = torch.onnx.export(
+                _Step(model).eval(),
+                inputs,
+                input_names=["input_ids", "attention_mask", "position_ids", *(f"{PAST}.{name}" for name in names)],
+                output_names=["logits", *(f"{PRESENT}.{name}" for name in names)],
+                dynamic_shapes=shapes,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:  # from torch.export, onnxscript and the model, each with exception types of its own
+        cause = first_line(list(causes_of(error))[-1])
+        raise UnsupportedModelError(f"{model.config.model_type} cannot be exported to ONNX: {cause}") from error
+    assert program is not None
+    for node in program.model.graph:  # the rest are stack traces, with this machine's paths
+        for key in node.metadata_props.keys() - {_SCOPES}:
+            del node.metadata_props[key]
+    program.save(path, external_data=True)
+
+
+class _Calibration(quantization.CalibrationDataReader):
+    def __init__(self, feeds: Iterable[Feed]) -> None:
+        self.feeds = iter(feeds)
+
+    def get_next(self) -> Any:
+        return next(self.feeds, None)
+
+
+@_quietly()
+def quantize_graph(
+    model: Any, source: Path, path: Path, feeds: Iterable[Feed], *, everything: bool, symmetric: bool
+) -> None:
+    """`model` is what `source` was exported from."""
+    graph = onnx.load(source, load_external_data=False).graph
+    nodes = _nodes_to_quantize(model, graph, everything)
+    # Without VNNI, x86 multiplies unsigned by signed bytes in 16 bits, which can saturate. Two unsigned ones cannot.
+    kind = quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        source,
+        path,
+        _Calibration(feeds),
+        quant_format=quantization.QuantFormat.QDQ,
+        op_types_to_quantize=["MatMul", "Gemm", "Gather", "Add"],
+        nodes_to_quantize=nodes,
+        per_channel=True,
+        activation_type=kind,
+        weight_type=kind,
+        use_external_data_format=sum(weight.nbytes for weight in model.parameters()) > _PROTOBUF_LIMIT,
+        extra_options={
+            "ActivationSymmetric": symmetric,
+            "WeightSymmetric": symmetric,
+            "OpTypesToExcludeOutputQuantization": [] if everything else ["MatMul", "Gemm"],
+        },
+    )
+    _leave_logits_in_float(path)
+
+
+def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> list[str]:
+    """The exporter notes which module made each node."""
+    modules, weights = dict(_Step(model).named_modules()), {weight.name for weight in graph.initializer}
+    layers, linears, chosen = {layer.module for layer in layers_of(model)}, set(), []
+    for node in graph.node:
+        scopes = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES), "[]")
+        module = modules.get(["", "", *ast.literal_eval(scopes)][-2])
+        if node.op_type in ("MatMul", "Gemm") and node.input[1] in weights and isinstance(module, nn.Linear | Conv1D):
+            linears.add(module)
+        elif not (node.op_type == "Gather" and module is model.get_input_embeddings()) and not (
+            node.op_type == "Add" and module in layers and everything
+        ):
+            continue
+        chosen.append(node.name)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D) and module not in linears:
+            raise UnsupportedModelError(f"{name} is no plain matrix product in the graph, so it would stay in float.")
+    return chosen
+
+
+def _leave_logits_in_float(path: Path) -> None:
+    """The quantizer treats all products alike, and 256 levels are too few for logits."""
+    model = onnx.load(path, load_external_data=False)
+    makers = {output: node for node in model.graph.node for output in node.output}
+    if (last := makers["logits"]).op_type == "DequantizeLinear":
+        rounding = makers[last.input[0]]
+        makers[rounding.input[0]].output[0] = "logits"
+        for node in (last, rounding):
+            model.graph.node.remove(node)
+        for unused in [weight for weight in model.graph.initializer if weight.name in last.input]:
+            model.graph.initializer.remove(unused)
+        onnx.save(model, path)

@@ -1,0 +1,77 @@
+"""Spread the few large channels of the residual stream over all of them, as QuaRot does. The function stays the same.
+
+An RMS norm without a weight commutes with an orthogonal R. So embeddings and readers become W R, and writers Rᵀ W.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...data.corpus import Batch
+from ...training.refit import weight_of
+from .structure import Structure
+
+
+def why_not(model: Any, structure: Structure) -> str | None:
+    if any("RMSNorm" not in type(stage.norm).__name__ for stage in structure.stages):
+        return "its norms are not RMS norms"
+    if not all(layer.is_plain for layer in structure.layers) or len(structure.writers) != 2 * len(structure.layers):
+        return "its layers are not one attention and one MLP"
+    width = model.get_input_embeddings().weight.shape[1]
+    if any(len(weight_of(writer)) != width for writer in structure.writers):
+        return "its layers are not as wide as its embeddings"
+    return None
+
+
+def rotate(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:
+    rotation = _with_mean_on_the_diagonal(_mean_direction(model, structure, batches))
+    table = model.get_input_embeddings().weight
+    table.copy_(table @ rotation)
+    for stage in structure.stages:
+        stage.divide(stage.gain.where(stage.gain != 0, 1e-30))
+        for reader in stage.readers:
+            weight_of(reader).copy_(weight_of(reader) @ rotation)
+    for writer in structure.writers:
+        _rotate_output(writer, rotation)
+    for values, output, width in structure.values_and_outputs():
+        by_head = _spreading(width).to(table)
+        _rotate_output(values, by_head)
+        weight_of(output).copy_((weight_of(output).unflatten(1, (-1, width)) @ by_head).flatten(1))
+
+
+def _rotate_output(linear: Any, rotation: Tensor) -> None:
+    """Each group of `len(rotation)` outputs."""
+    for tensor in (weight_of(linear), *([] if linear.bias is None else [linear.bias[:, None]])):
+        tensor.copy_((rotation.T @ tensor.unflatten(0, (-1, len(rotation)))).flatten(0, 1))
+
+
+def _spreading(size: int) -> Tensor:
+    """The Hartley transform with random signs: Hadamard's even spread, to within √2, at any size."""
+    angles = torch.arange(size, dtype=torch.float64).outer(torch.arange(size)) * (2 * torch.pi / size)
+    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return signs * (angles.cos() + angles.sin()) / size**0.5
+
+
+def _with_mean_on_the_diagonal(mean: Tensor) -> Tensor:
+    """A constant part that is the same in every channel costs no range, because the zero point takes it."""
+    rotation = _spreading(len(mean))
+    mirror = F.normalize(F.normalize(mean.cpu().double(), dim=0) @ rotation - len(mean) ** -0.5, dim=0)
+    return (rotation - 2 * (rotation @ mirror).outer(mirror)).to(mean)
+
+
+def _mean_direction(model: Any, structure: Structure, batches: Iterable[Batch]) -> Tensor:
+    directions: list[Tensor] = []
+
+    def see(norm: nn.Module, args: Any) -> None:
+        directions.append(F.normalize(args[0].flatten(0, -2), dim=-1).mean(0))
+
+    with ExitStack() as hooks:
+        for stage in structure.stages:
+            hooks.enter_context(stage.norm.register_forward_pre_hook(see))
+        for batch in batches:
+            model.base_model(input_ids=batch["input_ids"].to(model.device), use_cache=False)
+    return torch.stack(directions).mean(0)
