@@ -122,8 +122,13 @@ def variants(model):
         other.config._attn_implementation = implementation
         return other
 
+    # A hair from 1, so that they take the path of any n and still give the same output.
+    weighted = {
+        "n not whole": ghostprefix.wrap(twin(), n=1 + 1e-9),
+        "n learned": ghostprefix.wrap(twin(), learn_n=True),
+    }
     others = {label: twin(name) for label, name in baselines.register().items()}
-    return {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin()), **others}
+    return {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin()), **weighted, **others}
 
 
 def seconds(step, device):

@@ -145,3 +145,22 @@ def test_warnings():
     after = {"perplexity": 20.2, "first_token_attention": 0.02, "ghost_attention": 0.3}
     assert warnings_for(before, after) == []
     assert warnings_for(before, after | {"perplexity": 22}) == ["Quality fell: held-out perplexity rose by 10.0%."]
+
+
+def test_samples_hold_an_end_of_text_and_real_text_is_scored_too(folder, tmp_path):
+    result = ghostprefix.handover(folder, tmp_path, steps=2, seq_len=16, eval_tokens=64, refit=False)
+    texts = [row["completion"] for row in json.loads((tmp_path / "samples.json").read_text())]
+    assert 0 < sum("</s>" in text for text in texts) < len(texts) / 2
+    expected = ghostprefix.outliers(folder, tokens=64, seq_len=16)["perplexity"]
+    assert result["before"]["perplexity_real_text"] == pytest.approx(expected, 1e-5)
+
+
+def test_dropout_does_not_reach_the_student_and_stays_in_its_config(folder, text_file, tmp_path):
+    noisy = shutil.copytree(folder, tmp_path / "noisy")
+    config = json.loads((noisy / "config.json").read_text())
+    (noisy / "config.json").write_text(json.dumps(config | {"attention_dropout": 0.5}))
+    for name, source in (("a", folder), ("b", noisy)):
+        ghostprefix.handover(source, tmp_path / name, text_file, steps=2, seq_len=16, eval_tokens=32, refit=False)
+    plain, other = (ghostprefix.load(tmp_path / name) for name in "ab")
+    torch.testing.assert_close(other.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert other.config.attention_dropout == 0.5

@@ -122,7 +122,7 @@ def test_sink_rate_looks_at_64_tokens():
     weights = torch.zeros(1, 2, 201, 201)
     weights[0, 0, 1:65, 1] = 0.31  # the ghost is row and column 0
     weights[0, 1, 65:, 1] = weights[0, 1, 0, 1] = 1
-    heads = Attention(1, may_have_virtual_tokens=False)
+    heads = Attention({"layer.attention": 1}, may_have_virtual_tokens=False)
     heads.length = 200
     heads("layer.attention", weights, weights)
     assert heads.by_head("layer")["sink_rate"] == [1, 0]
@@ -198,3 +198,33 @@ def test_an_adapter_gives_the_same_figures_from_memory_from_its_name_and_from_th
     assert ghostprefix.outliers(model, tokenizer, tokens=1) | {"name": printed["name"]} == printed
     assert zoo.fingerprint(model) == before
     assert ghostprefix.outliers(model.merge_and_unload(), tokenizer, tokens=1) | {"name": printed["name"]} == printed
+
+
+def test_every_activation_means_outputs_and_residual_sums_too(llama):
+    from ghostprefix.ghost import layers_of
+    from ghostprefix.recipes.outliers import quantization
+
+    ids, layers, seen = torch.arange(3, 90)[None], layers_of(llama), []
+    matrices = quantization.matrices_in(layers)
+    with torch.no_grad(), quantization.Calibration(matrices, {0}, layers) as calibration:
+        calibration.length = ids.shape[1]
+        llama(ids)
+    for module in (llama.model.layers[1].mlp.up_proj, llama.model.layers[1]):
+        module.register_forward_hook(
+            lambda module, args, output: seen.append(output[0] if type(output) is tuple else output)
+        )
+    llama.model.layers[1].post_attention_layernorm.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
+    for watched in (layers, ()):
+        with torch.no_grad(), quantization.W8A8(matrices, calibration, watched):
+            llama(ids)
+    assert [len(states.unique()) <= 256 for states in seen] == [True] * 3 + [False] * 3
+
+
+def test_ranges_from_other_text_come_from_that_text(folder, text_file, tmp_path):
+    (dull := tmp_path / "dull.txt").write_text("a" * 200)
+    same, other = (
+        ghostprefix.outliers(folder, data=text_file, calibration_data=c, tokens=128, seq_len=32)
+        for c in (text_file, dull)
+    )
+    for key in ("perplexity_w8a8", "perplexity_all8"):
+        assert same[key] == other[key] == pytest.approx(same[f"{key}_unseen"], 1e-4) != other[f"{key}_unseen"]

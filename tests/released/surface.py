@@ -15,6 +15,8 @@ PRINTING_JSON = {
     "verify": "verify base",
     "outliers": "outliers base --data data/text.txt --seq-len 32 --tokens 64",
     "export": "export base -o {}/export",
+    "attention": "attention base tide",
+    "quantize": "quantize base -o {}/int8 --tokens 64 --eval-tokens 32 --seq-len 16",
     "dry run": "finetune base data --dry-run",
     "finetune": f"finetune base data -o {{}}/finetune {TRAINING}",
     "handover": f"handover base data -o {{}}/handover {TRAINING}",
@@ -77,12 +79,14 @@ def keys(value, path=""):
                 yield from keys(item, f"{path}.{key}")
 
 
-def printed_json(scratch):
+def printed_json(scratch, left_out):
     for name, command in PRINTING_JSON.items():
+        if name in left_out or command.split()[0] not in main.commands:
+            continue
         printed = json.loads(run(*(word.format(scratch) for word in command.split()), "--json"))
         yield from (f"`{name}` prints {key}" for key in keys(printed))
 
 
-def surface(scratch):
+def surface(scratch, left_out=()):
     """The working directory must hold `base` and `data`."""
-    return sorted({*library(), *command_line(), *printed_json(scratch)})
+    return sorted({*library(), *command_line(), *printed_json(scratch, left_out)})

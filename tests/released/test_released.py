@@ -39,19 +39,29 @@ def assert_gives_its_logits(model, name):
     assert error(model(input_ids=ids).logits, logits[name]) <= TOLERANCE
 
 
-@pytest.mark.parametrize("name", "checkpoint adapter adapter-added-later export sinks finetune lora handover".split())
+MODELS = """checkpoint adapter adapter-added-later export sinks finetune lora handover by-layer learned learned-adapter
+learned-sinks""".split()
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_a_model_opens_and_survives_being_saved_again(pinned, name):
     if not Path(name).exists():
         pytest.skip("that release had no such folder")
-    if name in ("lora", "sinks"):  # an adapter's tokenizer is read with it, and sinks need their architecture
+    if name in (
+        "lora",
+        "sinks",
+        "learned-sinks",
+    ):  # an adapter's tokenizer is read with it, and sinks need their architecture
         require_its_transformers(pinned)
     assert_gives_its_logits(model := ghostprefix.load(name), name)
     model.save_pretrained("again")
     assert_gives_its_logits(ghostprefix.load("again"), name)
 
 
-@pytest.mark.parametrize("name", ["checkpoint", "export"])
+@pytest.mark.parametrize("name", ["checkpoint", "export", "learned"])
 def test_a_pickle_runs_and_saves(pinned, name):
+    if not Path(f"{name}.pickle").exists():
+        pytest.skip("that release had no such pickle")
     require_its_transformers(pinned)
     assert_gives_its_logits(model := torch.load(f"{name}.pickle", weights_only=False), name)
     model.save_pretrained("again")
@@ -77,6 +87,16 @@ def test_an_interrupted_run_resumes_to_the_weights_that_its_release_reached(pinn
     assert expected and error(actual, expected) <= 1e-4  # another processor rounds differently, and Adam magnifies it
 
 
+def test_an_int8_folder_writes_what_it_did(pinned):
+    if not Path("int8").exists():
+        pytest.skip("that release had no such folder")
+    require_its_transformers(pinned)
+    assert ghostprefix.generate("int8", "The tide", max_new_tokens=2) == Path("int8.txt").read_text(encoding="utf-8")
+
+
 def test_all_that_was_offered_still_is(pinned):
     require_its_transformers(pinned)
-    assert sorted(set(pinned["surface"]) - set(surface.surface("scratch"))) == []
+    newer = [
+        name for name in surface.PRINTING_JSON if not any(f"`{name}` prints" in fact for fact in pinned["surface"])
+    ]
+    assert sorted(set(pinned["surface"]) - set(surface.surface("scratch", left_out=newer))) == []

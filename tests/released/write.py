@@ -72,11 +72,28 @@ def write_models():
     if "sinks" in inspect.signature(ghostprefix.export).parameters:
         ghostprefix.export("checkpoint", "sinks", sinks=True)
         models["sinks"] = ghostprefix.load("sinks")
+    if "learn_n" in inspect.signature(ghostprefix.wrap).parameters:
+        models |= write_any_n(lora)
+        ghostprefix.quantize("learned", "int8", tokens=256, eval_tokens=64, seq_len=32)
+        Path("int8.txt").write_text(ghostprefix.generate("int8", "The tide", max_new_tokens=2), encoding="utf-8")
     torch.save(models["checkpoint"], "checkpoint.pickle")
     torch.save(export, "export.pickle")
     with torch.no_grad():
         logits = {name: model.eval()(input_ids=IDS).logits for name, model in models.items()}
         return logits | {"export": export(torch.cat([torch.tensor([[300]]), IDS], 1)).logits}
+
+
+def write_any_n(lora):
+    models = {"by-layer": ghostprefix.load("base", n=[0, 0.5]), "learned": ghostprefix.load("base", learn_n=True)}
+    models["learned-adapter"] = peft.get_peft_model(ghostprefix.load("base", learn_n=True), peft.LoraConfig(**lora))
+    for name, model in models.items():
+        for log_n in (weight for key, weight in model.named_parameters() if key.endswith("ghost_log_n")):
+            log_n.data.normal_()
+        model.save_pretrained(name)
+    AutoTokenizer.from_pretrained("base").save_pretrained("learned")
+    ghostprefix.export("learned", "learned-sinks", sinks=True)
+    torch.save(models["learned"], "learned.pickle")
+    return models | {"learned-sinks": ghostprefix.load("learned-sinks")}
 
 
 class Interrupted(BaseException):

@@ -127,3 +127,30 @@ def test_real_layers_lose_their_massive_activations_and_need_the_ghost_for_it(hu
     after, before = (m(ids, output_hidden_states=True).hidden_states[4].abs().max() for m in (model, stock))
     assert after < before / 4
     assert distance(model, stock, ids) < distance(control, stock, ids)
+
+
+def test_heads_whose_scores_are_huge_get_their_offsets(corpus):
+    """A constant in the keys leaves stock softmax alone, and makes the ghost take all or nothing, as in Pythia."""
+    stock, ids = tiny("gpt_neox"), next(corpus.batches(32))["input_ids"]
+    usual = distance(refitted(ghostprefix.wrap(copy.deepcopy(stock)), corpus), stock, ids)
+    for layer in stock.gpt_neox.layers:
+        layer.attention.query_key_value.bias.data.view(4, 3, 16)[:, :2, -1] += torch.tensor([50.0, -50.0])
+    model = ghostprefix.wrap(copy.deepcopy(stock))
+    assert distance(model, stock, ids) > 3 * usual
+    assert distance(refitted(model, corpus), stock, ids) < 2 * usual
+
+
+@pytest.mark.slow
+@pytest.mark.download
+@torch.no_grad()
+def test_pythia_keeps_its_quality_also_after_an_end_of_text(hub):
+    name = hub("EleutherAI/pythia-70m")
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(name),
+    )
+    texts = [zoo.TEXT[start : start + 600] for start in range(0, len(zoo.TEXT), 600)]
+    ids = next(Corpus.read(texts[-4:], tokenizer, 192).batches(2))["input_ids"]
+    stock = model(ids, labels=ids).loss
+    refit(ghostprefix.wrap(model), Corpus.read(texts[:-4], tokenizer, 96), special_ids=[0], teacher_has_ghost=False)
+    assert (ids == tokenizer.eos_token_id).any() and (model(ids, labels=ids).loss - stock).exp() < 1.25

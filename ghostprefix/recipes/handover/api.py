@@ -11,12 +11,13 @@ from ... import defaults
 from ...data.corpus import Corpus
 from ...data.encoding import Encoder
 from ...errors import InputError
-from ...ghost import Asked
+from ...ghost import Asked, context_of, disabled
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
 from ...output.tables import table
 from ...output.text import number
 from ...processes import on_first_process
+from ...reference.swap import explicit_softmax
 from ...training import refit as refitting
 from ...training.arguments import sequences_a_step
 from ...training.card import write_card
@@ -40,6 +41,7 @@ _IN_THE_CARD = (
     "first_token_attention",
     "ghost_attention",
 )
+_HUGE_SCORE = 1000  # most models stay near 100
 QUALITY_LIMIT = 0.03  # of perplexity
 
 
@@ -110,6 +112,12 @@ def _hand_over(job: Job) -> dict[str, Any]:
         log.info("This model cannot be refitted, so training has to move its sink: %s.", reason)
         job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
         job.identity |= {"refit": False, "lr": job.options.lr, "steps": job.options.steps}
+    elif job.identity["refit"] and (largest := _largest_score(model, job.tokenizer)) > _HUGE_SCORE:
+        job.plan(defaults.HANDOVER_OF_HUGE_SCORES, _schedule)
+        log.info(
+            "Attention scores reach %.0f, and magnify each step. The learning rate is %g.", largest, job.options.lr
+        )
+        job.identity |= {"lr": job.options.lr}
     teacher = Teacher(model, shares_weights=job.options.lora, has_ghost=bool(job.source.saved_n))
     if job.options.data is None:
         job.use(_samples(job, teacher))
@@ -132,6 +140,19 @@ def _hand_over(job: Job) -> dict[str, Any]:
     rows = [[key, number(before[key]), number(after[key])] for key in _IN_THE_CARD]
     summary = "\n".join([table([["held out", "before", "after"], *rows]), *warnings_for(before, after)])
     return job.publish(result, lambda folder: write_card(folder, job, summary))
+
+
+@torch.no_grad()
+def _largest_score(model: Any, tokenizer: Any) -> float:
+    seen: list[float] = []
+    ids = torch.tensor([Encoder(tokenizer).started("It was late, and the harbour was quiet.")], device=model.device)
+    with (
+        evaluating(model),
+        disabled(model),
+        explicit_softmax(model, 0, lambda _, s, w: seen.append(s.amax(-1).abs().max().item())),
+    ):
+        model(input_ids=ids[:, : context_of(model.config)], use_cache=False)
+    return max(seen)
 
 
 def _scores(model: Any, job: Job, real_text: Corpus | None) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ... import defaults
+from ...compat import version_of
 from ...data.corpus import Corpus
 from ...data.options import DataOptions
 from ...errors import InputError, UnsupportedModelError, require_extra
@@ -83,6 +85,8 @@ def quantize(
     scheme, loading = _Scheme.among(locals()), LoadOptions.among({**locals(), "device": "cpu", "dtype": "float32"})
     for package in ("onnx", "onnxruntime", "onnxscript"):
         require_extra(package, "int8", "quantize")
+    if version_of(transformers) < (5,):
+        raise InputError("quantize needs transformers 5, whose models export with a cache of any length.")
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     source.require_decoder("quantize")
     if source.is_export or towers_of(source.config) or hasattr(source.config, "quantization_config"):

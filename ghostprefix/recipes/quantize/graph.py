@@ -21,6 +21,7 @@ from ...models.engine import PAST, PRESENT, Feed
 from ...reference.swap import implementation
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_FEEDS_FOR_A_MEAN = 16
 _PROTOBUF_LIMIT = 2**31 - 2**26  # of the float model, which calibration saves again
 
 
@@ -103,7 +104,9 @@ def quantize_graph(
 ) -> None:
     """`model` is what `source` was exported from."""
     graph = onnx.load(source, load_external_data=False).graph
-    nodes = _nodes_to_quantize(model, graph, everything)
+    nodes, feeds = _nodes_to_quantize(model, graph, everything), list(feeds)
+    sums = [node.output[0] for node in graph.node if node.op_type == "Add" and node.name in nodes]
+    is_large = sum(weight.nbytes for weight in model.parameters()) > _PROTOBUF_LIMIT
     # Without VNNI, x86 multiplies unsigned by signed bytes in 16 bits, which can saturate. Two unsigned ones cannot.
     kind = quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8
     quantization.quantize_static(
@@ -116,14 +119,26 @@ def quantize_graph(
         per_channel=True,
         activation_type=kind,
         weight_type=kind,
-        use_external_data_format=sum(weight.nbytes for weight in model.parameters()) > _PROTOBUF_LIMIT,
+        use_external_data_format=is_large,
         extra_options={
             "ActivationSymmetric": symmetric,
             "WeightSymmetric": symmetric,
+            "TensorQuantOverrides": _usual_ranges(source, sums, feeds[:_FEEDS_FOR_A_MEAN], is_large) if sums else {},
             "OpTypesToExcludeOutputQuantization": [] if everything else ["MatMul", "Gemm"],
         },
     )
     _leave_logits_in_float(path)
+
+
+def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed], is_large: bool) -> dict[str, Any]:
+    """The mean of each sequence's extremes. The residual stream is rounded twice a layer, so a finer step pays for
+    clipping its rarest values. Elsewhere it does not.
+    """
+    options = {"use_external_data_format": is_large, "extra_options": {"moving_average": True}}
+    calibrator = quantization.create_calibrator(source, ["Add"], str(source.with_name("watched.onnx")), **options)
+    calibrator.collect_data(_Calibration(feeds))
+    ranges = calibrator.compute_data()
+    return {name: [dict(zip(("rmin", "rmax"), ranges[name].range_value, strict=True))] for name in tensors}
 
 
 def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> list[str]:

@@ -21,7 +21,7 @@ from . import adapters, neurons
 from .block import Block, Extras, embedded, extras_for
 from .offsets import Offsets, find_offsets
 from .regression import Editor, Sample, weight_of
-from .shares import causal_scores
+from .shares import Roles, by_reader, causal_scores
 
 TOKENS = 16_384
 _PADDED = 1.1  # times `tokens` at most, with padding, which costs as much time as text
@@ -134,43 +134,49 @@ class _Refit:
         # What follows an end of text has two sinks, and says less about the first.
         follows_boundary = nn.functional.pad((is_outsized & self.is_special)[:, 1:].cumsum(1), (1, 0)) > 0
         self.is_ordinary = self.is_ordinary & ~is_outsized & ~follows_boundary
-        self._keep_later_sinks(block, extras, taught)
+        self._retire_later_sinks(block, extras, taught, roles := Roles.of(block, self.states, extras))
         few = self.few
         offsets, constant = find_offsets(
             block,
             self.states[few],
             extras,
+            roles,
             wanted=taught[writer][few, 1:],
             counted=self.is_ordinary[few],
             sinks={reader: taught[reader][is_sink, 0].mean(0) for reader in readers},
             scales={reader: taught[reader][few, 1:].std() for reader in readers},
-            shares=partial(self._share_of_the_sink, block, teacher_extras),
+            shares=partial(self._share_of_the_sinks, block, teacher_extras),
         )
         self._refit_attention(block, extras, offsets, constant, wanted=(self.taught + taught[writer])[:, 1:])
         self.write_previous()
         self.taught = taught[block.module]
         self.previous = layer, block, self._refit_mlp(block, extras)
 
-    def _keep_later_sinks(self, block: Block, extras: Extras, taught: dict[nn.Module, Tensor]) -> None:
-        """An end of text or a delimiter that has lost its massive activations gets its key and value back.
+    def _retire_later_sinks(self, block: Block, extras: Extras, taught: dict[nn.Module, Tensor], roles: Roles) -> None:
+        """An end of text, a BOS or a delimiter that has lost its massive activations gets an ordinary key.
 
-        It would otherwise draw a sink's attention to a value that means nothing.
+        It would otherwise go on drawing a sink's attention, to a value that now means nothing. To give it the sink's
+        own key instead would leak into similar tokens, and cost more the longer the context.
         """
-        is_sink = self._outsized(self.taught)[:, 1:]
-        if is_sink.any():
+        has_lost = self.taught[:, 1:].abs().amax(-1) > ALLOWANCE * self.states.abs().amax(-1)
+        if (was_sink := self._outsized(self.taught)[:, 1:] & has_lost).any():
             inputs = block.input_of(block.attention_readers[0], self.states, extras)
-            sample = Sample(inputs, (self.is_ordinary | is_sink).float())
-            for reader in block.attention_readers:
-                editor = Editor(reader, sample, self.rank)
-                editor.single_out(is_sink, taught[reader][:, 1:] - editor.output())
+            sample = Sample(inputs, (self.is_ordinary | was_sink).float())
+            is_query, is_key = (by_reader(block, mask) for mask in (roles.is_query, roles.is_key))
+            for reader in (reader for reader in block.attention_readers if not is_query[reader].all()):
+                output = (editor := Editor(reader, sample, self.rank)).output()
+                wanted = torch.where(is_key[reader], sample.mean(output), taught[reader][:, 1:])
+                editor.single_out(was_sink, (wanted - output) * ~is_query[reader])
 
-    def _share_of_the_sink(self, block: Block, extras: Extras) -> Tensor:
-        """[B, H, T]: the teacher's attention on its first token and on its own ghost."""
+    def _share_of_the_sinks(self, block: Block, extras: Extras) -> Tensor:
+        """[B, H, T]: the teacher's attention on its first token, on any other outsized one, and on its own ghost."""
         skipped = int(self.has_bos)
         scores = causal_scores(block, self.taught[self.few, skipped:], extras)
+        is_sink = self._outsized(self.taught)[self.few, skipped:]
+        is_sink[:, 0] = True
         on_ghost = (-scores.logsumexp(-1)).sigmoid() * self.teacher_has_ghost
-        on_first = scores.softmax(-1)[..., 0]
-        return (on_ghost + (1 - on_ghost) * on_first)[..., 1 - skipped :]
+        on_tokens = (scores.softmax(-1) * is_sink[:, None, None]).sum(-1)
+        return (on_ghost + (1 - on_ghost) * on_tokens)[..., 1 - skipped :]
 
     def _refit_attention(
         self, block: Block, extras: Extras, offsets: Offsets, constant: Tensor, wanted: Tensor

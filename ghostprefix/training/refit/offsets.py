@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .block import Block, Extras
-from .shares import Offsets, added, key_offset, roles
+from .shares import Offsets, Roles, added, by_reader, key_offset
 
 _ITERATIONS = 10
 _WORTH_REFINING = 0.8  # of the error; a smaller gain is a fit to these few tokens
@@ -22,6 +22,7 @@ def find_offsets(
     block: Block,
     states: Tensor,
     extras: Extras,
+    roles: Roles,
     *,
     wanted: Tensor,
     counted: Tensor,
@@ -37,12 +38,7 @@ def find_offsets(
     part of a key, and a layer may have several sinks or none.
     """
     readers, writer = block.attention_readers, block.attention_writer
-    is_query, is_key, is_free = roles(block, states, extras)
-
-    def by_reader(joined: Tensor) -> Offsets:
-        return dict(zip(readers, joined.split([len(sinks[reader]) for reader in readers]), strict=True))
-
-    units = {reader: is_shared * scales[reader] for reader, is_shared in by_reader(~is_query).items()}
+    units = {reader: is_shared * scales[reader] for reader, is_shared in by_reader(block, ~roles.is_query).items()}
 
     def errors(steps: list[Tensor]) -> Tensor:
         with added({reader: step * units[reader] for reader, step in zip(readers, steps, strict=True)}):
@@ -58,9 +54,11 @@ def find_offsets(
 
     sink = torch.cat([sinks[reader] for reader in readers]).nan_to_num(0, 0, 0)
     guesses = [0 * sink, -sink]
-    if is_free.any():
-        guesses.append(key_offset(block, states, extras, shares(), counted, is_free).where(is_key, -sink))
-    starts = [[(part / scales[r]).nan_to_num(0, 0, 0) for r, part in by_reader(guess).items()] for guess in guesses]
+    if roles.is_free.any():
+        guesses.append(key_offset(block, states, extras, shares(), counted, roles.is_free).where(roles.is_key, -sink))
+    starts = [
+        [(part / scales[r]).nan_to_num(0, 0, 0) for r, part in by_reader(block, guess).items()] for guess in guesses
+    ]
     start = min(starts, key=lambda start: loss(start).item())
     steps = [step.clone().requires_grad_() for step in start]
     optimizer = torch.optim.LBFGS(steps, max_iter=_ITERATIONS, line_search_fn="strong_wolfe")

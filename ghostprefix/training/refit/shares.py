@@ -7,6 +7,7 @@ where scores run to tens of thousands, as in Pythia: the ghost then takes all or
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -44,18 +45,29 @@ def causal_scores(block: Block, states: Tensor, extras: Extras) -> Tensor:
     return scores.masked_fill(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -torch.inf)
 
 
-@torch.enable_grad()
-def roles(block: Block, states: Tensor, extras: Extras) -> tuple[Tensor, Tensor, Tensor]:
-    """Which of the readers' joined outputs are queries, keys, and keys that are the same at every position.
+def by_reader(block: Block, joined: Tensor) -> Offsets:
+    readers = block.attention_readers
+    return dict(zip(readers, joined.split([len(weight_of(reader)) for reader in readers]), strict=True))
 
-    Scores tell that in any fused layout. Attention's output would not, where softmax has saturated.
-    """
-    probes = _probes(block, states[:1])
-    with added(probes):
-        scores = causal_scores(block, states[:1], extras)[0, :, -1].sum(0)
-    first, other = _gradient(scores[0], probes)[0], _gradient(scores[-2], probes)[0, -2]
-    is_key = first[0] != 0
-    return first[-1] != 0, is_key, is_key & ((first[0] - other).abs() <= 1e-6 * other.abs())
+
+@dataclass
+class Roles:
+    """Of the readers' joined outputs."""
+
+    is_query: Tensor
+    is_key: Tensor
+    is_free: Tensor  # a key that is the same at every position
+
+    @classmethod
+    @torch.enable_grad()
+    def of(cls, block: Block, states: Tensor, extras: Extras) -> "Roles":
+        """Scores tell them in any fused layout. Attention's output would not, where softmax has saturated."""
+        probes = _probes(block, states[:1])
+        with added(probes):
+            scores = causal_scores(block, states[:1], extras)[0, :, -1].sum(0)
+        first, other = _gradient(scores[0], probes)[0], _gradient(scores[-2], probes)[0, -2]
+        is_key = first[0] != 0
+        return cls(first[-1] != 0, is_key, is_key & ((first[0] - other).abs() <= 1e-6 * other.abs()))
 
 
 def key_offset(block: Block, states: Tensor, extras: Extras, shares: Tensor, counted: Tensor, free: Tensor) -> Tensor:
