@@ -51,11 +51,11 @@ def scores(run, texts):
     return {name: perplexity_of(lambda batch: run(batch["input_ids"]), text.batches(1)) for name, text in texts.items()}
 
 
-def measure(model, batches, texts, prefix, schemes, folder):
+def measure(model, batches, texts_by_scheme, prefix, folder):
     graph.export_float(model, wide := folder / "float.onnx")
     engine = Engine(wide)
     past = None if prefix is None else engine.step(prefix)[1]
-    for scheme in schemes:
+    for scheme, texts in texts_by_scheme.items():
         feeds = (feed_for(batch["input_ids"], engine.shapes, past=past) for batch in batches)
         graph.quantize_graph(model, wide, folder / "int8.onnx", feeds, everything=scheme == "all", symmetric=False)
         narrow = Engine(folder / "int8.onnx")
@@ -68,12 +68,12 @@ def measure(model, batches, texts, prefix, schemes, folder):
 @click.option("--text", "files", type=(Path, int), multiple=True, required=True, help="A file, and a sequence length.")
 @click.option("--tokens", default=16_384, help="Of each text.")
 @click.option("--way", "ways", type=click.Choice(["float", "handover-float", *WAYS]), multiple=True)
-@click.option(
-    "--activations", "schemes", type=click.Choice(["all", "linear"]), multiple=True, default=["all", "linear"]
-)
 @torch.no_grad()
-def main(stock, handed_over, files, tokens, ways, schemes):
-    """Prints a line of JSON with the perplexities of each way. All calibrate on HANDED_OVER's samples of STOCK."""
+def main(stock, handed_over, files, tokens, ways):
+    """Prints a line of JSON with the perplexities of each way. All calibrate on HANDED_OVER's samples of STOCK.
+
+    The two that come near float with every activation in 8 bits are scored on all texts, and the rest on the first.
+    """
     tokenizer = AutoTokenizer.from_pretrained(stock)
     texts = {
         f"{file.name}, {length}": Corpus.read(file, tokenizer, length, max_tokens=tokens) for file, length in files
@@ -90,8 +90,10 @@ def main(stock, handed_over, files, tokens, ways, schemes):
         prefix = torch.tensor([tokenizer("\n")["input_ids"]]) if has_prefix else None
         batches = [batch if is_ours else before_any_end(batch, tokenizer) for batch in samples.batches(1)]
         model = conditioned(handed_over if is_ours else stock, batches, rotates=rotates, prefix=prefix)
+        first = dict([next(iter(texts.items()))])
+        by_scheme = {"all": texts if is_ours or has_prefix else first, "linear": first}
         with tempfile.TemporaryDirectory() as folder:
-            for scheme, found in measure(model, batches, texts, prefix, schemes, Path(folder)):
+            for scheme, found in measure(model, batches, by_scheme, prefix, Path(folder)):
                 click.echo(json.dumps({"way": way, "activations": scheme, **found}))
 
 

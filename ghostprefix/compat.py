@@ -52,6 +52,12 @@ def at_a_fixed_address(buffer: Tensor) -> Tensor:
     return buffer
 
 
+def is_checkpointing(model: nn.Module) -> bool:
+    """transformers is renaming this."""
+    is_new = hasattr(type(model), "is_activation_checkpointing")
+    return bool(getattr(model, "is_activation_checkpointing" if is_new else "is_gradient_checkpointing"))
+
+
 def key_count(cache: Any, queries: int, layer: int) -> int:
     """How many keys the cache's next `update` returns."""
     return cache.get_mask_sizes(queries if _IS_TRANSFORMERS_5 else torch.arange(queries), layer)[0]

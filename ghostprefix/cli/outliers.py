@@ -10,13 +10,13 @@ from ..output.text import number, printable
 from . import options, terminal
 
 _ROWS = {
-    "perplexity_real_text": "perplexity on real text",
     "perplexity": "perplexity",
     "perplexity_w8a8": "  with W8A8",
     "perplexity_w8a8_unseen": "    ranges from other text",
-    "perplexity_all8": "  with every activation in 8 bits",
+    "perplexity_all8": "  and outputs and sums in 8 bits",
     "perplexity_all8_unseen": "    ranges from other text",
     "perplexity_w4": "  with 4-bit weights",
+    "perplexity_real_text": "perplexity on real text",
     "max_inf_norm": "max infinity norm",
     "max_inf_norm_without_first": "  without the first token",
     "block_inf_norm": "  of block outputs",
@@ -35,8 +35,7 @@ _SHARES = {
 }
 _QUANTIZED = """\
 Only the decoder layers' linear maps are quantized ({share} of their weights). W8A8: weights per output
-channel, inputs per tensor with static min-max ranges. Every activation: their outputs and the
-residual sums too. 4-bit: weights alone, in groups of 32."""
+channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in groups of 32."""
 
 
 @click.command()

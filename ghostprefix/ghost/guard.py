@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import CHILDREN, POST_HOOKS, PRE_HOOKS, attention_backend, children
+from ..compat import CHILDREN, POST_HOOKS, PRE_HOOKS, attention_backend, children, is_checkpointing
 from ..errors import UnsupportedModelError
 from . import witness
 from .anatomy import Backbone
@@ -41,7 +41,7 @@ class Guard(Hooks):
     def _after(self, module: Any, args: Args, kwargs: Kwargs, output: Any) -> Any:
         """Also while paused: checkpointing runs the layers again during backward."""
         may_rerun = module.training and not torch.compiler.is_compiling() and output[0].requires_grad
-        if may_rerun and module.is_gradient_checkpointing:
+        if may_rerun and is_checkpointing(module):
             output[0].register_hook(partial(self._require_same_side, self.is_paused()))
         return super()._after(module, args, kwargs, output)
 
