@@ -7,9 +7,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from transformers import BertConfig, BertModel
 
 from ghostprefix.reference import swap
+from tests import zoo
 
 
 def test_built_in_models(cli):
@@ -34,7 +34,7 @@ def test_a_failure_exits_with_1(cli, folder, monkeypatch):
         ("empty", "holds no model"),
         ("truncated", "truncated or damaged"),
         ("no weights", "cannot load"),
-        ("encoder", "encoder-only"),
+        ("encoder", "relative position bias"),
         ("remote code", "--trust-remote-code"),
     ],
 )
@@ -43,7 +43,7 @@ def test_a_bad_model_gets_one_message(cli, folder, tmp_path, fault, cause):
     if fault == "empty":
         path.mkdir()
     elif fault == "encoder":
-        BertModel(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=9)).save_pretrained(path)
+        zoo.tiny("mpnet").save_pretrained(path)
     elif fault != "missing":
         weights = shutil.copytree(folder, path) / "model.safetensors"
         weights.write_bytes(weights.read_bytes()[:9000])

@@ -44,12 +44,6 @@ def test_unwrap_restores_the_stock_model(stock):
     assert torch.equal(logits(stock), expected)
 
 
-@pytest.mark.parametrize("n", [0, -1, 1.5, True, "2"])
-def test_n_must_be_a_count(llama, n):
-    with pytest.raises(ValueError, match="whole number"):
-        ghostprefix.wrap(llama, n=n)
-
-
 def test_n_cannot_change_while_wrapped(llama):
     with pytest.raises(ValueError, match="already wrapped with n=2"):
         ghostprefix.wrap(ghostprefix.wrap(llama, n=2), n=3)

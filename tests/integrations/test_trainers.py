@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import ghostprefix
-from tests import zoo
-from tests.oracle import assert_exact, error, explicit, tokens
+from tests import flash, zoo
+from tests.oracle import TOLERANCE, assert_exact, error, explicit, tokens
 
 pytest.importorskip("accelerate")
 # Adam would magnify rounding in gradients that are near zero.
@@ -173,3 +173,24 @@ def test_lm_eval(folder):
         return [score for score, _ in evaluator.loglikelihood(requests, disable_tqdm=True)]
 
     assert_exact(AutoModelForCausalLM.from_pretrained(folder), scores)
+
+
+def test_sft_packs_several_rows_under_flash_attention(folder, tmp_path, monkeypatch):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    flash.install(monkeypatch)
+    stock = AutoModelForCausalLM.from_pretrained(folder)
+    rows = datasets.Dataset.from_dict(
+        {"text": [zoo.TEXT[start : start + 20 + start % 30] for start in range(0, 900, 41)]}
+    )
+    settings = {"packing": True, "max_length": 48, "per_device_train_batch_size": 3, "max_steps": 1, "bf16": False}
+    arguments = trl.SFTConfig(str(tmp_path), use_cpu=True, report_to="none", **settings)
+    model, tokenizer = ghostprefix.wrap(flash.on_backend(stock)), AutoTokenizer.from_pretrained(folder)
+    trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+    batch = next(iter(trainer.get_train_dataloader()))
+    inputs = {name: batch[name] for name in ("input_ids", "position_ids")} | {"use_cache": False}
+    expected = explicit(stock)(**inputs).logits
+    assert len(expected) == 3 and "cu_seq_lens_q" in batch
+    assert (
+        error(model(**batch, use_cache=False).logits, expected) <= TOLERANCE < error(stock(**inputs).logits, expected)
+    )
+    assert trainer.train().global_step == 1

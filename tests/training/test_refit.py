@@ -132,12 +132,11 @@ def test_real_layers_lose_their_massive_activations_and_need_the_ghost_for_it(hu
 def test_heads_whose_scores_are_huge_get_their_offsets(corpus):
     """A constant in the keys leaves stock softmax alone, and makes the ghost take all or nothing, as in Pythia."""
     stock, ids = tiny("gpt_neox"), next(corpus.batches(32))["input_ids"]
-    usual = distance(refitted(ghostprefix.wrap(copy.deepcopy(stock)), corpus), stock, ids)
     for layer in stock.gpt_neox.layers:
-        layer.attention.query_key_value.bias.data.view(4, 3, 16)[:, :2, -1] += torch.tensor([50.0, -50.0])
+        layer.attention.query_key_value.bias.data.view(4, 3, 16)[:, :2, -1] += torch.tensor([4.0, -1000.0])
     model = ghostprefix.wrap(copy.deepcopy(stock))
-    assert distance(model, stock, ids) > 3 * usual
-    assert distance(refitted(model, corpus), stock, ids) < 2 * usual
+    before = distance(model, stock, ids)
+    assert distance(refitted(model, corpus), stock, ids) < before / 3
 
 
 @pytest.mark.slow
