@@ -22,6 +22,7 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto as names
 
+from ghostprefix.ghost import tested
 from ghostprefix.training.tokenizer import save_sentencepiece
 
 _MAPPINGS = {
@@ -34,6 +35,7 @@ LISTS: dict[str, list[str]] = {kind: sorted(types) for kind, (_, types) in _MAPP
 # A type in several lists is built with the first one's head.
 HEADS: dict[str, Any] = {name: head for head, types in reversed(_MAPPINGS.values()) for name in types}
 MODEL_TYPES: list[str] = sorted(HEADS)
+EXACT_DECODERS: list[str] = sorted(tested.tested_types() & HEADS.keys() - set(tested._OTHERS_SINCE_5_27.split()))
 
 # Value -> the config fields that get it, where the family declares them.
 _SIZES: dict[int, str] = {

@@ -119,4 +119,5 @@ def _what_is_untested(config: Any, backbones: list[Backbone]) -> str | None:
     # A vision-language type may hold any decoder, and was tested with its own.
     parts = (backbone.module.config for backbone in backbones)
     configs = [config, *(part for part in parts if type(part) not in config.sub_configs.values())]
-    return next((f"model type {each.model_type!r}" for each in configs if each.model_type not in tested_types()), None)
+    untested = (each.model_type for each in configs if each.model_type not in tested_types())
+    return next((f"model type {kind!r}" for kind in untested if kind.removesuffix("_text") not in tested_types()), None)

@@ -44,11 +44,12 @@ qwen3_5_moe qwen3_vl qwen3_vl_moe rembert roberta roberta-prelayernorm roc_bert 
 tapas ultrabert video_llama_3 video_llava vipllava vit vit_msn xlm-roberta xlm-roberta-xl xmod
 """
 
-# Where the structure looks right, and `verify` shows that it is not.
+# Where the structure does not give the reason away.
 KNOWN_INEXACT = {
     **dict.fromkeys(("big_bird", "longformer", "nystromformer"), "its attention is sparse or approximate"),
     **dict.fromkeys(("convbert", "ibert", "squeezebert"), "its attention convolves or quantizes its tokens"),
     **dict.fromkeys(("pvt", "pvt_v2", "segformer"), "its attention pools its keys over the image"),
+    **dict.fromkeys(("flaubert", "imagegpt", "xlm"), "its attention is not laid out in a way that the hooks can find"),
     **dict.fromkeys(("neomme", "roformer"), "its attention has inputs by position that leave no room for the ghost"),
     **dict.fromkeys(
         ("deberta", "deberta-v2", "funnel", "xlnet"), "it adds a relative position bias to every score, the ghost's too"

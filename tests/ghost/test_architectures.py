@@ -24,7 +24,7 @@ REQUIRED = """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_te
 smollm3 deepseek_v3 gpt2 gpt_neox opt falcon bert roberta distilbert vit gemma3 qwen3_5 mistral3 qwen2_5_vl
 qwen3_vl llava""".split()
 NOT_BUILT = "it could not be built tiny, so it counts as untested."
-NOT_RUN = "the checks cannot run it on text or on one image, so it counts as untested."
+NOT_RUN = "its inputs or its shape do not fit the checks, so it counts as untested."
 DOCS = Path(__file__).parents[2] / "docs/models.md"
 TABLE_VERSION = "5.27"
 is_table_version = pytest.mark.skipif(
@@ -56,6 +56,7 @@ def test_exact(model_type, monkeypatch):
 
     flash.install(monkeypatch)
     takes_flash = model._supports_flash_attn and not getattr(model.config, "prefix_lm", False)
+    takes_flash &= model_type not in ("gemma4_unified", "glm4v_moe")  # which fail there as stock models
     for backend in ["sdpa"] * model._supports_sdpa + ["flash_attention_2"] * takes_flash:
         other = flash.on_backend(model, backend)
         with ghostprefix.disabled(model), ghostprefix.disabled(other):

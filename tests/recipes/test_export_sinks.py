@@ -8,7 +8,6 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import tested
 from ghostprefix.reference.swap import explicit_softmax
 from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
@@ -57,7 +56,7 @@ def test_a_stock_model_computes_softmax_n_with_the_sources_tokenizer(tmp_path, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sorted(tested.tested_types() & set(zoo.MODEL_TYPES)))
+@pytest.mark.parametrize("model_type", zoo.EXACT_DECODERS)
 def test_every_type_is_exact_or_refused_as_expected(tmp_path, model_type):
     stock = saved(tmp_path / "a", model_type)
     if model_type not in MAPPED:

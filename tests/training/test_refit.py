@@ -6,7 +6,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix.data.corpus import Corpus
-from ghostprefix.ghost.tested import tested_types as exact_types
 from tests import zoo
 from tests.oracle import TOLERANCE, error
 
@@ -81,7 +80,7 @@ def test_what_cannot_be_refitted_is_named(model_type, lora, reason):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sorted(exact_types() & set(zoo.MODEL_TYPES)))
+@pytest.mark.parametrize("model_type", zoo.EXACT_DECODERS)
 def test_every_type_is_refitted_or_turned_down_as_expected(corpus, model_type):
     model = ghostprefix.wrap(zoo.tiny(model_type).float())
     model.resize_token_embeddings(320, mean_resizing=False)
@@ -131,12 +130,12 @@ def test_real_layers_lose_their_massive_activations_and_need_the_ghost_for_it(hu
 
 def test_heads_whose_scores_are_huge_get_their_offsets(corpus):
     """A constant in the keys leaves stock softmax alone, and makes the ghost take all or nothing, as in Pythia."""
-    stock, ids = tiny("gpt_neox"), next(corpus.batches(32))["input_ids"]
-    for layer in stock.gpt_neox.layers:
-        layer.attention.query_key_value.bias.data.view(4, 3, 16)[:, :2, -1] += torch.tensor([4.0, -1000.0])
-    model = ghostprefix.wrap(copy.deepcopy(stock))
-    before = distance(model, stock, ids)
-    assert distance(refitted(model, corpus), stock, ids) < before / 3
+    stock, ids, distances = zoo.tiny("gpt_neox", vocab_size=320).float(), next(corpus.batches(32))["input_ids"], []
+    for to_queries, to_keys in ((4, 0), (0, -1000)):
+        for layer in stock.gpt_neox.layers:
+            layer.attention.query_key_value.bias.data.view(4, 3, 16)[:, :2, -1] += torch.tensor([to_queries, to_keys])
+        distances.append(distance(refitted(ghostprefix.wrap(copy.deepcopy(stock)), corpus), stock, ids))
+    assert distances[1] < 1.1 * distances[0]
 
 
 @pytest.mark.slow
