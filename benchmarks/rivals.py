@@ -3,15 +3,17 @@
 import copy
 import json
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import click
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import ghostprefix  # noqa: F401  (so that a handed-over model loads)
 from ghostprefix import defaults
 from ghostprefix.data.corpus import Corpus
+from ghostprefix.ghost import cache_name_of
 from ghostprefix.models.engine import Engine, feed_for
 from ghostprefix.models.evaluation import perplexity_of
 from ghostprefix.recipes.quantize import graph, rotation, smoothing, structure
@@ -25,25 +27,36 @@ WAYS = {
 }
 
 
-def before_any_end(batch, tokenizer):
-    """An end of text gets massive activations in a stock model, and would spoil the ranges that a prefix wins."""
-    ids = batch["input_ids"]
-    return {"input_ids": ids[:, (ids[0] == tokenizer.eos_token_id).cumsum(0) == 0]}
+def without_other_sinks(batch, tokenizer, prefix):
+    """In a stock model, an end of text gets massive activations, and so does a repeat of the first token. Either would
+    spoil the ranges that a prefix wins.
+    """
+    ids = batch["input_ids"][0]
+    is_repeat = (ids == prefix.item()).cumprod(0) == 1
+    return {"input_ids": ids[None, ~is_repeat & ((ids == tokenizer.eos_token_id).cumsum(0) == 0)]}
+
+
+@contextmanager
+def behind(prefix, model):
+    """Every forward starts from the prefix's keys and values."""
+    with ExitStack() as hooks:
+        if prefix is not None:
+            name, cache = cache_name_of(model), DynamicCache(config=model.config)
+            model(prefix, use_cache=True, **{name: cache})
+            hook = lambda _, args, kwargs: (args, kwargs | {name: copy.deepcopy(cache)})  # noqa: E731
+            hooks.enter_context(model.base_model.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
 
 
 def conditioned(name, batches, *, rotates, prefix):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     structure.untie(model)
+    parts = structure.Structure.of(model)
     if rotates:
-        rotation.rotate(model, structure.Structure.of(model), batches[:2])
-    parts, hooks = structure.Structure.of(model), []
-    if prefix is not None:
-        output = model(prefix, use_cache=True)
-        cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
-        hooks.append(model.register_forward_pre_hook(lambda _, a, k: (a, k | copy.deepcopy(cache)), with_kwargs=True))
-    smoothing.smooth(model, parts, batches)
-    for hook in hooks:
-        hook.remove()
+        with behind(prefix, model):
+            rotation.rotate(model, parts, batches[:2])
+    with behind(prefix, model):
+        smoothing.smooth(model, parts, batches)
     return model
 
 
@@ -81,14 +94,15 @@ def main(stock, handed_over, files, tokens, ways):
     samples = Corpus.read(
         handed_over / "samples.json", tokenizer, defaults.OUTLIERS_SEQ_LEN, max_tokens=defaults.QUANTIZE_TOKENS
     )
+    newline = torch.tensor([tokenizer("\n")["input_ids"]])
     for way in ways or ("float", "handover-float", *WAYS):
         if way not in WAYS:
             model = AutoModelForCausalLM.from_pretrained(stock if way == "float" else handed_over, dtype=torch.float32)
             click.echo(json.dumps({"way": way, **scores(lambda ids, model=model: model(ids).logits, texts)}))
             continue
         is_ours, rotates, has_prefix = WAYS[way]
-        prefix = torch.tensor([tokenizer("\n")["input_ids"]]) if has_prefix else None
-        batches = [batch if is_ours else before_any_end(batch, tokenizer) for batch in samples.batches(1)]
+        prefix = newline if has_prefix else None
+        batches = [batch if is_ours else without_other_sinks(batch, tokenizer, newline) for batch in samples.batches(1)]
         model = conditioned(handed_over if is_ours else stock, batches, rotates=rotates, prefix=prefix)
         first = dict([next(iter(texts.items()))])
         by_scheme = {"all": texts if is_ours or has_prefix else first, "linear": first}
