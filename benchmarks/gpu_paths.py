@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import ghostprefix
-from ghostprefix.ghost import flex
+from ghostprefix.ghost.fast import flex
 from tests import flash, zoo
 
 TOKENS = 8192
@@ -26,7 +26,7 @@ def main():
     counts = [flash.syncs_a_layer(model, **row) for model in (stock, ghostprefix.wrap(wrapped))]
     print("host syncs a layer, flash attention, one packed row: stock {}, ghostprefix {}".format(*counts))
     mask = create_block_mask(lambda batch, head, query, key: key <= query, 1, None, TOKENS, TOKENS, "cpu")
-    print(f"extra memory, flex mask, {TOKENS:,} tokens: {peak_mebibytes(lambda: flex.extended(mask, 1, 1)):.1f} MiB")
+    print(f"extra memory, flex mask, {TOKENS:,} tokens: {peak_mebibytes(lambda: flex.with_ghost(mask, 1, 1)):.1f} MiB")
 
 
 if __name__ == "__main__":

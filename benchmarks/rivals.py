@@ -14,9 +14,10 @@ import ghostprefix  # noqa: F401  (so that a handed-over model loads)
 from ghostprefix import defaults
 from ghostprefix.data.corpus import Corpus
 from ghostprefix.ghost import cache_name_of
+from ghostprefix.models import structure
 from ghostprefix.models.engine import Engine, feed_for
 from ghostprefix.models.evaluation import perplexity_of
-from ghostprefix.recipes.quantize import graph, rotation, smoothing, structure
+from ghostprefix.recipes.quantize import graph, rotation, smoothing
 
 # name -> whether it is handed over, rotated, and given a float prefix. All are smoothed.
 WAYS = {

@@ -1,15 +1,13 @@
 """Give a transformers model softmax_1 attention with one all-zero prefix token."""
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from . import plugins
+from . import moved
 from .errors import UnsupportedModelError
+from .saved import patches
 
 if TYPE_CHECKING:
-    from .ghost import disabled, is_wrapped, unwrap, wrap
     from .models.source import load
     from .recipes.attention import attention
     from .recipes.experiment import experiment
@@ -22,6 +20,7 @@ if TYPE_CHECKING:
     from .recipes.refit import refit
     from .recipes.verify import verify
     from .reference import QuietAttention, softmax_one
+    from .saved.wrapping import disabled, is_wrapped, unwrap, wrap
 
 __all__ = [
     "QuietAttention",
@@ -47,39 +46,18 @@ __all__ = [
 # Imported on first use, so that `ghostprefix --help` does not wait for torch. A command is in its recipe.
 _HOMES = {
     **{name: f"recipes.{name}" for name in __all__},
-    **dict.fromkeys(("disabled", "is_wrapped", "unwrap", "wrap"), "ghost"),
+    **dict.fromkeys(("disabled", "is_wrapped", "unwrap", "wrap"), "saved.wrapping"),
     **dict.fromkeys(("QuietAttention", "softmax_one"), "reference"),
     "load": "models.source",
 }
-# Programs and pickles may name these modules.
-_MOVED = {
-    "checkpoint": "models.source",
-    "distillation": "recipes.handover",
-    "exporting": "recipes.export",
-    "measurement": "recipes.outliers",
-    "verification": "recipes.verify",
-    "verification.report": "recipes.verify.report",
-}
 
-
-plugins.install()
-
-
-class _Moved(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__all__":  # tools that inspect every module must not import torch
-            raise AttributeError(name)
-        return getattr(import_module(f".{_MOVED[self.__name__.partition('.')[2]]}", __name__), name)
-
-
-sys.modules.update({f"{__name__}.{old}": _Moved(f"{__name__}.{old}") for old in _MOVED})
+patches.install()
+moved.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MOVED:
-        return sys.modules[f"{__name__}.{name}"]
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return moved.find(__name__, name)
     globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
     return globals()[name]
 

@@ -15,8 +15,6 @@ from .errors import UnsupportedModelError
 
 # Leaves a TorchFunctionMode for one block, from code that the mode did not call.
 without_function_modes = torch._C.DisableTorchFunction
-# Keys of a module's `__dict__`, for a check so frequent that a call would show.
-CHILDREN, PRE_HOOKS, POST_HOOKS = "_modules", "_forward_pre_hooks", "_forward_hooks"
 
 
 def version_of(library: Any) -> tuple[int, ...]:
@@ -38,6 +36,10 @@ def attention_backend(config: Any) -> Any:
     return lookup(config, "_attn_implementation_internal")
 
 
+def supports_sdpa(model: Any) -> bool:
+    return bool(model._supports_sdpa)
+
+
 def require_on_device(condition: Tensor, message: str) -> None:
     """An accelerator is not waited for, and fails when it gets there."""
     if torch.compiler.is_compiling() or not condition.is_cpu:
@@ -50,6 +52,16 @@ def at_a_fixed_address(buffer: Tensor) -> Tensor:
     """CUDA graphs would otherwise copy it for every step, or give up."""
     torch._dynamo.mark_static_address(buffer)
     return buffer
+
+
+def longer_static_buffers(layer: Any, extra: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Have a new layer of a static cache allocate `extra` more places than it will use."""
+    layer.max_cache_len += extra
+    try:
+        layer.lazy_initialization(*(keys, values)[: 1 + _IS_TRANSFORMERS_5])
+    finally:
+        layer.max_cache_len -= extra
+    return layer.keys, layer.values
 
 
 def is_checkpointing(model: nn.Module) -> bool:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -84,6 +85,10 @@ def hub():
         return name
 
     return require
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers imported
 
 
 def pytest_runtest_setup(item):

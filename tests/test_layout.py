@@ -15,7 +15,7 @@ ROOT = Path(ghostprefix.__file__).parent
 TREES = {
     file.relative_to(ROOT).with_suffix("").parts: ast.parse(file.read_text("utf-8")) for file in ROOT.rglob("*.py")
 }
-LEVELS = {"cli": 4, "recipes": 3, "training": 2, "plugins": 2, "models": 1, "data": 1, "ghost": 0, "reference": 0}
+LEVELS = {"cli": 5, "recipes": 4, "training": 3, "models": 2, "data": 2, "saved": 1, "ghost": 0, "reference": 0}
 
 
 def imports():
@@ -33,7 +33,10 @@ def test_imports_run_one_way_and_reach_the_ghost_by_its_front_door():
         assert target[0] != "click" or parts[0] == "cli", parts
         if target[0] == "ghostprefix" and target[1:2] not in ([], [parts[0]]) and len(parts) > 1:
             assert LEVELS.get(target[1], -1) <= LEVELS.get(parts[0], -1), (parts, target)
-            assert target[1] != "ghost" or (len(target) == 2 and parts[0] != "reference"), (parts, target)
+            assert target[1] != "ghost" or parts[0] == "saved" or (len(target) == 2 and parts[0] != "reference"), (
+                parts,
+                target,
+            )
 
 
 def test_other_libraries_private_names_are_in_one_file():

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ..errors import InputError
-from ..ghost import without_ghosts
+from ..saved.token_export import without_ghosts
 from .chat import Rendered, render_chat
 from .documents import Chat, Exchange, Text
 from .messages import LEARNED

@@ -1,6 +1,9 @@
-"""The mechanism. Start with slot.py. The rest of the package imports from here alone."""
+"""The mechanism, and nothing about files. Start with slot.py."""
 
-from . import mark
+from functools import partial
+
+from .. import moved
+from . import projections, slot
 from .anatomy import (
     CACHE_NAMES,
     Backbone,
@@ -13,47 +16,18 @@ from .anatomy import (
     towers_of,
     transformers_models_in,
 )
-from .baked import TOKEN, lost_record, without_ghosts
+from .attaching import attach, ghost_count, zero_tokens_in
 from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
 from .hooks import hooks_in, paused, unpaused
-from .record import (
-    KEY,
-    Record,
-    drop_record,
-    fields_in_tags,
-    formula,
-    is_by_loading,
-    record_in,
-    record_of,
-    record_of_config,
-)
-from .sinks import sink_error, sink_limit, sink_logit, sinks_at
 from .support import check_n, check_support
-from .wrapping import (
-    attach,
-    disabled,
-    ghost_attached,
-    ghost_count,
-    is_wrapped,
-    make_room_for_learned_n,
-    requested_record,
-    stock_softmax,
-    unwrap,
-    wrap,
-    wrap_as_saved,
-    zero_tokens_in,
-)
 
 __all__ = [
     "CACHE_NAMES",
-    "KEY",
     "LEARNED",
-    "TOKEN",
     "Asked",
     "Backbone",
     "Layer",
     "N",
-    "Record",
     "attach",
     "by_attention",
     "cache_name_of",
@@ -61,38 +35,18 @@ __all__ = [
     "check_support",
     "checked_n",
     "context_of",
-    "disabled",
-    "drop_record",
-    "fields_in_tags",
     "find_backbones",
-    "formula",
-    "ghost_attached",
     "ghost_count",
     "hooks_in",
-    "is_by_loading",
     "is_encoder",
-    "is_wrapped",
     "layers_of",
     "learned_in",
-    "lost_record",
-    "make_room_for_learned_n",
-    "mark",
     "paused",
-    "record_in",
-    "record_of",
-    "record_of_config",
-    "requested_record",
-    "sink_error",
-    "sink_limit",
-    "sink_logit",
-    "sinks_at",
-    "stock_softmax",
     "towers_of",
     "transformers_models_in",
     "unpaused",
-    "unwrap",
-    "without_ghosts",
-    "wrap",
-    "wrap_as_saved",
     "zero_tokens_in",
 ]
+
+for _names in (globals(), vars(projections), vars(slot)):
+    _names["__getattr__"] = partial(moved.find, _names["__name__"])

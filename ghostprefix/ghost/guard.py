@@ -1,4 +1,4 @@
-"""Hooks on the backbone: refuse a model that changed under the ghost, and trim its recorded outputs."""
+"""Refuse to run a model that has changed under the ghost. The backbone's guard also trims recorded weights."""
 
 from functools import partial
 from typing import Any
@@ -6,23 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import CHILDREN, POST_HOOKS, PRE_HOOKS, attention_backend, children, is_checkpointing
+from ..compat import attention_backend, children, is_checkpointing
 from ..errors import UnsupportedModelError
-from . import witness
+from . import bypass
 from .anatomy import Backbone
 from .backends import kind_of
 from .counts import N
-from .hooks import ATTRIBUTE, Args, Hooks, Kwargs, is_hooked
-from .projections import SlotWithoutCache, projections_of
-from .record import KEPT
+from .fast.memo import set_remembering
+from .hooks import ATTRIBUTE, Hooks, is_hooked
+from .projections import CachelessAttentionHooks, projections_of
 from .sharding import why_sharded
-from .slot import real_weights
+from .slot import Args, Kwargs, real_weights
 
 ATTENTION_PATHS = "_ghostprefix_attention_paths"
 _REWRAP = "after `wrap`, and would run stock softmax. Call `ghostprefix.wrap` again."
 
 
+class HeadGuard(Hooks):
+    """On a model that holds backbones, whose own guards would be gone with them."""
+
+    def __init__(self, n: N, paths: list[str]) -> None:
+        super().__init__(n)
+        self.paths = [path.split(".") for path in paths]
+
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        if fault := _inspect_head(module):
+            raise UnsupportedModelError(fault)
+
+    def is_on(self, module: nn.Module) -> bool:
+        return super().is_on(module) and not _inspect_head(module)
+
+
 class Guard(Hooks):
+    allow_untested = False
+
     def __init__(self, n: N, backbone: Backbone) -> None:
         super().__init__(n)
         self.stacks = [path.split(".") for path in backbone.stacks]
@@ -30,8 +47,10 @@ class Guard(Hooks):
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if fault := _inspect(module):
             raise UnsupportedModelError(fault)
+        set_remembering(True)
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        set_remembering(False)
         if isinstance(output, tuple):
             return _trimmed(output)
         if output.get("attentions") is not None:
@@ -56,67 +75,48 @@ def _trimmed(recorded: Any) -> Any:
     return real_weights(recorded, *recorded.ghosts) if hasattr(recorded, "ghosts") else recorded
 
 
-def lost_backbone(model: nn.Module) -> str | None:
-    """For a transformers model that was wrapped. No hook could ask this, because it may be gone with the rest."""
-    kept = vars(model)[KEPT]
-    for path in kept.backbones:
-        backbone = _owner(_follow(model, path), ATTRIBUTE)
-        if backbone is None or vars(backbone)[ATTRIBUTE][0].n != kept.record.n:
+def _hooks_on(module: nn.Module, kind: type) -> Any:
+    return next(hooks for hooks in vars(module)[ATTRIBUTE] if isinstance(hooks, kind))
+
+
+@torch.compiler.assume_constant_result  # the compiler runs it once, and itself notices a changed module
+def _inspect_head(head: nn.Module) -> str | None:
+    guard = _hooks_on(head, HeadGuard)
+    for path in guard.paths:
+        backbone = _owner(_follow(head, path), ATTRIBUTE)
+        if backbone is None or vars(backbone)[ATTRIBUTE][0].n != guard.n:
             return f"the backbone was replaced {_REWRAP}"
         if not is_hooked(backbone):
             return f"the model's hooks were removed {_REWRAP}"
     return None
 
 
-@torch.compiler.assume_constant_result  # the compiler runs it once, and itself notices a changed module
+@torch.compiler.assume_constant_result
 def _inspect(backbone: nn.Module) -> str | None:
-    guard = next(hooks for hooks in vars(backbone)[ATTRIBUTE] if isinstance(hooks, Guard))
+    guard = _hooks_on(backbone, Guard)
     every_attention: list[nn.Module] = []
     for stack in guard.stacks:
-        stock_forward = None  # of a layer that was found in order
         for index, layer in enumerate(children(_follow(backbone, stack)).values()):
-            if type(layer).forward is stock_forward and (attention := _sole_attention_if_untouched(layer)) is not None:
-                every_attention.append(attention)
-                continue
             if (layer := _owner(layer, ATTENTION_PATHS)) is None:
                 return f"layer {index} was added {_REWRAP}"
             attentions = [_owner(_follow(layer, path), ATTRIBUTE) for path in vars(layer)[ATTENTION_PATHS]]
             if fault := _fault_in(attentions, index):
                 return fault
-            if not witness.is_patched(layer):
-                stock_forward = type(layer).forward
-            elif attentions:
-                witness.watch(layer, attentions, guard.n, at_least=len(attentions))
+            if attentions and bypass.is_patched(layer):
+                bypass.watch(layer, attentions, guard.n, at_least=len(attentions))
             every_attention += attentions
-    if witness.is_patched(backbone):
-        witness.watch(backbone, every_attention, guard.n, at_least=1)
-    kept = vars(backbone).get(KEPT)
-    allow_untested = kept is None or kept.record.allow_untested
+    if bypass.is_patched(backbone):
+        bypass.watch(backbone, every_attention, guard.n, at_least=1)
     kind_of(backend := attention_backend(backbone.config))
-    return why_sharded(backend, every_attention[0], allow_untested=allow_untested)
-
-
-def _sole_attention_if_untouched(layer: nn.Module) -> nn.Module | None:
-    """The usual case, in as few steps as can be: this runs in every layer for every token."""
-    own = layer.__dict__
-    try:
-        [[name]] = own[ATTENTION_PATHS]
-        attention = own[CHILDREN][name]
-        state = attention.__dict__
-        [slot] = state[ATTRIBUTE]
-        before, after = slot.handles
-    except (KeyError, ValueError):
-        return None
-    is_plain = type(slot) is not SlotWithoutCache and "forward" not in own and "kv_b_proj" not in state[CHILDREN]
-    return attention if is_plain and before.id in state[PRE_HOOKS] and after.id in state[POST_HOOKS] else None
+    return why_sharded(backend, every_attention[0], allow_untested=guard.allow_untested)
 
 
 def _fault_in(attentions: list[nn.Module], index: int) -> str | None:
     for attention in attentions:
         if attention is None or not is_hooked(attention):
             return f"the attention of layer {index} was replaced, or lost its hooks, {_REWRAP}"
-        if isinstance(slot := vars(attention)[ATTRIBUTE][0], SlotWithoutCache):
-            slot.strip(attention)
+        if isinstance(hooks := vars(attention)[ATTRIBUTE][0], CachelessAttentionHooks):
+            hooks.hook_projections(attention)
             if not all(map(is_hooked, projections_of(attention))):
                 return f"a projection in layer {index} lost its hooks {_REWRAP}"
         # Latent attention expands keys and values after the cache, and adapters can add a bias there at any time.
@@ -137,7 +137,7 @@ def _follow(module: Any, path: list[str]) -> Any:
 
 
 def _owner(module: Any, name: str) -> Any:
-    """The module that has our attribute. Wrappers for checkpointing, sharding and compiling only pass it on."""
+    """Return the module that has our attribute. Wrappers for checkpointing, sharding and compiling only pass it on."""
     if module is None or name in vars(module):
         return module
     value = getattr(module, name, None)

@@ -1,7 +1,7 @@
 """A pair of forward hooks that can be paused, removed, copied and pickled with its module."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,16 +11,13 @@ from torch.utils.hooks import RemovableHandle
 
 from ..compat import holds, mark_for_compiler
 from ..errors import InputError
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+from .slot import Args, Kwargs
 
 ATTRIBUTE = "_ghostprefix_hooks"
 
 
 class _ThisThread(threading.local):
     paused: tuple["Hooks", ...] = ()
-    shared: dict[Any, Any] | None = None
 
 
 _this_thread = _ThisThread()
@@ -35,10 +32,10 @@ class Hooks:
         self.pauses = 0  # over all threads; spares the usual call a thread-local lookup
         self.handles: list[RemovableHandle] = []
 
-    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs, /) -> tuple[Args, Kwargs] | None:
         return None
 
-    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any, /) -> Any:
         return None
 
     def attach(self, module: nn.Module) -> None:
@@ -70,19 +67,20 @@ def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether the module was given hooks, and still has them all."""
-    own = vars(module).get(ATTRIBUTE)
-    for hooks in own or ():
-        if not hooks.is_on(module):
-            return False
-    return bool(own)
+    own = vars(module).get(ATTRIBUTE, ())
+    return bool(own) and all(hooks.is_on(module) for hooks in own)
 
 
-def remove_hooks(model: nn.Module) -> None:
-    for module in model.modules():
-        for hooks in vars(module).pop(ATTRIBUTE, ()):
-            mark_for_compiler(module, has_hooks=False)
+def remove_hooks(model: nn.Module, kind: type[Hooks] = Hooks) -> None:
+    for module in (module for module in model.modules() if ATTRIBUTE in vars(module)):
+        own = vars(module)[ATTRIBUTE]
+        for hooks in [hooks for hooks in own if isinstance(hooks, kind)]:
+            own.remove(hooks)
             for handle in hooks.handles:
                 handle.remove()
+        if not own:
+            del vars(module)[ATTRIBUTE]
+            mark_for_compiler(module, has_hooks=False)
 
 
 @contextmanager
@@ -114,42 +112,3 @@ def _count_pause(all_hooks: list[Hooks], change: int) -> None:
     with _pausing:
         for hooks in all_hooks:
             hooks.pauses += change
-
-
-@contextmanager
-def one_forward() -> Iterator[None]:
-    """Inside, `once` remembers. No longer, because a caller may change a mask in place between two forwards."""
-    outer, _this_thread.shared = _this_thread.shared, {}
-    try:
-        yield
-    finally:
-        _this_thread.shared = outer
-
-
-def once(make: Callable[..., Any], given: Any, *settings: Any) -> Any:
-    """`make(given, *settings)`, which is the same for every layer that is given the same object."""
-    shared = None if torch.compiler.is_dynamo_compiling() else _this_thread.shared
-    if shared is None:
-        return make(given, *settings)
-    key = make, id(given), settings
-    if key not in shared:
-        shared[key] = make(given, *settings), given  # while it lives, no other object gets its id
-    return shared[key][0]
-
-
-class Call:
-    """A forward call's arguments by name, whether they came by position or by keyword."""
-
-    def __init__(self, positions: dict[str, int], args: Args, kwargs: Kwargs) -> None:
-        self.positions, self.args, self.kwargs = positions, args, kwargs
-
-    def __getitem__(self, name: str) -> Any:
-        index = self.positions.get(name, len(self.args))
-        return self.args[index] if index < len(self.args) else self.kwargs.get(name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        index = self.positions.get(name, len(self.args))
-        if index < len(self.args):
-            self.args = (*self.args[:index], value, *self.args[index + 1 :])
-        else:
-            self.kwargs[name] = value

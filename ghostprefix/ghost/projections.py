@@ -8,45 +8,51 @@ from torch import Tensor, nn
 
 from ..compat import children
 from ..errors import UnsupportedModelError
-from .cache import GhostCache
-from .hooks import Args, Hooks, Kwargs, hooks_in
-from .slot import Slot, without_ghost
+from .attention import AttentionHooks
+from .fast.flash import FlashCache
+from .hooks import Hooks, hooks_in
+from .slot import Args, GhostCache, Kwargs
 
 _APART = re.compile(r"(k|v|key|value)(_proj|_lin)?")
 _FUSED = re.compile(r"W?qkv(_proj)?")
 
 
 def projections_of(attention: nn.Module) -> list[nn.Module]:
-    """Those that make the keys and values, or none if they cannot be told."""
+    """Return the linear maps that make the keys and values, or none if they cannot be told."""
     for pattern, count in ((_APART, 2), (_FUSED, 1)):
         if len(found := [child for name, child in children(attention).items() if pattern.fullmatch(name)]) == count:
             return found
     return []
 
 
-class SlotWithoutCache(Slot):
-    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        args, kwargs = self.by_keyword(args, kwargs)
-        hidden, ghost = args[0] if args else kwargs["hidden_states"], GhostCache(None, self.n)
-        ghost.rows = self.n
-        args, kwargs = self.with_ghost(module, args, kwargs, ghost)
-        if ghost.layout is not None:
-            ghost.layout.require_ghost_in_window(self.n + hidden.shape[1])
-            if ghost.layout.total > len(hidden) * (self.n + hidden.shape[1]):
+class CachelessAttentionHooks(AttentionHooks):
+    def before(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        args, kwargs = super().before(attention, args, kwargs)
+        ghost = kwargs.pop(self.cache_name)
+        if isinstance(ghost, FlashCache):
+            batch, length = (args[0] if args else kwargs["hidden_states"]).shape[:2]
+            ghost.require_ghost_in_window(length)
+            if ghost.total > batch * length:
                 raise UnsupportedModelError("under flash attention, an encoder's rows cannot be packed. Pad them.")
         return args, kwargs
 
-    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        return without_ghost(output, self.n, self.n)
+    def reveal(self, attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache) -> None:
+        ghost.rows = self.n  # even for a lone token: the keys come from these rows
+        super().reveal(attention, hidden, kwargs, ghost)
 
-    def strip(self, attention: nn.Module) -> None:
-        """Before every forward: an adapter takes a projection's place, and may add to its output."""
+    def after(self, attention: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        ghost = GhostCache(None, self.n, self.n)
+        ghost.was_used = True
+        return super().after(attention, args, {self.cache_name: ghost}, output)
+
+    def hook_projections(self, attention: nn.Module) -> None:
+        """Called before every forward, because an adapter takes a projection's place, and may add to its output."""
         for projection in projections_of(attention):
             if not hooks_in(projection, recurse=False):
-                Strip(self.n).attach(projection)
+                ZeroGhostRows(self.n).attach(projection)
 
 
-class Strip(Hooks):
+class ZeroGhostRows(Hooks):
     """Takes the bias off leading rows of zeros, and so leaves a call without the ghost as it is."""
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Tensor) -> Tensor:

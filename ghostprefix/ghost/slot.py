@@ -1,99 +1,114 @@
-"""The trick: a zero token in front of every sequence turns stock softmax into softmax_1.
+"""The whole trick: a zero token in front of every sequence turns stock softmax into softmax_1.
 
-Its key scores 0 against every query, which adds exp(0) = 1 to the denominator, and its value adds nothing.
-`Slot` puts the token in front of attention's input, keeps its key and value zero and visible, and drops its output.
-It keeps no state between calls, so checkpointing, threads and copies need no care.
+Its key scores 0 against every query, which adds exp(0) = 1 to the denominator, and its value adds nothing:
+
+    softmax([0, x])_i = exp(x_i) / (1 + Σ_j exp(x_j))
+
+This file is enough for eager attention and SDPA:
+
+    ghost = ZeroToken()
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(ghost.before, with_kwargs=True)
+        layer.self_attn.register_forward_hook(ghost.after, with_kwargs=True)
 """
 
-import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
-from . import backends, weighting
-from .cache import GhostCache, prepend_zeros
-from .counts import LEARNED
-from .hooks import Args, Hooks, Kwargs, once
 
-# Attention's inputs that hold one entry per token, and the axis of the tokens.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+# Attention's other inputs that hold one entry per token, and the axis of the tokens.
 PER_TOKEN = {"position_embeddings": -2, "position_ids": -1, "attention_scaling": -2}
 
 
-class Slot(Hooks):
-    """With `n` zero tokens. Or with one, whose score is `log_n`, or else the attention's own learned ln n."""
+class ZeroToken:
+    """Hooks that give an attention module `n` zero tokens. They keep no state, so checkpointing and threads work."""
 
-    log_n: float | None = None
-    learns = False
+    def __init__(self, n: int = 1, cache_name: str = "past_key_values") -> None:
+        self.n, self.cache_name = n, cache_name
 
-    def __init__(self, n: float, *, learns: bool, parameters: list[str], cache_name: str) -> None:
-        super().__init__(n if isinstance(n, int) and not learns else 1)
-        if learns or n != self.n:
-            self.log_n, self.learns = math.log(n), learns
-        self.positions = {name: index for index, name in enumerate(parameters)}
-        self.cache_name = cache_name
-
-    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        if len(args) > 1:
-            args, kwargs = self.by_keyword(args, kwargs)
-        ghost = kwargs[self.cache_name] = GhostCache(kwargs.get(self.cache_name), self.n)
-        # A single token needs no ghost row to line up with the causal mask, only the ghost's key and value.
-        if (args[0] if args else kwargs["hidden_states"]).shape[1] > 1:
-            ghost.rows = self.n
-        elif kwargs.get("attention_mask") is None and self.log_n is None and backends.is_dense(module):
-            return args, kwargs
-        return self.with_ghost(module, args, kwargs, ghost)
-
-    def by_keyword(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return args[:1], dict(zip(list(self.positions)[1:], args[1:], strict=False), **kwargs)
-
-    def with_ghost(self, module: nn.Module, args: Args, kwargs: Kwargs, ghost: GhostCache) -> tuple[Args, Kwargs]:
+    def before(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         hidden = args[0] if args else kwargs["hidden_states"]
-        if self.log_n is not None:
-            kwargs["attention_mask"] = weighting.float_mask(module, hidden, kwargs, ghost)
-        backends.reveal_ghost(module, hidden, kwargs, ghost, may_add_a_token=bool(self.cache_name))
-        if self.log_n is not None:
-            log_n = getattr(module, LEARNED) if self.learns else self.log_n
-            kwargs["attention_mask"] = weighting.weighted(kwargs["attention_mask"], log_n, ghost.slots - 1)
+        # 1. Put zero rows in front, which keep a causal mask's diagonal in place. A lone token has no such mask.
+        rows = self.n if hidden.shape[1] > 1 else 0
+        # 2. Make their keys and values zero.
+        ghost = kwargs[self.cache_name] = GhostCache(kwargs.get(self.cache_name), rows, self.n)
+        # 3. Let every token see them.
+        self.reveal(attention, hidden, kwargs, ghost)
         if not ghost.rows:
             return args, kwargs
         for name, axis in PER_TOKEN.items():
             if kwargs.get(name) is not None:
-                kwargs[name] = once(prepend_zeros, kwargs[name], ghost.rows, axis)
+                kwargs[name] = prepend_zeros(kwargs[name], ghost.rows, axis)
         hidden = prepend_zeros(hidden, ghost.rows, 1)  # [B, T, D] -> [B, n + T, D]
-        return ((hidden,), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
-    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        cache = kwargs[self.cache_name]
+    def reveal(self, attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: "GhostCache") -> None:
+        """Add a visible column for each zero token. No mask stays no mask, which keeps SDPA's causal kernel."""
+        if (mask := kwargs.get("attention_mask")) is None:
+            return
+        if not isinstance(mask, Tensor) or mask.ndim != 4:
+            raise UnsupportedModelError("attention got a mask that is not [batch, heads, queries, keys].")
+        rows = ghost.rows if mask.shape[-2] > 1 else 0  # a single row serves all queries
+        kwargs["attention_mask"] = F.pad(mask, (ghost.keys, 0, rows, 0), value=0 if mask.is_floating_point() else 1)
+
+    def after(self, attention: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        ghost = kwargs[self.cache_name]
         # A layer that shares an earlier layer's keys and values gets the ghost's with them.
-        if not cache.used and not getattr(module, "is_kv_shared_layer", False):
+        if not ghost.was_used and not getattr(attention, "is_kv_shared_layer", False):
             raise UnsupportedModelError(
-                f"{type(module).__name__} did not pass its keys and values through the cache's `update`, "
+                f"{type(attention).__name__} did not pass its keys and values through the cache's `update`, "
                 "so the ghost cannot reach them."
             )
-        return (
-            None
-            if not cache.rows and output[-1] is None and len(output) == 2
-            else without_ghost(output, cache.rows, cache.slots)
-        )
+        # 4. Take the zero rows out again.
+        return without_ghost(output, ghost.rows, ghost.keys)
 
 
-def without_ghost(output: Any, rows: int, slots: int) -> Any:
-    """Attention's output, and its weights if it returned them."""
-    if type(output) is not tuple:
-        return output[:, rows:].contiguous() if isinstance(output, Tensor) else without_ghost((*output,), rows, slots)
-    if len(output) > 1 and (weights := output[1]) is not None:
-        if not torch.compiler.is_compiling():
-            weights.ghosts = rows, slots  # transformers 4 records weights before any hook runs
-        output = (output[0], real_weights(weights, rows, slots), *output[2:])
-    return (output[0][:, rows:].contiguous(), *output[1:]) if rows else output
+class GhostCache:
+    """Stands in for the cache during one attention call, whether or not there is a cache.
+
+    Keys and values pass through `update` after biases, norms, adapters and rotary positions, so this is the one
+    place that strips them all, and cuts the gradient to them. The real cache holds real tokens only.
+    """
+
+    def __init__(self, cache: Any, rows: int, keys: int) -> None:
+        self.cache, self.rows, self.keys, self.was_used = cache, rows, keys, False
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.was_used = True
+        if self.rows:
+            keys, values = keys[..., self.rows :, :], values[..., self.rows :, :]
+        return self.store_and_add_ghost(keys, values, *args, **kwargs)
+
+    def store_and_add_ghost(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.cache is not None:
+            keys, values = self.cache.update(keys, values, *args, **kwargs)
+        return prepend_zeros((keys, values), self.keys, -2)
 
 
-def real_weights(weights: Tensor, rows: int, slots: int) -> Tensor:
-    """Flex attention returns each row's log-sum-exp in place of its weights."""
-    return weights[..., rows:] if weights.ndim == 3 else weights[..., rows:, slots:]
+def prepend_zeros(value: Any, count: int, axis: int) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(prepend_zeros(item, count, axis) for item in value)
+    shape = list(value.shape)
+    shape[axis] = count
+    return torch.cat([value.new_zeros(shape), value], axis)
 
 
-class Rows(Hooks):
-    """Older pickles hold these beside their slots, which need none."""
+def without_ghost(output: Any, rows: int, keys: int) -> Any:
+    """Drop the ghost from attention's output, and from its weights if it returned them."""
+    if isinstance(output, Tensor):
+        return output[:, rows:].contiguous() if rows else output
+    hidden, *rest = output
+    if rest and rest[0] is not None:
+        rest[0] = real_weights(rest[0], rows, keys)
+    return without_ghost(hidden, rows, keys), *rest
+
+
+def real_weights(weights: Tensor, rows: int, keys: int) -> Tensor:
+    # Flex attention returns each row's log-sum-exp in place of its weights.
+    return weights[..., rows:] if weights.ndim == 3 else weights[..., rows:, keys:]

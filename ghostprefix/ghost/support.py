@@ -12,7 +12,6 @@ from . import backends
 from .anatomy import Backbone, cache_name_of, is_encoder, parameters_of, transformers_models_in
 from .counts import N, by_attention
 from .projections import projections_of
-from .record import record_of
 from .tested import KNOWN_INEXACT, ONE_N_FOR_ALL_HEADS, WHOLE_N_ONLY, tested_types, warn_of_untested_versions
 from .weighting import require_dense
 
@@ -35,8 +34,6 @@ def check_support(model: nn.Module, backbones: list[Backbone], *, allow_untested
     if not models:
         raise UnsupportedModelError(f"{type(model).__name__} is not a transformers model, and holds none.")
     config = models[0].config
-    if (record := record_of(model)) and record.sinks:
-        return
     if reason := _why_inexact(config, backbones):
         raise UnsupportedModelError(f"cannot wrap {config.model_type or type(model).__name__}: {reason}.")
     for backbone in backbones:

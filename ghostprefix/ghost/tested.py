@@ -9,7 +9,8 @@ import transformers
 from torch import Tensor, nn
 
 from ..compat import version_of
-from .hooks import Args, Hooks, Kwargs
+from .hooks import Hooks
+from .slot import Args, Kwargs
 
 TRANSFORMERS = ((4, 57), (5, 27))
 TORCH = ((2, 13),)

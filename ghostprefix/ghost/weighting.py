@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..errors import UnsupportedModelError
-from .backends import backend_of, is_dense
-from .cache import GhostCache
-from .hooks import Kwargs, once
+from .backends import backend_of, kind_of
+from .slot import GhostCache, Kwargs
 
 
 def require_dense(attention: nn.Module) -> None:
-    if not is_dense(attention):
+    if kind_of(backend_of(attention)) != "dense":
         raise UnsupportedModelError(
             f"an n that is learned or not whole needs a mask of floats, which {backend_of(attention)} does not take. "
             "Use attn_implementation='sdpa' or 'eager'."
@@ -22,14 +21,17 @@ def require_dense(attention: nn.Module) -> None:
 
 
 def float_mask(attention: Any, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache) -> Tensor:
-    """What the call's mask, or its lack of one, means."""
+    """Return the call's mask as additive floats, building the causal one if it has none."""
     require_dense(attention)
     mask, (batch, length) = kwargs.get("attention_mask"), hidden.shape[:2]
     if mask is not None:
-        return mask if mask.is_floating_point() else once(_as_floats, mask, hidden.dtype)
+        return mask if mask.is_floating_point() else _as_floats(mask, hidden.dtype)
     keys = length if ghost.cache is None else compat.key_count(ghost.cache, length, attention.layer_idx)
-    is_causal = kwargs.get("is_causal", getattr(attention, "is_causal", True)) and backend_of(attention) == "sdpa"
-    return once(_implied, None, (batch, 1, length, keys), is_causal and length > 1, hidden.dtype, hidden.device)
+    is_causal = kwargs.get("is_causal")
+    is_causal = getattr(attention, "is_causal", True) if is_causal is None else is_causal
+    is_causal = is_causal and length > 1 and backend_of(attention) == "sdpa"  # eager attention hides by mask alone
+    sees = torch.ones((length if is_causal else 1, keys), dtype=torch.bool, device=hidden.device)
+    return _as_floats(sees.tril() if is_causal else sees, hidden.dtype).expand(batch, 1, length, keys)
 
 
 def weighted(mask: Tensor, log_n: Tensor | float, column: int) -> Tensor:
@@ -39,8 +41,3 @@ def weighted(mask: Tensor, log_n: Tensor | float, column: int) -> Tensor:
 
 def _as_floats(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask == 0, torch.finfo(dtype).min)
-
-
-def _implied(_: None, shape: tuple[int, ...], is_causal: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
-    sees = torch.ones((shape[2] if is_causal else 1, shape[3]), dtype=torch.bool, device=device)
-    return _as_floats(sees.tril() if is_causal else sees, dtype).expand(shape)

@@ -1,35 +1,16 @@
-"""Read an adapter's record, and put it on its base. PEFT's own loader imports what the folder names."""
+"""Put an adapter on its base. PEFT's own loader would import what the folder names."""
 
-import json
 import warnings
 from collections.abc import Collection
 from typing import Any
 
-from huggingface_hub import metadata_load
 from torch import nn
 
-from ..compat import find_file
 from ..errors import InputError
-from ..ghost import KEY, fields_in_tags
+from ..saved.adapters import HUB_OPTIONS
 
-CONFIG_FILE = "adapter_config.json"
-HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
 # What `AutoPeftModel.from_pretrained` keeps from the base model.
 ADAPTER_OPTIONS = ("adapter_name", "is_trainable", "config", "autocast_adapter_dtype")
-
-
-def saved_record(name: str, **hub: Any) -> dict[str, Any] | None:
-    """The fields of an adapter's record, if it has one."""
-    try:
-        config = find_file(name, CONFIG_FILE, **hub)
-    except OSError:  # whoever loads the adapter says why
-        return None
-    if config and (fields := json.loads(config.read_text(encoding="utf-8")).get(KEY)) is not None:
-        return fields
-    card = config and find_file(name, "README.md", **hub)
-    if not card or KEY.encode() not in card.read_bytes():
-        return None
-    return fields_in_tags((metadata_load(card) or {}).get("tags") or [])
 
 
 def weight_names(name: str, **hub: Any) -> list[str]:

@@ -13,7 +13,7 @@ from .. import defaults
 from ..errors import InputError, first_line, require_extra
 from ..ghost import N, check_n, check_support, checked_n, find_backbones
 from ..options import Options
-from .generation import keep_saveable
+from ..saved.generation import keep_saveable
 from .memory import require_memory
 from .source import Source
 

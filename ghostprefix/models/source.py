@@ -16,27 +16,15 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
-from ..ghost import (
-    KEY,
-    TOKEN,
-    Asked,
-    N,
-    Record,
-    attach,
-    context_of,
-    drop_record,
-    is_encoder,
-    learned_in,
-    lost_record,
-    record_in,
-    requested_record,
-    towers_of,
-    unwrap,
-    wrap,
-)
-from . import engine, weights
-from .adapters import ADAPTER_OPTIONS, CONFIG_FILE, HUB_OPTIONS, saved_record, weight_names, with_adapter
-from .generation import add_end_tokens
+from ..ghost import Asked, N, attach, context_of, is_encoder, learned_in, towers_of
+from ..saved import mark, weights
+from ..saved.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
+from ..saved.generation import add_end_tokens
+from ..saved.record import KEY, Record, drop_record, record_in
+from ..saved.token_export import TOKEN, lost_record
+from ..saved.wrapping import requested_record, unwrap, wrap
+from . import engine
+from .adapters import ADAPTER_OPTIONS, weight_names, with_adapter
 from .merging import merged
 
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
@@ -84,6 +72,7 @@ class Source:
             adapter_path = find_file(name, CONFIG_FILE, **hub)
             if adapter_path is None:
                 config = AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"], **hub)
+                mark.unmark(vars(config))
                 record = record_in(config)
                 if record is None and _has_ghost_token(name, hub):
                     raise UnsupportedModelError(lost_record(name))
@@ -182,7 +171,8 @@ class Source:
         if self.record:
             setattr(model.config, KEY, self.record.to_dict())
         if by_hooks and self.record and self.record.token_id is not None:
-            attach(model, requested_record(model, **options))
+            asked = requested_record(model, **options)
+            attach(model, asked.n, allow_untested=asked.allow_untested)
         return wrap(model, **options)
 
     def tokenizer(self) -> Any:

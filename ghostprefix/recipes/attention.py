@@ -11,22 +11,13 @@ from torch import Tensor, nn
 
 from .. import defaults
 from ..errors import InputError
-from ..ghost import (
-    Asked,
-    context_of,
-    ghost_attached,
-    ghost_count,
-    layers_of,
-    requested_record,
-    transformers_models_in,
-    unpaused,
-    without_ghosts,
-    zero_tokens_in,
-)
+from ..ghost import Asked, context_of, ghost_count, layers_of, transformers_models_in, unpaused, zero_tokens_in
 from ..models.evaluation import evaluating
 from ..models.loading import LoadOptions
 from ..output import figures
 from ..reference.swap import explicit_softmax
+from ..saved.token_export import without_ghosts
+from ..saved.wrapping import ghost_attached, requested_record
 from .outliers.tokens import Vocabulary
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from .. import defaults
 from ..data.corpus import Batch, Corpus
-from ..ghost import Asked, stock_softmax
+from ..ghost import Asked
 from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
 from ..processes import on_first_process
+from ..saved.wrapping import stock_softmax
 from ..training import sharding
 from ..training.card import write_card
 from ..training.job import Job

@@ -17,10 +17,12 @@ from .. import defaults
 from ..data.chat import Rendered
 from ..data.encoding import Encoder
 from ..errors import InputError
-from ..ghost import Asked, stock_softmax, without_ghosts
-from ..models.generation import end_tokens
+from ..ghost import Asked
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
+from ..saved.generation import end_tokens
+from ..saved.token_export import without_ghosts
+from ..saved.wrapping import stock_softmax
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,10 @@ from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
 from ..errors import UnsupportedModelError
-from ..ghost import Asked, context_of, ghost_count, is_encoder, transformers_models_in, wrap
+from ..ghost import Asked, context_of, ghost_count, is_encoder, transformers_models_in
 from ..models.evaluation import evaluating, perplexity
 from ..models.loading import sequence_length
+from ..saved.wrapping import wrap
 from ..training.refit import obstacle, refit_if_better
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Swap the softmax inside a model's own eager attention, which keeps its scaling, capping and masks."""
+"""Swap the softmax inside a model's own attention, which keeps its scaling, capping and masks."""
 
 import re
 import threading
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat import backend_field
-from ..errors import UnsupportedModelError
 from .softmax import softmax_n
 
 # Gets the attention module's name, its scores and its weights.
 Observer = Callable[[str, Tensor, Tensor], None]
 # One n for all, or one for each attention module. There, a tensor is ln n for each head.
 Counts = float | Mapping[nn.Module, float | Tensor]
+SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 
 
 class _Swap(TorchFunctionMode):
@@ -39,21 +39,44 @@ class _Swap(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            raise UnsupportedModelError("this model has no eager attention, so its softmax is out of reach.")
+            return self._attend(*args, **kwargs)
         # Scores are [B, H, Q, K], or [B * H, Q, K] inside attention. Routers have fewer axes.
-        if func not in (F.softmax, torch.softmax, Tensor.softmax) or args[0].ndim < (3 if self.running else 4):
+        if func not in SOFTMAXES or args[0].ndim < (3 if self.running else 4):
             return func(*args, **kwargs)
-        scores = args[0]
+        return self._softmax(args[0], args[1] if len(args) > 1 else kwargs["dim"], kwargs.get("dtype"))
+
+    def _softmax(self, scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         n = next((self.by_name[name] for name in reversed(self.running) if name in self.by_name), self.n)
         if isinstance(n, Tensor) or n:
             n = n.exp().view(-1, 1, 1) if isinstance(n, Tensor) else n
-            dim = args[1] if len(args) > 1 else kwargs["dim"]
-            weights = softmax_n(scores.to(kwargs.get("dtype") or scores.dtype), dim, n)
+            weights = softmax_n(scores.to(dtype or scores.dtype), dim, n)
         else:
-            weights = func(*args, **kwargs)
+            weights = scores.softmax(dim, dtype=dtype)
         if self.observer:
             self.observer(self.running[-1] if self.running else "", scores, weights)
         return weights
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """`F.scaled_dot_product_attention`, written out."""
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        if attn_mask is not None:
+            scores = scores + attn_mask if attn_mask.is_floating_point() else scores.where(attn_mask, -torch.inf)
+        is_blind = scores.isneginf().all(-1, keepdim=True)  # the kernel gives such a row zeros
+        return F.dropout(self._softmax(scores, -1).masked_fill(is_blind, 0), dropout_p) @ value
 
 
 @contextmanager
@@ -70,7 +93,9 @@ def implementation(model: nn.Module, **choices: str) -> Iterator[None]:
 
 
 @contextmanager
-def explicit_softmax(model: nn.Module, n: Counts = 1, observer: Observer | None = None) -> Iterator[None]:
+def explicit_softmax(
+    model: nn.Module, n: Counts = 1, observer: Observer | None = None, *, backend: str = "eager"
+) -> Iterator[None]:
     """Inside the block, `model` attends with explicit softmax_n. With `n=0` its softmax is only observed."""
     if isinstance(n, Mapping):
         swap = _Swap(0, {name: n[module] for name, module in model.named_modules() if module in n}, observer)
@@ -81,6 +106,6 @@ def explicit_softmax(model: nn.Module, n: Counts = 1, observer: Observer | None 
             if re.search("Attention|Attn|MLA", type(module).__name__):
                 stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: swap.enter(name)))
                 stack.enter_context(module.register_forward_hook(lambda *_: swap.leave(), always_call=True))
-        stack.enter_context(implementation(model, attn="eager"))
+        stack.enter_context(implementation(model, attn=backend))
         stack.enter_context(swap)
         yield

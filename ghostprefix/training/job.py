@@ -15,12 +15,12 @@ from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
 from ..errors import InputError, require_extra
-from ..models import weights
 from ..models.loading import LoadOptions, sequence_length
 from ..models.source import Source
 from ..output.files import writing
 from ..output.folders import claimed
 from ..processes import is_first_process, on_first_process
+from ..saved import weights
 from .arguments import rehearse, step_count, training_arguments, usual_schedule
 from .folder import RunFolder
 from .models import training_dtype

@@ -7,10 +7,11 @@ from torch import nn
 from transformers import set_seed
 
 from ..errors import InputError, first_line
-from ..ghost import find_backbones, towers_of, unwrap
+from ..ghost import find_backbones, towers_of
 from ..models.loading import LoadOptions
 from ..models.merging import merged
 from ..models.source import Source
+from ..saved.wrapping import unwrap
 from .arguments import has_bfloat16, lora_config
 from .options import TrainOptions
 

@@ -1,7 +1,5 @@
 """A loss term against massive activations: one token's values far above the other tokens'."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from ..data.corpus import Batch
 from ..errors import TrainingError
 from ..ghost import layers_of
+from ..models.activations import capturing
 from .trainer import Objective
 
 ALLOWANCE = 3  # times the median token's peak
@@ -27,24 +26,12 @@ def penalised(objective: Objective, model: nn.Module, weight: float) -> Objectiv
     layers = [layer.module for layer in layers_of(model)]
 
     def loss(training_model: Any, batch: Batch) -> Tensor:
-        with _outputs_of(layers) as outputs:
+        with capturing(layers) as calls:
             main = objective(training_model, batch)
+        outputs = [states[-1] for states in calls.values()]
         if torch.is_grad_enabled() and not any(states.requires_grad for states in outputs):
             raise TrainingError("the penalty needs the layers' gradients. Use checkpointing that is not reentrant.")
-        excesses = [excess(states, batch.get("attention_mask")) for states in outputs[-len(layers) :]]
+        excesses = [excess(states, batch.get("attention_mask")) for states in outputs]
         return main + weight * torch.stack(excesses).mean()
 
     return loss
-
-
-@contextmanager
-def _outputs_of(layers: list[nn.Module]) -> Iterator[list[Tensor]]:
-    outputs: list[Tensor] = []
-
-    def keep(module: nn.Module, args: Any, output: Any) -> None:
-        outputs.append(output if isinstance(output, Tensor) else output[0])
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(keep))
-        yield outputs

@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import backends, learned_in
+from ghostprefix.ghost import attention, learned_in
 from tests import flash, zoo
 from tests.ghost.test_backends import CALLS, padded, plain, static_cache
 from tests.oracle import TOLERANCE, error, explicit, tokens
@@ -47,7 +47,7 @@ def test_a_learned_n_and_its_gradient_equal_the_formulas(llama, call):
 
 
 def test_the_spare_token_for_cuda_leaves_n_alone(llama, monkeypatch):
-    monkeypatch.setattr(backends, "_has_tail_bug", lambda device: True)
+    monkeypatch.setattr(attention, "_has_tail_bug", lambda device: True)
     expected = explicit(llama, 0.5)(tokens(1, 32)).logits
     assert error(ghostprefix.wrap(llama, n=0.5)(tokens(1, 32)).logits, expected) <= TOLERANCE
 

@@ -55,7 +55,7 @@ def cached_and_padded(model):
 
 
 def static_cache(model):
-    options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+    options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True, "min_new_tokens": 3}
     ids, mask = tokens(2, 9).to(model.device), MASK[:2].to(model.device)
     return model.generate(ids, attention_mask=mask, max_new_tokens=3, cache_implementation="static", **options).logits
 

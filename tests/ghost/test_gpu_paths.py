@@ -11,7 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import StaticCache
 
 import ghostprefix
-from ghostprefix.ghost import backends, flex
+from ghostprefix.ghost import attention
+from ghostprefix.ghost.fast import flex
 from ghostprefix.models import precision
 from ghostprefix.training import arguments
 from ghostprefix.training.options import TrainOptions
@@ -92,7 +93,7 @@ def test_flex_blocks_cover_what_a_mask_built_anew_has(length, n):
     def full(mask):
         return BlockMask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices).to_dense()
 
-    ours = flex.extended(create_block_mask(sees, 2, None, length, length, "cpu"), n, n)
+    ours = flex.with_ghost(create_block_mask(sees, 2, None, length, length, "cpu"), n, n)
     exact = create_block_mask(ours.mask_mod, 2, None, length + n, length + n, "cpu")
     real = slice(-(-n // 128), None)  # what the ghost's own rows see does not matter
     assert ours.shape == exact.shape and (ours.to_dense() >= exact.to_dense()).all()
@@ -142,7 +143,8 @@ def test_a_static_cache_is_not_copied(is_compiled, monkeypatch):
     stock = zoo.tiny("llama", backend="sdpa", attention_bias=True, num_hidden_layers=1)
     expected, cache = explicit(stock)(tokens(2, 12)).logits[:, 4:7], StaticCache(config=stock.config, max_cache_len=12)
     decode(model := ghostprefix.wrap(stock), cache, 0, 4)
-    monkeypatch.setattr("ghostprefix.ghost.cache.prepend_zeros", None)
+    for module in ("slot", "fast.cache"):
+        monkeypatch.setattr(f"ghostprefix.ghost.{module}.prepend_zeros", None)
     torch.compiler.reset()
     model = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
     assert error(torch.cat([decode(model, cache, i, i + 1) for i in range(4, 7)], 1), expected) <= TOLERANCE
@@ -164,7 +166,7 @@ def test_cudas_faulty_layout_is_avoided(n, monkeypatch):
         cache = prompt["cache" if "cache" in prompt else "past_key_values"]
         return prompt.logits[:, 5:], model(tokens(2, 1), mask, None, cache).logits
 
-    monkeypatch.setattr(backends, "_has_tail_bug", lambda device: True)
+    monkeypatch.setattr(attention, "_has_tail_bug", lambda device: True)
     assert_exact(stock, run, n=n)
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
     run(ghostprefix.wrap(stock, n=n))
@@ -173,9 +175,9 @@ def test_cudas_faulty_layout_is_avoided(n, monkeypatch):
 
 def test_the_faulty_layout_is_cudas_alone(monkeypatch):
     affected = []
-    for version, device in (("2.13.0", "cuda:1"), ("2.13.0", "cpu"), ("2.14.1", "cuda")):
+    for version, device in (("2.13.0", "cuda:1"), ("2.13.0", "cpu"), ("2.14.0", "cuda")):
         monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-        affected.append(backends._has_tail_bug(torch.device(device)))
+        affected.append(attention._has_tail_bug(torch.device(device)))
     assert affected == [True, False, False]
 
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix.models.engine import Engine
+from ghostprefix.models.structure import Structure, untie
 from ghostprefix.recipes.quantize import api, rotation, smoothing
-from ghostprefix.recipes.quantize.structure import Structure, untie
 from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import ghostprefix
-from ghostprefix.ghost import backends, slot
+from ghostprefix.ghost import attaching, slot
+from ghostprefix.ghost.fast.cache import CopyFreeCache
 from ghostprefix.models import memory
-from ghostprefix.recipes.verify import checks
+from ghostprefix.recipes.verify import Check, Report, checks
 from ghostprefix.recipes.verify.float64 import in_float64
 from ghostprefix.reference import swap
 from tests import flash, zoo
@@ -78,21 +79,21 @@ def test_catches_a_leaked_bias(llama, monkeypatch):
 
 
 def test_catches_a_masked_out_ghost(llama, monkeypatch):
-    extend = backends._extended
+    reveal = slot.ZeroToken.reveal
 
-    def hide(mask, n, slots, rows):
-        mask = extend(mask, n, slots, rows)
-        mask[..., rows:, :n] = -torch.inf if mask.is_floating_point() else 0
-        return mask
+    def hide(self, attention, hidden, kwargs, ghost):
+        reveal(self, attention, hidden, kwargs, ghost)
+        mask = kwargs["attention_mask"]
+        mask[..., ghost.rows :, : ghost.keys] = -torch.inf if mask.is_floating_point() else 0
 
-    monkeypatch.setattr(backends, "_extended", hide)
+    monkeypatch.setattr(slot.ZeroToken, "reveal", hide)
     assert {"padding", "packing"} <= failures(ghostprefix.verify(llama)).keys()
 
 
 def test_catches_two_ghosts(llama, monkeypatch):
-    monkeypatch.setattr("ghostprefix.ghost.wrapping.ghost_count", lambda model: 1)
+    monkeypatch.setattr("ghostprefix.saved.wrapping.ghost_count", lambda model: 1)
     for layer in ghostprefix.ghost.anatomy.layers_of(llama):
-        ghostprefix.ghost.wrapping._attach_to_layer(layer, dict.fromkeys(layer.attentions.values(), 2), learns=False)
+        attaching._attach_to_layer(layer, dict.fromkeys(layer.attentions.values(), 2), learns=False)
     assert failures(ghostprefix.verify(llama))["logits"] == "first diverges in model.layers.0"
 
 
@@ -157,15 +158,23 @@ def test_tries_the_users_back_end_on_more_than_one_plain_row(llama, monkeypatch,
     flash.install(monkeypatch)
     model = flash.on_backend(llama)
     assert ghostprefix.verify(model).passed
-    monkeypatch.setattr(f"ghostprefix.ghost.flash.{part}", fault)
-    assert failures(ghostprefix.verify(model)) == {"as run: float64, flash_attention_2": f"differs on {case}"}
+    monkeypatch.setattr(f"ghostprefix.ghost.fast.flash.{part}", fault)
+    [(name, detail)] = failures(ghostprefix.verify(model)).items()
+    assert name == "as run: float64, flash_attention_2" and detail.startswith(f"differs on {case} in model.layers.0")
 
 
 def test_tries_decoding_in_the_users_own_dtype(llama, monkeypatch):
-    grow = slot.GhostCache._grow
+    grow = CopyFreeCache._grow
 
-    def wrong_in_float32(self, keys, *rest):
-        return grow(self, keys * (2 if keys.dtype == torch.float32 and keys.shape[2] == 1 else 1), *rest)
+    def wrong_in_float32(self, layer, keys, values):
+        return grow(self, layer, keys * (2 if keys.dtype == torch.float32 and keys.shape[2] == 1 else 1), values)
 
-    monkeypatch.setattr(slot.GhostCache, "_grow", wrong_in_float32)
-    assert failures(ghostprefix.verify(llama.float())) == {"as run: float32, sdpa": "differs on cached decoding"}
+    monkeypatch.setattr(CopyFreeCache, "_grow", wrong_in_float32)
+    [(name, detail)] = failures(ghostprefix.verify(llama.float())).items()
+    assert name == "as run: float32, sdpa" and detail.startswith("differs on cached decoding in model.layers.0")
+
+
+@pytest.mark.parametrize(("error", "limit"), [(0.11, 0.114), (0.1141, 0.114), (1e-9, 1e-9), (1.04e-9, 1e-9)])
+def test_the_table_reads_true(error, limit):
+    *_, shown, relation, shown_limit, _ = str(Report("m", 1, (Check("c", error, limit, error <= limit),))).split()[:-1]
+    assert relation == "<=" and (float(shown) <= float(shown_limit)) == (error <= limit)

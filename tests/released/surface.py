@@ -43,7 +43,7 @@ def signature(name, function):
 def library():
     for module in (import_module(f"ghostprefix{name}") for name in MODULES):
         # The subpackages' other names serve the package itself.
-        yield from (f"{module.__name__}.{n}" for n in module.__all__ if n in (*ghostprefix.__all__, "Check", "Report"))
+        yield from (f"{module.__name__}.{n}" for n in (*ghostprefix.__all__, "Check", "Report") if hasattr(module, n))
     verification = import_module("ghostprefix.verification")
     public = {name: getattr(ghostprefix, name) for name in ghostprefix.__all__}
     for name, value in (public | {"Check": verification.Check, "Report": verification.Report}).items():

@@ -11,7 +11,7 @@ from tests.oracle import TOLERANCE, error
 
 peft = pytest.importorskip("peft")
 from ghostprefix.training.refit import neurons  # noqa: E402
-from ghostprefix.training.refit.layers import obstacle, refit  # noqa: E402
+from ghostprefix.training.refit.method import obstacle, refit  # noqa: E402
 from ghostprefix.training.refit.regression import Sample  # noqa: E402
 
 REFITTABLE = """apertus apertus1p5_text arcee biogpt bitnet codegen cohere cohere2 cohere_compass_text cwm diffllama

@@ -13,10 +13,11 @@ from transformers import TrainerCallback
 from ... import defaults
 from ...data.corpus import Corpus
 from ...errors import InputError, require_extra
-from ...ghost import Asked, N, check_n, checked_n, find_backbones, formula
+from ...ghost import Asked, N, check_n, checked_n, find_backbones
 from ...models.loading import LoadOptions
 from ...options import require_whole
 from ...output.files import json_ready, write_json
+from ...saved.record import formula
 from ...training.job import Job
 from ...training.options import TrainOptions
 from ..outliers import measure

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ...ghost import formula
 from ...output import figures
 from ...output.tables import markdown_table
 from ...output.text import number, printable
+from ...saved.record import formula
 from .analysis import CONFIDENCE, INHERITED_SHARE, METRICS
 
 

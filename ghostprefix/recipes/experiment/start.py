@@ -17,11 +17,12 @@ from ... import defaults
 from ...data.documents import Chat, Text
 from ...data.reader import Reader
 from ...errors import InputError, UnsupportedModelError, first_line, require_name
-from ...ghost import N, drop_record
+from ...ghost import N
 from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.source import Source
 from ...options import Options, require_whole
+from ...saved.record import drop_record
 from ...training.options import TrainOptions
 from ...training.tokenizer import save_sentencepiece
 

@@ -12,20 +12,23 @@ from transformers import PreTrainedModel
 from ... import defaults
 from ...data.encoding import Encoder
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import KEY, Asked, Record, unwrap
-from ...models.generation import keep_saveable
+from ...ghost import Asked
 from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.precision import float64_device
 from ...models.source import Source
 from ...options import Options
+from ...output.cards import write_card
 from ...output.files import writing
 from ...output.folders import drafted, require_free
+from ...saved.generation import keep_saveable
+from ...saved.record import KEY, Record
+from ...saved.wrapping import unwrap
 from ..verify import Report
 from ..verify.exported import verify_export
 from . import llama_cpp, token
 from . import sinks as own_sinks
-from .card import model_card
+from .card import card_sections
 from .expected import Expected, varied_ids
 from .tokenizer import save_tokenizer
 
@@ -90,9 +93,11 @@ def export(
         )
         if not (report := Report(str(output_dir), record.n, checks, record.learn_n)).passed:
             raise UnsupportedModelError(f"the export failed its own check, so nothing was written.\n{report}")
-        card = model_card(source.name, model, tokenizer, record)
+        sections = card_sections(source.name, model, tokenizer, record)
         with writing(destination):
-            (draft / "README.md").write_text(card, encoding="utf-8")
+            write_card(
+                draft, f"A model with {record.formula}, for stock engines", sections, library_name="transformers"
+            )
         require_free(destination, source.location)
     if record.sinks and (caveats := own_sinks.caveats(model.config)):
         log.warning("It uses %s, which an engine may ignore. Try the probe in its README.md.", " and ".join(caveats))

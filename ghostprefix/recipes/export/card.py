@@ -5,9 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from ...data.encoding import Encoder
-from ...ghost import TOKEN, N, Record, sinks_at, without_ghosts
+from ...ghost import N
+from ...output.cards import verbatim
 from ...output.tables import markdown_table
 from ...output.text import printable
+from ...saved.record import Record
+from ...saved.sink_export import sinks_at
+from ...saved.token_export import TOKEN, without_ghosts
 from .expected import PLAIN_TEXTS, logits_in_float64
 from .sinks import caveats
 
@@ -25,39 +29,24 @@ _TOKENIZER = """\
 _LLAMA_CPP = """\
 - **This folder is for llama.cpp's converter alone.** The ghost is declared as the BOS token, and transformers
   would not add it to raw text."""
-
-
-def model_card(source: str, model: Any, tokenizer: Any, record: Record) -> str:
-    """`tokenizer` is the source's."""
-    bos = Encoder(tokenizer).start
-    spelled = tokenizer.decode(bos) if record.ghost_is_bos else ""
-    return f"""\
----
-library_name: transformers
-tags:
-- ghostprefix
----
-# A model with {record.formula}, for stock engines
-
-Exported by ghostprefix from:
-
-    {printable(source, keep="")}
-
-{_how(record)} No custom code is needed. The source's licence applies.
-
-## Limits
-
-{_limits(model, record, spelled)}
-
-## Does your engine run it rightly?
-
+_PROBING = """\
 Each prompt must become exactly these ids, and give the first row's log-probabilities for the next token.
 Quantization moves them too, so check before you quantize.
 
-{_probes(model, tokenizer, record, bos, spelled)}
+{}
 
-`ghostprefix verify` on this folder checks the weights and the tokenizer.
-"""
+`ghostprefix verify` on this folder checks the weights and the tokenizer."""
+
+
+def card_sections(source: str, model: Any, tokenizer: Any, record: Record) -> dict[str, str]:
+    """Return the card's text by heading. `tokenizer` is the source's."""
+    bos = Encoder(tokenizer).start
+    spelled = tokenizer.decode(bos) if record.ghost_is_bos else ""
+    return {
+        "Source": f"{verbatim(source)}\n\n{_how(record)} No custom code is needed. The source's licence applies.",
+        "Limits": _limits(model, record, spelled),
+        "Does your engine run it rightly?": _PROBING.format(_probes(model, tokenizer, record, bos, spelled)),
+    }
 
 
 def _how(record: Record) -> str:

@@ -9,16 +9,20 @@ import torch
 from torch import Tensor
 
 from ...data.chat import render_chat
-from ...ghost import N, Record, sinks_at, without_ghosts
+from ...ghost import N
 from ...models.evaluation import evaluating
-from ...models.generation import end_tokens
 from ...reference.swap import implementation
+from ...saved.generation import end_tokens
+from ...saved.record import Record
+from ...saved.sink_export import sinks_at
+from ...saved.token_export import without_ghosts
 from ..verify import Check, runs
-from ..verify.checks import ROUNDING_MARGIN, relative_error
+from ..verify.checks import relative_error
 from ..verify.float64 import in_float64
 from ..verify.inputs import input_ids, require_room
 
 TOLERANCE = 1e-5  # of the largest logit, in float64. Weights that were merged or derived are rounded to float32.
+ROUNDING_MARGIN = 4  # times the source's own rounding, where the export is rounded to half precision
 PLAIN_TEXTS = (
     "The keeper wrote: 112 steps.\n\nNothing else.",
     "Unquestionably, the harbourmaster's weatherproofing outlasted 1987's thunderstorms.",

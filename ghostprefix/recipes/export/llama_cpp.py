@@ -6,8 +6,8 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
-from ...ghost import TOKEN
 from ...output.files import write_json
+from ...saved.token_export import TOKEN
 from .expected import PLAIN_TEXTS
 from .tokenizer import edit_config, with_token
 

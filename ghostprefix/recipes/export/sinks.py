@@ -10,7 +10,10 @@ import transformers
 from torch import Tensor, nn
 
 from ...errors import UnsupportedModelError, first_line
-from ...ghost import LEARNED, Layer, Record, by_attention, layers_of, sink_logit, towers_of
+from ...ghost import LEARNED, Layer, by_attention, layers_of, towers_of
+from ...models.activations import capturing
+from ...saved.record import Record
+from ...saved.sink_export import sink_logit
 from .expected import Expected, logits_in_float64
 
 _DENSE, _EXPERTS = "granite_swa", "granitemoe_swa"
@@ -107,11 +110,11 @@ def _settings(model: Any, layers: list[Layer], attentions: list[Any], has_window
 
 @torch.no_grad()
 def _embedding_multiplier(model: Any, first_layer: nn.Module) -> float:
-    table, seen = model.get_input_embeddings().weight, []
+    table = model.get_input_embeddings().weight
     token = table.abs().amax(1).argmax()
-    with first_layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+    with capturing([first_layer], inputs=True) as seen:
         logits_in_float64(model, [int(token)])
-    return round((seen[0].norm() / table[token].double().norm()).item(), 12)
+    return round((seen[first_layer][0].norm() / table[token].double().norm()).item(), 12)
 
 
 def _offset_of(norm: Any) -> int:

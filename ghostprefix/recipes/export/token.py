@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ghost import Record, layers_of, towers_of
+from ...ghost import layers_of, towers_of
+from ...saved.record import Record
 from .llama_cpp import SIZE_WITHOUT_BOS
 
 # These change where a row looks or which expert it gets, and leave a zero row zero.

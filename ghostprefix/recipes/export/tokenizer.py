@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ...errors import UnsupportedModelError
-from ...ghost import TOKEN
 from ...output.files import write_json
+from ...saved.token_export import TOKEN
 from .expected import varied_ids
 
 _NO_PAIRS = "a text pair would get two ghosts"

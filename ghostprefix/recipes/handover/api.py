@@ -11,13 +11,14 @@ from ... import defaults
 from ...data.corpus import Corpus
 from ...data.encoding import Encoder
 from ...errors import InputError
-from ...ghost import Asked, context_of, disabled
+from ...ghost import Asked, context_of
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
 from ...output.tables import table
 from ...output.text import number
 from ...processes import on_first_process
 from ...reference.swap import explicit_softmax
+from ...saved.wrapping import disabled
 from ...training import refit as refitting
 from ...training.arguments import sequences_a_step
 from ...training.card import write_card

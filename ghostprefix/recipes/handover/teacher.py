@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.corpus import Batch
-from ...ghost import disabled
 from ...models.evaluation import evaluating, logits_for
+from ...saved.wrapping import disabled
 
 
 class Teacher:

@@ -2,15 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...ghost import Backbone, Layer
+from ...models.activations import watching
 
 BLOCK = "block"
 FINAL = "final"
@@ -54,14 +52,10 @@ class Activations:
         self.on_first: Counter[str] = Counter()
         self.on_token: dict[str, Counter[int]] = defaultdict(Counter)
 
-    @contextmanager
-    def watching(self, backbone: Backbone) -> Iterator[None]:
+    def watching(self, backbone: Backbone) -> Any:
         groups = {layer.name: watched_in(layer) for layer in backbone.layers} | {FINAL: _final_norm(backbone)}
-        with ExitStack() as hooks:
-            for group, modules in groups.items():
-                for name, module in modules.items():
-                    hooks.enter_context(module.register_forward_hook(partial(self._see, group, name)))
-            yield
+        names = {module: (group, name) for group, modules in groups.items() for name, module in modules.items()}
+        return watching(names, lambda module, states: self._see(*names[module], states))
 
     def means(self, group: str) -> dict[str, dict[str, float]]:
         return {
@@ -70,8 +64,7 @@ class Activations:
             if owner == group
         }
 
-    def _see(self, group: str, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        states = output if isinstance(output, Tensor) else output[0]
+    def _see(self, group: str, name: str, states: Tensor) -> None:
         states = states.flatten(0, -2)[-len(self.ids) :].float()  # the ghost's rows come first
         values = [statistic for x in (states, states[1:]) for statistic in (x.abs().max(), kurtosis(x))]
         self._sums[group, name] += torch.stack(values).cpu()

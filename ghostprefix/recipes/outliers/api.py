@@ -15,10 +15,11 @@ from ... import defaults
 from ...data.corpus import Corpus
 from ...data.options import DataOptions
 from ...errors import InputError
-from ...ghost import context_of, disabled, ghost_attached, requested_record
+from ...ghost import context_of
 from ...models.loading import LoadOptions, sequence_length
 from ...options import Options, require_whole
 from ...output import figures
+from ...saved.wrapping import disabled, ghost_attached, requested_record
 from . import plot as plotting
 from .measuring import measure, only_backbone
 

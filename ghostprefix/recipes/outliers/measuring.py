@@ -12,15 +12,7 @@ from tqdm.auto import tqdm
 
 from ...data.corpus import Batch, Corpus
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import (
-    Backbone,
-    Layer,
-    find_backbones,
-    hooks_in,
-    is_encoder,
-    transformers_models_in,
-    zero_tokens_in,
-)
+from ...ghost import Backbone, Layer, find_backbones, hooks_in, is_encoder, transformers_models_in, zero_tokens_in
 from ...models.evaluation import evaluating, perplexity
 from ...models.merging import merging
 from ...output.files import json_ready

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers.pytorch_utils import Conv1D
 
 from ...ghost import Layer
+from ...models.structure import linears_in
 
 GROUP = 32  # 4-bit weights that share a scale
 _SUMS = (torch.add, Tensor.add, Tensor.__add__)
@@ -24,8 +24,7 @@ def is_plain(weight: Tensor) -> bool:
 
 
 def matrices_in(layers: list[Layer]) -> list[Tensor]:
-    modules = (module for layer in layers for module in layer.module.modules())
-    return [m.weight for m in modules if isinstance(m, nn.Linear | Conv1D) and is_plain(m.weight)]
+    return [linear.weight for layer in layers for linear in linears_in(layer.module) if is_plain(linear.weight)]
 
 
 def _asymmetric(rows: Tensor, low: Tensor, high: Tensor, top: int) -> Tensor:

@@ -18,20 +18,21 @@ from ...compat import version_of
 from ...data.corpus import Corpus
 from ...data.options import DataOptions
 from ...errors import InputError, UnsupportedModelError, require_extra
-from ...ghost import towers_of, unwrap
+from ...ghost import towers_of
 from ...models import engine
 from ...models.evaluation import evaluating
-from ...models.generation import keep_saveable
 from ...models.loading import LoadOptions, sequence_length
 from ...models.merging import merged
 from ...models.source import Source
+from ...models.structure import Structure, untie
 from ...options import Options, require_whole
 from ...output.files import json_ready, write_json, writing
 from ...output.folders import drafted, require_free
+from ...saved.generation import keep_saveable
+from ...saved.wrapping import unwrap
 from ..handover.samples import SAMPLES_FILE, write_samples
 from . import report, rotation
 from .smoothing import smooth
-from .structure import Structure, untie
 
 log = logging.getLogger(__name__)
 TOLERANCE = 1e-3  # of the logits' spread, in float32. Stock softmax in place of softmax_1 is off by 0.1 and more.
@@ -149,7 +150,7 @@ class _Run:
             for part in (self.tokenizer, self.model.config, self.model.generation_config):
                 part.save_pretrained(folder)
             write_json(folder / engine.RECORD_FILE, result)
-            (folder / "README.md").write_text(report.model_card(result), encoding="utf-8")
+            report.write_card(folder, result)
         return result
 
     def _read(self, data: Any, tokens: int, *, as_given: bool = True) -> Corpus:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ...data.corpus import Corpus
-from ...ghost import formula
 from ...models.engine import PAST, PRESENT, Engine
 from ...models.evaluation import perplexity_of
+from ...output import cards
 from ...output.tables import table
-from ...output.text import number, printable
+from ...output.text import number
+from ...saved.record import formula
 
 QUALITY_LIMIT = 0.05  # of perplexity
 _PROMPT_TOKENS = 128
@@ -63,26 +64,14 @@ def summary(result: dict[str, Any]) -> str:
     return f"{table(rows)}\nScored on {result['held_out_tokens']:,} tokens that it was not calibrated on."
 
 
-def model_card(result: dict[str, Any]) -> str:
+def write_card(folder: Path, result: dict[str, Any]) -> None:
     softmax = (
         f"{formula(result['n'], result['learn_n'])}, from a ghost inside the graph" if result["n"] else "stock softmax"
     )
     what = {"linear": "inputs of the linear maps", "all": "linear maps' inputs and outputs, and the residual sums"}
     kind = "signed and symmetric" if result["symmetric"] else "unsigned, with zero points"
     signed = "On an x86 without VNNI, set the session option `session.x64quantprecision` to 1, or sums saturate.\n"
-    figures = "\n".join(f"    {line}" for line in [*summary(result).splitlines(), *result["warnings"]])
-    return f"""\
----
-library_name: onnx
-tags:
-- ghostprefix
----
-# An int8 model for ONNX Runtime
-
-Quantized by ghostprefix from:
-
-    {printable(result["model"], keep="")}
-
+    usage = f"""\
 Its attention is {softmax}. It needs no ghostprefix, and the source's licence applies.
 
 The weights are 8 bits, and so are the {what[result["activations"]]}. Ranges are
@@ -90,7 +79,7 @@ static, and bytes are {kind}. Norms, attention's scores, the cache and the logit
 {signed * result["symmetric"]}
 `model.onnx` takes `input_ids`, `attention_mask` (over the past too), `position_ids`, and `{PAST}.N.key` and
 `.value`, of length 0 at first. It returns `logits`, and `{PRESENT}.N.key` and `.value`.
-`ghostprefix generate` runs this folder.
-
-{figures}
-"""
+`ghostprefix generate` runs this folder."""
+    results = cards.verbatim("\n".join([summary(result), *result["warnings"]]))
+    sections = {"Source": cards.verbatim(result["model"]), "Use": usage, "Results": results}
+    cards.write_card(folder, "An int8 model for ONNX Runtime", sections, library_name="onnx")

@@ -4,22 +4,23 @@ An RMS norm without a weight commutes with an orthogonal R. So embeddings and re
 """
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data.corpus import Batch
-from ...training.refit import weight_of
-from .structure import Structure
+from ...ghost import layers_of
+from ...models.activations import capturing
+from ...models.structure import Structure, weight_of
 
 
 def why_not(model: Any, structure: Structure) -> str | None:
     if any("RMSNorm" not in type(stage.norm).__name__ for stage in structure.stages):
         return "its norms are not RMS norms"
-    if not all(layer.is_plain for layer in structure.layers) or len(structure.writers) != 2 * len(structure.layers):
+    layers = layers_of(model)
+    if not all(layer.is_plain for layer in layers) or len(structure.writers) != 2 * len(layers):
         return "its layers are not one attention and one MLP"
     width = model.get_input_embeddings().weight.shape[1]
     if any(len(weight_of(writer)) != width for writer in structure.writers):
@@ -64,14 +65,8 @@ def _with_mean_on_the_diagonal(mean: Tensor) -> Tensor:
 
 
 def _mean_direction(model: Any, structure: Structure, batches: Iterable[Batch]) -> Tensor:
-    directions: list[Tensor] = []
-
-    def see(norm: nn.Module, args: Any) -> None:
-        directions.append(F.normalize(args[0].flatten(0, -2), dim=-1).mean(0))
-
-    with ExitStack() as hooks:
-        for stage in structure.stages:
-            hooks.enter_context(stage.norm.register_forward_pre_hook(see))
+    norms = [stage.norm for stage in structure.stages]
+    with capturing(norms, lambda states: F.normalize(states.flatten(0, -2), dim=-1).mean(0), inputs=True) as seen:
         for batch in batches:
             model.base_model(input_ids=batch["input_ids"].to(model.device), use_cache=False)
-    return torch.stack(directions).mean(0)
+    return torch.stack([direction for calls in seen.values() for direction in calls]).mean(0)

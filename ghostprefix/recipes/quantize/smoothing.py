@@ -1,22 +1,20 @@
 """Move the range of a linear map's largest inputs into its weights, as SmoothQuant does. The function is unchanged."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...data.corpus import Batch
-from ...training.refit import weight_of
-from .structure import Structure
+from ...models.activations import capturing
+from ...models.structure import Structure, weight_of
 
 _LEAST = 1e-3  # of the median; a channel that calibration never woke may yet wake
 
 
 def smooth(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:
-    mlps = structure.ups_and_downs()
+    mlps = [(mlp.up_proj, mlp.down_proj) for mlp in structure.gated_mlps()]
     consumers = [*structure.writers, *(stage.readers[0] for stage in structure.stages)]
     inputs, outputs = _peaks(model, consumers, [up for up, _ in mlps], batches)
     for up, down in mlps:
@@ -53,17 +51,12 @@ def _move(producer: Any, consumer: Any, by_row: Tensor, by_column: Tensor) -> No
 def _peaks(
     model: Any, inputs_of: list[nn.Module], outputs_of: list[nn.Module], batches: Iterable[Batch]
 ) -> tuple[dict[nn.Module, Tensor], ...]:
-    """By channel."""
-    found: tuple[dict[nn.Module, Tensor], ...] = {}, {}
+    """Return each channel's largest magnitude."""
 
-    def see(side: int, linear: nn.Module, args: Any, output: Tensor) -> None:
-        peak = (args[0], output)[side].flatten(0, -2).abs().amax(0)
-        found[side][linear] = peak.maximum(found[side].get(linear, peak))
+    def peak(states: Tensor) -> Tensor:
+        return states.flatten(0, -2).abs().amax(0)
 
-    with ExitStack() as hooks:
-        for side, linears in enumerate((inputs_of, outputs_of)):
-            for linear in linears:
-                hooks.enter_context(linear.register_forward_hook(partial(see, side)))
+    with capturing(inputs_of, peak, inputs=True) as inputs, capturing(outputs_of, peak) as outputs:
         for batch in batches:
             model(input_ids=batch["input_ids"], use_cache=False)
-    return found
+    return tuple({linear: torch.stack(peaks).amax(0) for linear, peaks in side.items()} for side in (inputs, outputs))

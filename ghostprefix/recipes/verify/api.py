@@ -12,20 +12,13 @@ from tqdm.auto import tqdm
 
 from ... import defaults
 from ...errors import InputError
-from ...ghost import (
-    KEY,
-    Asked,
-    check_support,
-    find_backbones,
-    ghost_attached,
-    requested_record,
-    transformers_models_in,
-    unpaused,
-)
+from ...ghost import Asked, check_support, find_backbones, transformers_models_in, unpaused
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
 from ...models.precision import where_float64_is
 from ...models.source import Source
+from ...saved.record import KEY, record_of
+from ...saved.wrapping import ghost_attached, requested_record
 from . import builtin
 from .checks import Checker
 from .exported import verify_export
@@ -81,7 +74,8 @@ def verify(
 
 
 def _verify(model: nn.Module, tokenizer: Any, text: str | None, loading: LoadOptions, progress: bool) -> Report:
-    check_support(model, find_backbones(model), allow_untested=True)
+    if not (known := record_of(model)) or not known.sinks:
+        check_support(model, find_backbones(model), allow_untested=True)
     require_plain_weights(model)
     record = requested_record(model, loading.n, learn_n=loading.learn_n)
     outermost = transformers_models_in(model)[0]

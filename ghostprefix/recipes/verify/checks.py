@@ -2,53 +2,43 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...compat import attention_backend
+from ...compat import attention_backend, supports_sdpa
 from ...errors import UnsupportedModelError, first_line
-from ...ghost import (
-    LEARNED,
-    Record,
-    by_attention,
-    disabled,
-    find_backbones,
-    layers_of,
-    transformers_models_in,
-    zero_tokens_in,
-)
+from ...ghost import LEARNED, by_attention, find_backbones, layers_of, transformers_models_in, zero_tokens_in
+from ...models.activations import watching
 from ...models.precision import where_float64_is
 from ...reference.swap import Observer, explicit_softmax, implementation
+from ...saved.record import Record
+from ...saved.wrapping import disabled
 from . import runs
+from .as_run import Token, worst_token
 from .float64 import in_float64
 from .report import CONTROL, Check
 from .runs import Run
 
 TOLERANCE = 1e-9  # of the largest reference value; float64 rounding stays near 1e-13
 CONTROL_MARGIN = 1000
-ROUNDING_MARGIN = 4
 _DECODING = "cached decoding"
 _BREAKAGE = (RuntimeError, ValueError, TypeError, AttributeError, LookupError)
 
 
 def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """NaN if either holds one, which fails every comparison."""
+    """Return the largest difference over the largest expected value. NaN stays NaN, which fails every comparison."""
     if actual.shape != expected.shape:
         return math.inf
     scale = expected.abs().max().clamp(min=max(floor, torch.finfo(torch.float64).tiny))
     return ((actual.double() - expected).abs().max() / scale).item()
 
 
-def rms_error(actual: Tensor, expected: Tensor) -> float:
-    return ((actual.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
-
-
 def summarise(name: str, errors: dict[str, float], tolerance: float, *, blame: str = "first diverges in") -> Check:
-    """The worst of `errors`, naming the first place that is over the limit."""
+    """Report the worst of `errors`, and name the first place that is over the limit."""
     worst = math.nan if any(map(math.isnan, errors.values())) else max(errors.values(), default=math.nan)
     culprit = next((place for place, error in errors.items() if not error <= tolerance), None)
     return Check(name, worst, tolerance, worst <= tolerance, f"{blame} {culprit}" if culprit else "")
@@ -65,7 +55,7 @@ def control(stock: Run, expected: Run) -> Check:
 
 
 def n_by_attention(model: nn.Module, record: Record, learned: str) -> dict[nn.Module, float | Tensor]:
-    """For the reference, from what was asked for and not from the hooks. `learned` names the weights that are ln n."""
+    """Return the reference's n, from what was asked for and not from the hooks. `learned` names the weights of ln n."""
     counts = by_attention(layers_of(model), record.n)
     return {module: getattr(module, learned, n) if record.learn_n else n for module, n in counts.items()}
 
@@ -73,7 +63,7 @@ def n_by_attention(model: nn.Module, record: Record, learned: str) -> dict[nn.Mo
 class Checker:
     """Runs the checks on a model that has the ghosts of `record` attached."""
 
-    PASSES = 15
+    PASSES = 13
 
     def __init__(self, model: nn.Module, inputs: runs.Inputs, record: Record, on_pass: Callable[[], Any]) -> None:
         self.model, self.plain, self.on_pass = model, inputs, on_pass
@@ -81,12 +71,13 @@ class Checker:
         self.own_backend = attention_backend(find_backbones(model)[0].module.config)
         self.wide_backend = "sdpa" if self.own_backend == "sdpa" else "eager"  # the others lack float64
         self.cases: dict[str, Callable[[], Run]] = {}
+        self.masks: dict[str, Tensor] = {}
         for ids in inputs.get("input_ids", ()):
-            self.cases["padding"] = partial(runs.run, model, runs.padded(ids))
+            self.cases["padding"] = partial(runs.run, model, padded := runs.padded(ids))
+            self.masks["padding"] = padded["attention_mask"]
             if runs.can_decode(model):
                 self.cases["packing"] = partial(runs.run, model, runs.packed(ids))
                 self.cases[_DECODING] = partial(runs.run_cached, model, ids)
-        self.expected: dict[str, Run] = {}  # of each case that has run
 
     def all_checks(self) -> list[Check]:
         plain = self.plain
@@ -110,7 +101,7 @@ class Checker:
             *_attempt(["logits", "gradients"], lambda: self._forward_and_backward(expected)),
             *(check for name in self.cases for check in _attempt([name], partial(self._same_on, name, expected))),
             control(stock, expected),
-            *_attempt([self._own_precision_name()], lambda: [self._own_precision(expected, stock)]),
+            *_attempt([self._as_run_name()], lambda: [self.as_run()]),
         ]
 
     @contextmanager
@@ -142,8 +133,10 @@ class Checker:
         def see_slot(place: str, values: Tensor) -> None:
             slot[place] = max(values.abs().max().item() if values.numel() else 0.0, slot.get(place, 0.0))
 
-        def see_input(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            see_slot(name, (args[0] if args else kwargs["hidden_states"])[:, : zero_tokens_in(module)])
+        layers = {attention: layer.name for layer in layers_of(self.model) for attention in layer.attentions.values()}
+
+        def see_input(attention: nn.Module, states: Tensor) -> None:
+            see_slot(layers[attention], states[:, : zero_tokens_in(attention)])
 
         def see_softmax(name: str, scores: Tensor, weights: Tensor) -> None:
             count, n = zero_tokens_in(attentions[name]), self.n[attentions[name]]
@@ -151,13 +144,8 @@ class Checker:
             see_slot(f"the ghost's score in {name}", scores[..., count:, :count] - log_n)
             seen[name].append(weights[..., count:, count:])
 
-        with ExitStack() as hooks:
-            for layer in layers_of(self.model):
-                for entrance in layer.attentions.values():
-                    hook = partial(see_input, layer.name)
-                    hooks.enter_context(entrance.register_forward_pre_hook(hook, with_kwargs=True))
-            with self._float64(), explicit_softmax(self.model, 0, see_softmax):
-                runs.run(self.model, self.plain)
+        with watching(layers, see_input, inputs=True), self._float64(), explicit_softmax(self.model, 0, see_softmax):
+            runs.run(self.model, self.plain)
         weights_errors = {
             name: relative_error(torch.stack(seen[name]), torch.stack(weights), floor=1)
             for name, weights in expected_weights.items()
@@ -178,45 +166,47 @@ class Checker:
     def _same_on(self, name: str, prefilled: Run) -> list[Check]:
         with self._float64():
             actual = self.cases[name]()
-        self.expected[name] = prefilled
         # Some stock models decode differently from how they prefill, and are then compared like with like.
-        if name != _DECODING or not compare(name, actual, prefilled).passed:
-            with self._explicit():
-                self.expected[name] = self.cases[name]()
-        return [compare(name, actual, self.expected[name])]
+        if name == _DECODING and (check := compare(name, actual, prefilled)).passed:
+            return [check]
+        with self._explicit():
+            return [compare(name, actual, self.cases[name]())]
 
-    def _own_precision_name(self) -> str:
+    def _as_run_name(self) -> str:
         dtype = str(transformers_models_in(self.model)[0].dtype).removeprefix("torch.")
         return f"as run: {dtype}, {self.own_backend}"
 
-    def _own_precision(self, expected: Run, stock: Run) -> Check:
-        """The worst of all cases. The ghost may round as much as stock softmax or the explicit formula does."""
-        plain = partial(runs.run, self.model, self.plain)
-        limit = self._rounding_limit(plain, expected, stock)
-        checks = [self._as_run("one row", plain, expected, limit)]
-        for name, its_expected in self.expected.items():
-            case = self.cases[name]
-            if not (check := self._as_run(name, case, its_expected, limit)).passed:
-                with disabled(self.model), self._float64():
-                    its_stock = case()
-                check = self._as_run(name, case, its_expected, self._rounding_limit(case, its_expected, its_stock))
-            checks.append(check)
-        return max(checks, key=lambda check: (not check.passed, check.error / check.tolerance))
+    def as_run(self) -> Check:
+        cases: dict[str, Callable[[], Run]] = {"one row": partial(runs.run, self.model, self.plain), **self.cases}
+        tokens = {name: self._worst_token(case, self.masks.get(name)) for name, case in cases.items()}
+        compared = {name: token for name, token in tokens.items() if token}
+        if not compared:
+            raise UnsupportedModelError(
+                f"without the ghost, this model's {self.own_backend} is not its eager attention."
+            )
+        name, token = max(
+            compared.items(), key=lambda item: math.inf if not item[1].passed else item[1].error / item[1].limit
+        )
+        left_out = ", ".join(name for name in tokens if name not in compared)
+        detail = f"not on {left_out}, where the stock model's back ends disagree" if left_out else ""
+        if not token.passed:
+            detail = f"differs on {name} in {token.place}"
+        return Check(self._as_run_name(), token.error, token.limit, token.passed, detail)
 
-    def _rounding_limit(self, case: Callable[[], Run], expected: Run, stock: Run) -> float:
-        with disabled(self.model):
-            rounding = rms_error(case().output, stock.output)
-            self.on_pass()
-            with explicit_softmax(self.model, self.n):
-                rounding = max(rounding, rms_error(case().output, expected.output))
-            self.on_pass()
-        return max(ROUNDING_MARGIN * rounding, TOLERANCE)
-
-    def _as_run(self, name: str, case: Callable[[], Run], expected: Run, limit: float) -> Check:
-        error = rms_error(case().output, expected.output)
+    def _worst_token(self, case: Callable[[], Run], mask: Tensor | None) -> Token | None:
+        """Flash and flex kernels have no explicit form, so another back end stands in if the stock model agrees."""
+        own = self.own_backend or "eager"
+        check = partial(worst_token, self.model, case, mask, backend=own)
         self.on_pass()
-        passed = error <= limit < math.inf
-        return Check(self._own_precision_name(), error, limit, passed, "" if passed else f"differs on {name}")
+        if own == self.wide_backend:
+            return check(self.n, reference=own)
+        for reference in ["sdpa"] * supports_sdpa(find_backbones(self.model)[0].module) + ["eager"]:
+            if (token := check(self.n, reference=reference)).passed:
+                return token
+            with disabled(self.model):
+                if check(dict.fromkeys(self.n, 0), reference=reference).passed:
+                    return token
+        return None
 
 
 def _attempt(names: list[str], checks: Callable[[], list[Check]]) -> list[Check]:

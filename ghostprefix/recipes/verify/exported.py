@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ...data.chat import render_chat
-from ...ghost import Record, hooks_in, paused, sink_error, sink_limit, sinks_at, transformers_models_in
+from ...ghost import hooks_in, paused, transformers_models_in
 from ...models.evaluation import evaluating
 from ...reference.swap import explicit_softmax, implementation
+from ...saved.record import Record
+from ...saved.sink_export import sink_error, sink_limit, sinks_at
 from . import runs
 from .checks import compare, control, n_by_attention
 from .float64 import in_float64

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...ghost import N, formula
+from ...ghost import N
 from ...output.files import json_ready
 from ...output.tables import table
+from ...saved.record import formula
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class Check:
 
 
 CONTROL = "control: stock softmax"
+
+
+def _figures(error: float, limit: float) -> tuple[str, str]:
+    """Print both with as many digits as it takes to compare them rightly."""
+    for digits in range(1, 17):
+        shown = f"{error:.{digits}e}", f"{limit:.{digits}e}"
+        if (float(shown[0]) <= float(shown[1])) == (error <= limit):
+            break
+    return shown
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,9 @@ class Report:
     def __str__(self) -> str:
         rows = [["check", "error", "limit", "", ""]]
         for check in self.checks:
-            limit = f"{'>' if check.name == CONTROL else '<='} {check.tolerance:.0e}"
-            rows.append([check.name, f"{check.error:.1e}", limit, "ok" if check.passed else "FAIL", check.detail])
+            error, limit = _figures(check.error, check.tolerance)
+            relation = ">" if check.name == CONTROL else "<="
+            rows.append([check.name, error, f"{relation} {limit}", "ok" if check.passed else "FAIL", check.detail])
         summary = {
             "passed": "PASSED",
             "failed": "FAILED",

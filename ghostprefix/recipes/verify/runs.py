@@ -1,9 +1,6 @@
 """Run a model on the inputs of each check, and keep what the checks compare."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +8,7 @@ from torch import Tensor, nn
 
 from ...compat import without_function_modes
 from ...ghost import CACHE_NAMES, is_encoder, layers_of, transformers_models_in
+from ...models.activations import capturing
 
 Inputs = dict[str, Tensor]
 
@@ -58,8 +56,7 @@ def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = N
         output = model(**inputs, **{"use_cache": False} if can_decode(model) else {}, return_dict=True)[0]
         gradients = {} if sketches is None else _gradients(output, sketches)
     mask = inputs.get("attention_mask", keep)
-    by_layer = {name: _real_tokens(torch.cat(states, -2), mask) for name, states in layers.items()}
-    return Run(_real_tokens(output, mask), by_layer, gradients)
+    return Run(_real_tokens(output, mask), _by_name(model, layers, mask), gradients)
 
 
 def run_cached(model: nn.Module, ids: Tensor) -> Run:
@@ -72,8 +69,7 @@ def run_cached(model: nn.Module, ids: Tensor) -> Run:
             result = model(input_ids=chunk, use_cache=True, return_dict=True, **cache)
             outputs.append(result[0])
             cache = next(({name: result[name]} for name in CACHE_NAMES if name in result), {})
-    by_layer = {name: _real_tokens(torch.cat(states, -2), None) for name, states in layers.items()}
-    return Run(_real_tokens(torch.cat(outputs, 1), None), by_layer)
+    return Run(_real_tokens(torch.cat(outputs, 1), None), _by_name(model, layers, None))
 
 
 def _gradients(output: Tensor, sketches: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -91,14 +87,10 @@ def _real_tokens(states: Tensor, mask: Tensor | None) -> Tensor:
     return states.reshape(-1, states.shape[-1])
 
 
-@contextmanager
-def _layer_outputs(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
-    outputs: dict[str, list[Tensor]] = {}
+def _layer_outputs(model: nn.Module) -> Any:
+    return capturing((layer.module for layer in layers_of(model)), lambda states: states.detach().cpu())
 
-    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        outputs.setdefault(name, []).append((output if isinstance(output, Tensor) else output[0]).detach().cpu())
 
-    with ExitStack() as hooks:
-        for layer in layers_of(model):
-            hooks.enter_context(layer.module.register_forward_hook(partial(keep, layer.name)))
-        yield outputs
+def _by_name(model: nn.Module, outputs: dict[nn.Module, list[Tensor]], mask: Tensor | None) -> dict[str, Tensor]:
+    names = {layer.module: layer.name for layer in layers_of(model)}
+    return {names[layer]: _real_tokens(torch.cat(states, -2), mask) for layer, states in outputs.items()}

@@ -6,25 +6,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from ...errors import UnsupportedModelError
 from ...ghost import Layer
+from ...models.structure import linears_in, weight_of
 from .block import Block, dequantized
-from .regression import weight_of
 
 _NAME = "default"
 _ROW_NORM = 3**-0.5  # of a new adapter's first matrix, which learning rates are chosen for
 
 
 def rank_in(layers: list[Layer]) -> int | None:
-    """None without an adapter."""
+    """Return the lowest rank of the layers' adapter, or None if they have none."""
     modules: list[Any] = [module for layer in layers for module in layer.module.modules()]
     adapted = [module for module in modules if hasattr(module, "base_layer")]
     if not adapted:
         return None
     covered = {inner for module in adapted for inner in module.modules()}
-    if any(isinstance(module, nn.Linear | Conv1D) and module not in covered for module in modules):
+    if any(linear not in covered for layer in layers for linear in linears_in(layer.module)):
         raise UnsupportedModelError("the adapter leaves out some of the linear maps")
     if any(module.lora_variant or module.lora_B[_NAME].weight.any() for module in adapted):
         raise UnsupportedModelError("the adapter is not plain LoRA that starts from zero")

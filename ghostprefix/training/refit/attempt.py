@@ -11,7 +11,7 @@ from torch import nn
 
 from ...data.corpus import Corpus
 from ...output.files import writing
-from . import layers
+from . import method
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ def refit_if_better(
     scratch: Path | None = None,
     **options: Any,
 ) -> Outcome:
-    """`before` is the loss now, if it is known. What the refit overwrites waits on disk, in `scratch`."""
+    """Refit the model in place, and restore it if `loss` does not fall.
+
+    `before` saves computing the present loss. What the refit overwrites waits on disk, in `scratch`.
+    """
     before, outcome = loss() if before is None else before, None
     with tempfile.TemporaryDirectory(prefix="ghostprefix-", dir=scratch) as folder:
         saved: dict[nn.Module, Path] = {}
@@ -46,7 +49,7 @@ def refit_if_better(
             saved[layer] = file
 
         try:
-            layers.refit(model, corpus, before_writing=save, **options)
+            method.refit(model, corpus, before_writing=save, **options)
             outcome = Outcome(before, loss())
             return outcome
         finally:

@@ -1,8 +1,4 @@
-"""Find the offsets to keys and values that put the ghost where the sink was.
-
-Subtracting the sink's key from every key leaves softmax as it was, and makes the sink's key zero. Subtracting its
-value from every value makes its value zero, and takes a constant from the output. The sink is then the ghost.
-"""
+"""Step 2 of method.py: find the offsets to keys and values that put the ghost where the sink was."""
 
 import math
 from collections.abc import Callable
@@ -30,12 +26,10 @@ def find_offsets(
     scales: Offsets,
     shares: Callable[[], Tensor],
 ) -> tuple[Offsets, Tensor]:
-    """Returns the offsets, and the constant that attention's output then lacks to be `wanted`.
+    """Return the offsets, and the constant that attention's output then lacks to be `wanted`.
 
     `sinks` are the readers' mean outputs on sink tokens, and `scales` their spread on other tokens. `shares` gives
-    the attention that the sinks get. The search starts from the best of zero, the sinks and a regression on the shares,
-    and refines because rotary positions turn
-    part of a key, and a layer may have several sinks or none.
+    the attention that the sinks get.
     """
     readers, writer = block.attention_readers, block.attention_writer
     units = {reader: is_shared * scales[reader] for reader, is_shared in by_reader(block, ~roles.is_query).items()}

@@ -5,19 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from ...models.precision import in_double
+from ...models.structure import weight_of
 
 # In units of a typical input's mean square. Corrections are held back hard, because each layer would otherwise
 # fit the noise that the layers before it left. A constant is an exact target, and needs little.
 _CORRECTION_RIDGE = 5.0
 _CONSTANT_RIDGE = 0.015
-
-
-def weight_of(linear: Any) -> Tensor:
-    """A view of shape [outputs, inputs]."""
-    return linear.weight.T if isinstance(linear, Conv1D) else linear.weight
 
 
 class Sample:

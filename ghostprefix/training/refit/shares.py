@@ -1,38 +1,25 @@
-"""Give the ghost the share of attention that the sinks had, through the parts of a key that no position turns.
+"""The regression in step 2 of method.py, and the roles of the channels that it needs."""
 
-An offset δ there adds q·δ to all of a query's scores alike. That leaves the real tokens' proportions as they are, and
-makes the ghost's log-odds -(logsumexp + q·δ), so δ is a regression on the queries. A search by gradient cannot find it
-where scores run to tens of thousands, as in Pythia: the ghost then takes all or nothing.
-"""
-
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...ghost import disabled
+from ...models.activations import watching
 from ...models.precision import in_double
+from ...models.structure import weight_of
 from ...reference.swap import explicit_softmax
+from ...saved.wrapping import disabled
 from .block import Block, Extras
-from .regression import weight_of
 
 Offsets = dict[nn.Module, Tensor]  # by the reader to whose output they are added
 _SURE = 5.0  # log-odds beyond which a share counts as all or nothing
 _ROUNDS = 12
 
 
-@contextmanager
-def added(offsets: Offsets) -> Iterator[None]:
-    def add(reader: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return output + offsets[reader]
-
-    with ExitStack() as hooks:
-        for reader in offsets:
-            hooks.enter_context(reader.register_forward_hook(add))
-        yield
+def added(offsets: Offsets) -> Any:
+    return watching(offsets, lambda reader, output: output + offsets[reader])
 
 
 def causal_scores(block: Block, states: Tensor, extras: Extras) -> Tensor:

@@ -29,7 +29,9 @@ def marked(config: dict[str, Any], record: Record) -> dict[str, Any]:
 
 
 def unmark(config: dict[str, Any]) -> None:
-    """In place, so that it serves `vars(config)` too. The record stays."""
+    """Undo `marked`, but keep the record. It works in place, so that it serves `vars(config)` too."""
+    if classes := config.get("architectures"):
+        config["architectures"] = [name.removesuffix(CLASS_SUFFIX) for name in classes]
     if (text := config.get(_TEXT)) is not None:
         unmark(text if isinstance(text, dict) else vars(text))
     fields = config.get(KEY)
@@ -38,7 +40,7 @@ def unmark(config: dict[str, Any]) -> None:
     config[KEY] = Record.from_dict(fields).to_dict()
     if config.get("model_type") == MODEL_TYPE:
         config["model_type"] = fields["stock_type"]
-    config["architectures"] = [name.removesuffix(CLASS_SUFFIX) for name in config.get("architectures") or ()] or None
+    config["architectures"] = config.get("architectures") or None
     config.pop("auto_map", None)
     if fields.get("stock_auto_map"):
         config["auto_map"] = fields["stock_auto_map"]
@@ -50,7 +52,7 @@ def marked_adapter(config: dict[str, Any], fields: dict[str, Any]) -> dict[str, 
 
 
 def unmarked_adapter(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the record, for which PEFT has no field."""
+    """Undo `marked_adapter`, and drop the record, for which PEFT has no field."""
     stock = {key: value for key, value in config.items() if key != KEY}
     if isinstance(stock.get("peft_type"), str):
         stock["peft_type"] = stock["peft_type"].removesuffix(ADAPTER_SUFFIX)

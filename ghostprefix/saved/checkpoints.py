@@ -1,27 +1,32 @@
 """Mark a checkpoint as it is saved, and wrap it as it is loaded."""
 
 import json
-import traceback
+import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+import transformers
 
 from ..errors import UnsupportedModelError
-from ..ghost import KEY, is_wrapped, make_room_for_learned_n, mark, record_of, record_of_config, wrap_as_saved
+from ..output import cards
 from ..processes import is_first_process
-from . import cards
+from . import mark, patches
+from .patches import Method
+from .record import KEY, record_of, record_of_config
+from .wrapping import is_wrapped, make_room_for_learned_n, wrap_as_saved
 
-Method = Callable[..., Any]
 # The model whose `save_pretrained` is running, which knows better than its config whether it has the ghost.
 saving: ContextVar[Any] = ContextVar("saving", default=None)
 given_weights: ContextVar[Any] = ContextVar("given_weights", default=None)  # whole, where the model's own are sharded
+on_load: ContextVar[Callable[[Any], None] | None] = ContextVar("on_load", default=None)
+_is_loading = ContextVar("is_loading", default=False)
 # They take a config from transformers, and run the weights on attention of their own.
-_OTHER_ENGINES = {"vllm", "sglang", "ctranslate2", "lmdeploy", "tensorrt_llm"}
+_OTHER_ENGINES = {"vllm", "sglang", "lmdeploy", "tensorrt_llm"}
+# It names the class by its first module, so that every release opens the folder.
 _STUB = '''\
 """This model needs ghostprefix's zero token. With `trust_remote_code=True`, this hands it to ghostprefix."""
 
@@ -45,15 +50,22 @@ class GhostConfig:
 
     @classmethod
     def from_pretrained(cls, name: str, **options: Any) -> Any:
-        return AutoConfig.from_pretrained(name, **options | {"trust_remote_code": True})
+        return transformers.AutoConfig.from_pretrained(name, **options | {"trust_remote_code": True})
 
 
-def read_config(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def read_config(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     config, unused = original(cls, *args, **kwargs)
-    if config.get("model_type") == mark.MODEL_TYPE:
-        callers = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(None)}
-        for engine in callers & _OTHER_ENGINES:
-            raise UnsupportedModelError(f"{engine} would run this model without its ghost. Use `ghostprefix export`.")
+    if is_marked := config.get("model_type") == mark.MODEL_TYPE:
+        patches.require(patches.LOADING)
     elif isinstance(config.get(KEY), dict) and "stock_type" in config[KEY]:
         warnings.warn(
             "This model needs the ghost, and was last saved by a program that ran it without ghostprefix. If that "
@@ -61,7 +73,25 @@ def read_config(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
             stacklevel=2,
         )
     mark.unmark(config)
+    if is_marked and _OTHER_ENGINES & sys.modules.keys():
+        _keep_classes_marked(config)
     return config, unused
+
+
+def _keep_classes_marked(config: dict[str, Any]) -> None:
+    """An engine then finds no class of that name. TRL looks in transformers, and so finds the stock class."""
+    stock, config["architectures"] = config["architectures"] or (), []
+    for name in stock:
+        config["architectures"].append(name + mark.CLASS_SUFFIX)
+        if hasattr(transformers, name):
+            setattr(transformers, name + mark.CLASS_SUFFIX, getattr(transformers, name))
+
+
+def convert(original: Method, converter: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model = original(converter, *args, **kwargs)
+    if (record := record_of(model)) and record.needs_hooks:
+        raise UnsupportedModelError("ctranslate2 would run this model without its ghost. Use `ghostprefix export`.")
+    return model
 
 
 def write_config(original: Method, config: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
@@ -82,27 +112,29 @@ def write_config(original: Method, config: Any, json_file_path: Any, *args: Any,
 
 def build_model(original: Method, model: Any) -> None:
     original(model)
-    make_room_for_learned_n(model)
-
-
-def load_model(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    loaded = original(cls, *args, **kwargs)
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
-    # The caller may yet mend a refusal, with `allow_untested` or another back end. If not, its first call raises.
-    with suppress(UnsupportedModelError):
-        if KEY in vars(model.config) and not is_wrapped(model):
+    if KEY in vars(model.config):
+        make_room_for_learned_n(model)
+        if not _is_loading.get():  # a loader has yet to replace modules and buffers
             wrap_as_saved(model)
+
+
+def load_model(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with setting(_is_loading, True):
+        loaded = original(cls, *args, **kwargs)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if KEY in vars(model.config) and not is_wrapped(model):
+        patches.require(patches.LOADING)
+        wrap_as_saved(model)
+    if callback := on_load.get():
+        callback(model)
     return loaded
 
 
-def save_model(original: Method, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    token, weights_token = saving.set(model), given_weights.set(kwargs.get("state_dict"))
-    try:
+def save_model(original: Method, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    if record := record_of(model):
+        patches.require(patches.saving_of(model))
+    with setting(saving, model), setting(given_weights, kwargs.get("state_dict")):
         result = original(model, save_directory, *args, **kwargs)
-    finally:
-        saving.reset(token)
-        given_weights.reset(weights_token)
     if kwargs.get("is_main_process", True) and is_first_process() and Path(save_directory).is_dir():
-        record = record_of(model)
-        cards.set_note(Path(save_directory, "README.md"), needs_ghost=bool(record and record.needs_hooks))
+        cards.set_note(Path(save_directory), needs_ghost=bool(record and record.needs_hooks))
     return result

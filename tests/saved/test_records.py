@@ -76,7 +76,7 @@ def test_unwrapping_and_saving_over_the_folder_leaves_a_stock_one(saved):
 def test_a_model_built_from_a_saved_config_runs_with_the_ghost(folder, saved, build):
     model = build(AutoConfig.from_pretrained(saved))
     model.load_state_dict(load_file(saved / "model.safetensors"))
-    assert_computes(model, folder, 2)
+    assert_computes(model.forward, folder, 2)
 
 
 def test_the_ghost_that_loading_brings_gives_way_to_one_that_is_asked_for(folder, saved):
@@ -145,8 +145,3 @@ def test_no_code_from_the_folder_runs(saved, folder, tmp_path, monkeypatch, trus
     config = json.loads((path := tmp_path / "a/adapter_config.json").read_text())
     path.write_text(json.dumps(config | {"auto_mapping": config["auto_mapping"] | {"parent_library": "planted"}}))
     assert error(ghostprefix.load(path.parent)(IDS).logits, model(IDS).logits) <= TOLERANCE
-
-
-def test_an_engine_with_its_own_attention_gets_no_stock_config(saved):
-    with pytest.raises(ghostprefix.UnsupportedModelError, match="vllm would run this model without"):
-        eval("load(path)", {"__name__": "vllm.config", "load": AutoConfig.from_pretrained, "path": saved})

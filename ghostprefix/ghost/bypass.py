@@ -1,4 +1,4 @@
-"""Code that replaced a stock `forward` may reach attention without its hooks. These hooks catch it doing so."""
+"""Raise if a patched `forward` skips the hooked attention modules."""
 
 import threading
 from typing import Any
@@ -9,7 +9,8 @@ from .. import compat
 from ..errors import UnsupportedModelError
 from .anatomy import home_of
 from .counts import N
-from .hooks import Args, Hooks, Kwargs, hooks_in
+from .hooks import Hooks, hooks_in
+from .slot import Args, Kwargs
 
 
 class _Counts(threading.local):
@@ -27,12 +28,12 @@ def is_patched(module: nn.Module) -> bool:
 
 def watch(module: nn.Module, attentions: list[nn.Module], n: N, *, at_least: int) -> None:
     """From now on, each call of `module` must call that many of `attentions`."""
-    for part, hooks in ((module, Witness(n, at_least)), *((attention, Tally(n)) for attention in attentions)):
+    for part, hooks in ((module, RequireCalls(n, at_least)), *((attention, CountCalls(n)) for attention in attentions)):
         if not any(type(other) is type(hooks) for other in hooks_in(part, recurse=False)):
             hooks.attach(part)
 
 
-class Tally(Hooks):
+class CountCalls(Hooks):
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         _counts.attended += 1
 
@@ -40,7 +41,7 @@ class Tally(Hooks):
         return False
 
 
-class Witness(Hooks):
+class RequireCalls(Hooks):
     def __init__(self, n: N, at_least: int) -> None:
         super().__init__(n)
         self.at_least = at_least

@@ -3,27 +3,30 @@
 These hooks only check that the token is in place, and keep gradients away from it.
 """
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
-from .anatomy import CACHE_NAMES, Backbone, has_values, parameters_of, transformers_models_in
-from .hooks import Args, Call, Hooks, Kwargs
+from ..ghost import CACHE_NAMES, Backbone, transformers_models_in
+from ..ghost.anatomy import has_values, parameters_of
+from ..ghost.hooks import Hooks
+from ..ghost.slot import Args, Kwargs
 from .record import Record
 
 TOKEN = "<|ghost|>"
 
 
 def without_ghosts(tokenizer: Any, ids: list[int]) -> list[int]:
-    """For a model whose hooks supply the ghost."""
+    """Drop an export's ghost token from `ids`, for a model whose hooks supply the ghost."""
     ghost = tokenizer.backend_tokenizer.token_to_id(TOKEN) if tokenizer.is_fast else None
     return ids if ghost is None else [token for token in ids if token != ghost]
 
 
 def require_no_ghost_token(model: nn.Module) -> None:
-    """For a model without a record. An export that lost it would get a second ghost."""
+    """Refuse an export that has lost its record, and so would get a second ghost."""
     for inner in transformers_models_in(model)[:1]:
         suppressed = getattr(getattr(inner, "generation_config", None), "suppress_tokens", None) or ()
         for token in set(suppressed) - {getattr(inner.config, "pad_token_id", None)}:
@@ -52,9 +55,9 @@ class GradientCut(Hooks):
     """A norm multiplies a zero row's gradient by 1/sqrt(eps). Over many layers, that overflows."""
 
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        call = Call({"hidden_states": 0}, args, kwargs)
-        call["hidden_states"] = _cut(call["hidden_states"])
-        return call.args, call.kwargs
+        if args:
+            return (_cut(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": _cut(kwargs["hidden_states"])}
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         return _cut(output) if isinstance(output, Tensor) else (_cut(output[0]), *output[1:])
@@ -68,12 +71,12 @@ class TokenCheck(Hooks):
     def __init__(self, record: Record, backbone: Backbone) -> None:
         super().__init__(record.n)
         self.token_id = record.token_id
-        self.positions = {name: index for index, name in enumerate(parameters_of(backbone.module))}
+        self.positions = parameters_of(backbone.module)
 
     def before(self, module: Any, args: Args, kwargs: Kwargs) -> None:
         if any(name.endswith("bias") and "lora_" in name for name, _ in module.named_parameters()):
             raise UnsupportedModelError("an adapter's bias would fill an export's ghost. Turn `lora_bias` off.")
-        call = Call(self.positions, args, kwargs)
+        call: dict[str, Any] = defaultdict(lambda: None, zip(self.positions, args, strict=False), **kwargs)
         ids, mask, positions = call["input_ids"], call["attention_mask"], call["position_ids"]
         is_ghost = ~call["inputs_embeds"].any(-1) if ids is None else ids == self.token_id
         length = is_ghost.shape[1]

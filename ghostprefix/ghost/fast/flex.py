@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 
-def extended(mask: BlockMask, n: int, rows: int) -> BlockMask:
+def with_ghost(mask: BlockMask, n: int, rows: int) -> BlockMask:
     sees = mask.mask_mod
 
     def sees_with_ghost(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -9,12 +9,11 @@ from typing import Any, ClassVar
 from torch import nn
 
 from ..errors import InputError
-from .anatomy import transformers_models_in
-from .counts import N, checked_n
+from ..ghost import N, checked_n, transformers_models_in
 
 KEY = "ghostprefix"
 FORMAT = 3  # the newest. A record is written as format 2 unless it needs more, so that older releases can read it.
-KEPT = "_ghostprefix_record"
+HOLDER = "_ghostprefix_record"
 _TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
 
 
@@ -35,7 +34,7 @@ class Record:
 
     @property
     def tokens(self) -> list[int]:
-        """What an export's input must start with."""
+        """The ids that an export's input must start with."""
         return [self.token_id] * self.n if self.token_id is not None and isinstance(self.n, int) else []
 
     @property
@@ -89,7 +88,7 @@ def fields_in_tags(tags: list[str]) -> dict[str, int] | None:
 
 
 def record_in(config: Any) -> Record | None:
-    """What a config was loaded with."""
+    """Return the record that a config was loaded with."""
     fields = vars(config).get(KEY)
     record = None if fields is None else Record.from_dict(fields)
     if record and record.token_id is not None and record.token_id >= (size := config.get_text_config().vocab_size):
@@ -97,16 +96,16 @@ def record_in(config: Any) -> Record | None:
     return record
 
 
-class Kept:
-    """What each transformers model within a wrapped one keeps of it.
+class RecordHolder:
+    """Holds the record on each transformers model within a wrapped one.
 
     Not in the config, which a stock model may share, and with no reference to the model, which `del` must free.
     """
 
-    alive: ClassVar["weakref.WeakSet[Kept]"] = weakref.WeakSet()
+    alive: ClassVar["weakref.WeakSet[RecordHolder]"] = weakref.WeakSet()
 
-    def __init__(self, record: Record, config: Any, backbones: list[list[str]], is_by_loading: bool) -> None:
-        self.record, self.config, self.backbones, self.is_by_loading = record, config, backbones, is_by_loading
+    def __init__(self, record: Record, config: Any, is_by_loading: bool) -> None:
+        self.record, self.config, self.is_by_loading = record, config, is_by_loading
         self.alive.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -125,29 +124,32 @@ class SaveWithRecord:
 
 
 def record_of(model: nn.Module) -> Record | None:
-    """What the model is wrapped with, or else what it was loaded with."""
+    """Return the record that the model is wrapped with, or else the one that it was loaded with."""
     models = transformers_models_in(model)
-    kept = (getattr(vars(inner).get(name), "record", None) for inner in models for name in (KEPT, "save_pretrained"))
-    return next(filter(None, kept), None) or next(filter(None, (record_in(inner.config) for inner in models)), None)
+    records = (
+        getattr(vars(inner).get(name), "record", None) for inner in models for name in (HOLDER, "save_pretrained")
+    )
+    return next(filter(None, records), None) or next(filter(None, (record_in(inner.config) for inner in models)), None)
 
 
 def record_of_config(config: Any) -> Record | None:
-    """For a config that is saved without its model."""
-    return next((kept.record for kept in list(Kept.alive) if kept.config is config), None) or record_in(config)
+    """Return the record for a config that is saved without its model."""
+    return next((holder.record for holder in list(RecordHolder.alive) if holder.config is config), None) or record_in(
+        config
+    )
 
 
 def is_by_loading(model: nn.Module) -> bool:
     """Whether nobody asked for this ghost, which then gives way to one that is asked for."""
-    kept = [vars(inner)[KEPT] for inner in transformers_models_in(model) if KEPT in vars(inner)]
-    return bool(kept) and all(each.is_by_loading for each in kept)
+    holders = [vars(inner)[HOLDER] for inner in transformers_models_in(model) if HOLDER in vars(inner)]
+    return bool(holders) and all(holder.is_by_loading for holder in holders)
 
 
 def start_recording(model: nn.Module, record: Record, backbones: list[nn.Module], *, by_loading: bool) -> None:
     _forget(model)
     for inner in transformers_models_in(model):
-        paths = [[*filter(None, path.split("."))] for path, module in inner.named_modules() if module in backbones]
-        if paths:  # a tower has none
-            vars(inner)[KEPT] = Kept(record, inner.config, paths, by_loading)
+        if any(module in backbones for module in inner.modules()):  # a tower has none
+            vars(inner)[HOLDER] = RecordHolder(record, inner.config, by_loading)
         if KEY in vars(inner.config):
             setattr(inner.config, KEY, record.to_dict())
 
@@ -168,7 +170,7 @@ def drop_record(config: Any) -> None:
 
 def _forget(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(KEPT, None)
+        vars(module).pop(HOLDER, None)
         if isinstance(vars(module).get("save_pretrained"), SaveWithRecord):
             del vars(module)["save_pretrained"]
             if tags := [tag for tag in vars(module).pop("model_tags", None) or () if not _TAG.fullmatch(tag)]:

@@ -1,23 +1,31 @@
 """Flash attention takes no dense mask, so each packed document needs ghosts of its own among the keys."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import compat
-from ..errors import UnsupportedModelError
-from .cache import GhostCache
-from .hooks import Kwargs, once
+from ... import compat
+from ...errors import UnsupportedModelError
+from ..slot import GhostCache, Kwargs
+from .cache import CopyFreeCache
+from .memo import once_a_forward
 
 
-@dataclass
-class Layout:
-    window: int | None
-    places: Tensor | None = None  # of the real keys, row after row, among all `total` keys
-    total: int = 0
+class FlashCache(CopyFreeCache):
+    window: int | None = None
+    places: Tensor | None = None  # if documents are packed: of the real keys, row after row, among all `total` keys
+    total = 0
+
+    def store_and_add_ghost(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.places is None:
+            keys, values = super().store_and_add_ghost(keys, values, *args, **kwargs)
+            self.require_ghost_in_window(keys.shape[-2])
+            return keys, values
+        if self.cache is not None:
+            keys, values = self.cache.update(keys, values, *args, **kwargs)
+        return self._spread(keys, self.places), self._spread(values, self.places)
 
     def require_ghost_in_window(self, keys: Any) -> None:
         if self.window is not None and keys > self.window:
@@ -26,39 +34,43 @@ class Layout:
                 "Use attn_implementation='sdpa' for sequences this long."
             )
 
-    def insert_ghosts(self, states: Tensor) -> Tensor:
+    def _spread(self, states: Tensor, places: Tensor) -> Tensor:
         """[B, H, T, D] -> [1, H, total, D]. Given the documents' bounds, flash attention ignores rows."""
         tokens = states.transpose(1, 2).flatten(0, 1)
-        if self.places is None or len(tokens) != len(self.places):
+        if len(tokens) != len(places):
             raise UnsupportedModelError("under flash attention, a static cache needs an attention mask.")
-        spread = tokens.new_zeros((self.total, *tokens.shape[1:])).index_copy_(0, self.places, tokens)
-        return spread[None].transpose(1, 2)
+        return tokens.new_zeros((self.total, *tokens.shape[1:])).index_copy_(0, places, tokens)[None].transpose(1, 2)
 
 
-def reveal_ghost(attention: Any, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache) -> Layout:
-    """Nothing here waits for the device, but to find documents from positions alone, once a forward."""
-    layout = Layout(getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)) or None)
-    (batch, length), n, rows = hidden.shape[:2], ghost.slots, ghost.rows
+def reveal(attention: Any, hidden: Tensor, kwargs: Kwargs, plain: GhostCache) -> FlashCache:
+    """Add the ghost to the padding mask or to the documents' bounds, and return the cache that lays its keys out.
+
+    Nothing here waits for the device, but to find documents from positions alone, once a forward.
+    """
+    ghost = FlashCache(plain.cache, plain.rows, plain.keys)
+    ghost.window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None)) or None
+    (batch, length), n, rows = hidden.shape[:2], ghost.keys, ghost.rows
     if kwargs.get("attention_mask") is not None:
-        kwargs["attention_mask"] = once(_visible_first, kwargs["attention_mask"], n)
-        return layout
+        kwargs["attention_mask"] = _visible_first(kwargs["attention_mask"], n)
+        return ghost
     bounds, key_bounds, longest = (kwargs.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q"))
     if bounds is None or key_bounds is None or longest is None:
         if batch != 1 or not rows or kwargs.get("position_ids") is None:
-            return layout
+            return ghost
         # Stated even for one document: the ghost's position id would mislead transformers' own detection.
-        bounds = key_bounds = once(_bounds_in, kwargs["position_ids"])
-        longest = once(_longest_in, bounds)
-    longest = once(int, longest) if isinstance(longest, Tensor) and not torch.compiler.is_compiling() else longest
+        bounds = key_bounds = once_a_forward(_bounds_in, kwargs["position_ids"])
+        longest = once_a_forward(_longest_in, bounds)
+    if isinstance(longest, Tensor) and not torch.compiler.is_compiling():
+        longest = once_a_forward(int, longest)
     past = 0 if ghost.cache is None else int(ghost.cache.get_seq_length(attention.layer_idx))
     if past and len(bounds) > 2:
         raise UnsupportedModelError("under flash attention, packed documents cannot continue a cache.")
-    layout.require_ghost_in_window(longest + past + n)
-    spread = once(_with_ghosts, bounds, key_bounds, batch, length, past, n, rows)
-    kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"], layout.places = spread
+    ghost.require_ghost_in_window(longest + past + n)
+    spread = once_a_forward(_with_ghosts, bounds, key_bounds, batch, length, past, n, rows)
+    kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"], ghost.places = spread
     kwargs["max_length_q"], kwargs["max_length_k"] = longest + rows, longest + past + n
-    layout.total = batch * length + past + n * (len(bounds) - 1)
-    return layout
+    ghost.total = batch * length + past + n * (len(bounds) - 1)
+    return ghost
 
 
 def _visible_first(mask: Tensor, n: int) -> Tensor:
@@ -78,7 +90,7 @@ def _longest_in(bounds: Tensor) -> int:
 def _with_ghosts(
     bounds: Tensor, key_bounds: Tensor, batch: int, length: int, past: int, n: int, rows: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries' bounds, the keys' bounds, and the real keys' places."""
+    """Return the queries' bounds, the keys' bounds, and the real keys' places."""
     row_ends = torch.arange(1, batch + 1, device=bounds.device) * length
     is_whole = (bounds == row_ends[:, None]).any(1).all() & (bounds[-1] == row_ends[-1])
     compat.require_on_device(

@@ -1,4 +1,29 @@
-"""Refit one layer after another."""
+"""The refit: edit a pretrained model's weights so that the ghost does the work of its attention sink.
+
+Let the sink token have key kₛ and value vₛ. Softmax ignores a shift of all scores, so
+
+    softmax(q [kₛ, K]ᵀ) [vₛ, V]  =  softmax₁(q (K - kₛ)ᵀ) (V - vₛ) + vₛ
+
+The teacher is the stock model, reading one more token in front to spend as its sink. The student has the ghost. In
+one layer after another, on the student's own hidden states, so that each layer also mends those before it:
+
+1. A later sink, such as an end of text, that has lost its massive activations gets an ordinary key.
+2. Find offsets δₖ ≈ -kₛ and δᵥ ≈ -vₛ that minimize the variance of the error in attention's output (offsets.py).
+   They are only near the sink's, because rotary positions turn part of a key, and a layer may have several sinks or
+   none. L-BFGS refines the best of three starts: zero, the sink's own, and a regression (shares.py). That uses the
+   channels which no position turns, where δₖ makes the ghost's log-odds -(logsumexp(q Kᵀ) + q·δₖ). It serves where
+   scores run to tens of thousands, as in Pythia, and the softmax has no gradient.
+3. Add the offsets, and the constant that attention's output then lacks. Without a bias, a constant c becomes
+   W += c uᵀ, where u is fitted so that u·x ≈ 1 for every input x. Attention's own constant comes from the MLP before
+   it, whose least useful neuron is made constant (neurons.py).
+4. Correct the output maps of attention and of the MLP by ridge regression on their errors E (regression.py):
+   W += Eᵀ X (Xᵀ X + λ I)⁻¹. A token whose activations are outsized is asked for no MLP output, which silences the
+   few neurons that make sinks.
+5. Balance a gated MLP's neurons: scale down those with high peaks, and their output weights up. That changes no
+   output, and has nothing to do with the ghost.
+
+Under LoRA each change is cut to the adapter's rank and stored there (adapters.py), and step 5 is left out.
+"""
 
 import math
 import random
@@ -14,13 +39,15 @@ from tqdm.auto import tqdm
 
 from ...data.corpus import Corpus, collate
 from ...errors import UnsupportedModelError
-from ...ghost import Layer, context_of, disabled, find_backbones, layers_of
+from ...ghost import Layer, context_of, find_backbones, layers_of
 from ...models.evaluation import evaluating
+from ...models.structure import weight_of
+from ...saved.wrapping import disabled
 from ..penalty import ALLOWANCE
 from . import adapters, neurons
 from .block import Block, Extras, embedded, extras_for
 from .offsets import Offsets, find_offsets
-from .regression import Editor, Sample, weight_of
+from .regression import Editor, Sample
 from .shares import Roles, by_reader, causal_scores
 
 TOKENS = 16_384
@@ -30,7 +57,7 @@ _OUTSIZED_IMPORTANCE = 0.3
 
 
 def obstacle(model: Any) -> str | None:
-    """Why the model cannot be refitted, if it cannot."""
+    """Return why the model cannot be refitted, or None if it can."""
     layers = layers_of(model)
     ids = torch.arange(4, device=model.get_input_embeddings().weight.device)[None]
     try:
@@ -53,7 +80,7 @@ def refit(
     tokens: int = TOKENS,
     before_writing: Callable[[nn.Module], None] = lambda layer: None,
 ) -> None:
-    """Changes the weights, or under LoRA only the adapter, which must be new."""
+    """Refit the weights in place, or under LoRA only the adapter, which must be new."""
     layers = layers_of(model)
     device = model.get_input_embeddings().weight.device
     ids, is_real = (tensor.to(device) for tensor in _calibration(model, corpus, tokens, special_ids))
@@ -79,7 +106,7 @@ def refit(
 
 
 def _calibration(model: Any, corpus: Corpus, tokens: int, special_ids: list[int]) -> tuple[Tensor, Tensor]:
-    """Sequences from all over the corpus, each behind the token that precedes it; and which tokens are no padding."""
+    """Return sequences from all over the corpus, each behind the token that precedes it, and their padding mask."""
     rows = random.Random(0).sample(range(len(corpus)), min(len(corpus), tokens * len(corpus) // corpus.tokens + 1))
     longest = max(len(corpus[row]["input_ids"]) for row in rows)
     del rows[math.ceil(_PADDED * tokens / longest) :]
@@ -101,11 +128,7 @@ def _first_twice(states: Tensor) -> Tensor:
 
 @dataclass
 class _Refit:
-    """The teacher reads one more token in front, which it spends as its sink, where the student has the ghost.
-
-    So the student's first token has an ordinary token's hidden state to match. Where that token is a BOS, the teacher
-    has its sink already, and reads no other. Its row then stands twice in `taught`.
-    """
+    """The two residual streams. A teacher that starts with a BOS has its sink already, whose row then stands twice."""
 
     taught: Tensor  # the teacher's residual stream, [B, 1 + T, D]
     states: Tensor  # the student's, [B, T, D]
@@ -153,10 +176,9 @@ class _Refit:
         self.previous = layer, block, self._refit_mlp(block, extras)
 
     def _retire_later_sinks(self, block: Block, extras: Extras, taught: dict[nn.Module, Tensor], roles: Roles) -> None:
-        """An end of text, a BOS or a delimiter that has lost its massive activations gets an ordinary key.
+        """Step 1. Such a token would go on drawing a sink's attention, to a value that now means nothing.
 
-        It would otherwise go on drawing a sink's attention, to a value that now means nothing. To give it the sink's
-        own key instead would leak into similar tokens, and cost more the longer the context.
+        To give it the sink's own key would leak into similar tokens, and cost more the longer the context.
         """
         has_lost = self.taught[:, 1:].abs().amax(-1) > ALLOWANCE * self.states.abs().amax(-1)
         if (was_sink := self._outsized(self.taught)[:, 1:] & has_lost).any():

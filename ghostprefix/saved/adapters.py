@@ -8,32 +8,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import metadata_load
 from transformers import GenerationConfig
 
 from ..compat import find_file
-from ..errors import InputError, UnsupportedModelError
-from ..ghost import (
-    KEY,
-    Record,
-    ghost_count,
-    is_by_loading,
-    learned_in,
-    make_room_for_learned_n,
-    mark,
-    record_of,
-    transformers_models_in,
-    wrap_as_saved,
-)
-from ..models.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
-from ..models.generation import add_end_tokens, end_tokens
-from ..models.weights import origin_digest
-from .checkpoints import Method, given_weights, saving
+from ..errors import InputError
+from ..ghost import ghost_count, learned_in, transformers_models_in
+from . import mark, patches
+from .checkpoints import given_weights, saving
+from .generation import add_end_tokens, end_tokens
+from .patches import Method
+from .record import KEY, Record, fields_in_tags, is_by_loading, record_of
+from .weights import origin_digest
+from .wrapping import make_room_for_learned_n, wrap_as_saved
 
+CONFIG_FILE = "adapter_config.json"
+HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
 _LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 
 
-def read_config(original: Method, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return mark.unmarked_adapter(original(cls, *args, **kwargs))
+def saved_record(name: str, **hub: Any) -> dict[str, Any] | None:
+    """Return the fields of an adapter's record, if it has one."""
+    try:
+        config = find_file(name, CONFIG_FILE, **hub)
+    except OSError:  # whoever loads the adapter says why
+        return None
+    if config and (fields := json.loads(config.read_text(encoding="utf-8")).get(KEY)) is not None:
+        return fields
+    card = config and find_file(name, "README.md", **hub)
+    if not card or KEY.encode() not in card.read_bytes():
+        return None
+    return fields_in_tags((metadata_load(card) or {}).get("tags") or [])
+
+
+def read_config(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if KEY in (config := original(cls, *args, **kwargs)):
+        patches.require(patches.LOADING_ADAPTERS)
+    return mark.unmarked_adapter(config)
 
 
 def write_config(original: Method, config: Any, save_directory: Any, **kwargs: Any) -> None:
@@ -51,8 +62,8 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
         path.write_text(json.dumps(written, indent=2, sort_keys=True), encoding="utf-8")
 
 
-def load_adapter(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """PEFT's and transformers' own, through which every loader of either passes."""
+def load_adapter(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Give the base the adapter's ghost. Every loader of PEFT and transformers passes through here."""
     name = args[0] if args else kwargs.get(list(inspect.signature(original).parameters)[1])
     downloads = getattr(kwargs.get("load_config"), "download_kwargs", None) or {}
     given = {**downloads, **kwargs, **(kwargs.get("adapter_kwargs") or {})}
@@ -77,8 +88,7 @@ def load_adapter(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any
                 f"The adapter in {name} brings the ghost, which the other adapters now get too.", stacklevel=2
             )
         setattr(base.config, KEY, record.to_dict() | ({} if current else {"format": fields["format"]}))
-        with suppress(UnsupportedModelError):  # as for a checkpoint
-            wrap_as_saved(model)
+        wrap_as_saved(model)
     if record.needs_hooks and record.learn_n:
         _restore_learned_n(model, base, fields, str(name))
     return result

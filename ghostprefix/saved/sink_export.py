@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ..errors import UnsupportedModelError
-from .anatomy import Backbone, has_values
-from .counts import N
-from .hooks import Hooks
+from ..ghost import Backbone, N
+from ..ghost.anatomy import has_values
+from ..ghost.hooks import Hooks
 from .record import Record
 
 

@@ -1,0 +1,106 @@
+"""Put the hooks on a model, and take them off."""
+
+import torch
+from torch import nn
+
+from .. import compat
+from .anatomy import Layer, cache_name_of, find_backbones, layers_of, parameters_of, transformers_models_in
+from .attention import AttentionHooks
+from .counts import N, add_learned, by_attention
+from .guard import ATTENTION_PATHS, Guard, HeadGuard
+from .hooks import Hooks, hooks_in, is_hooked, remove_hooks
+from .projections import CachelessAttentionHooks
+from .support import check_n, check_support
+
+
+def attach(model: nn.Module, n: N, *, learn_n: bool = False, allow_untested: bool = False) -> None:
+    """Hook every attention module, or none if that fails. Those that already have their hooks keep them."""
+    backbones, layers = find_backbones(model), layers_of(model)
+    check_support(model, backbones, allow_untested=allow_untested)
+    check_n(backbones, n, learn_n=learn_n)
+    was_wrapped, counts = ghost_count(model), by_attention(layers, n)
+    try:
+        if learn_n:
+            add_learned(layers, n)
+        for layer in layers:
+            _attach_to_layer(layer, counts, learns=learn_n)
+        for backbone in backbones:
+            if not (guards := [hooks for hooks in hooks_in(backbone.module) if isinstance(hooks, Guard)]):
+                guards.append(Guard(n, backbone))
+                guards[0].attach(backbone.module)
+            guards[0].allow_untested = allow_untested
+    except BaseException:
+        if not was_wrapped:
+            detach(model)
+        raise
+
+
+def guard_heads(model: nn.Module, n: N) -> None:
+    """Make each transformers model in `model` notice if a backbone under it loses the ghost."""
+    remove_hooks(model, HeadGuard)
+    backbones = [backbone.module for backbone in find_backbones(model)]
+    for head in transformers_models_in(model):
+        if paths := [path for path, module in head.named_modules() if path and module in backbones]:
+            HeadGuard(n, paths).attach(head)
+
+
+def detach(model: nn.Module) -> None:
+    for module in model.modules() if hooks_in(model) else ():
+        for hooks in _attention_hooks(module, recurse=False):
+            _resize_causal_buffer(module, -hooks.n)
+        vars(module).pop(ATTENTION_PATHS, None)
+    remove_hooks(model)
+
+
+def ghost_count(model: nn.Module) -> N:
+    """Return the model's n, or 0."""
+    return next((hooks.n for hooks in hooks_in(model) if hooks.n), 0)
+
+
+def is_damaged(model: nn.Module) -> bool:
+    """Whether something else has removed a part of the ghost."""
+    return any(hooks_in(module, recurse=False) and not is_hooked(module) for module in model.modules())
+
+
+def has_zero_tokens(model: nn.Module) -> bool:
+    """Whether hooks supply the ghost. An export's own token or sinks do not count."""
+    return bool(_attention_hooks(model))
+
+
+def learns_n(model: nn.Module) -> bool:
+    return any(hooks.learns for hooks in _attention_hooks(model))
+
+
+def zero_tokens_in(attention: nn.Module) -> int:
+    """Return how many a call would get now, which is none inside `disabled`."""
+    return sum(hooks.n for hooks in _attention_hooks(attention, recurse=False) if not hooks.is_paused())
+
+
+def _attention_hooks(model: nn.Module, *, recurse: bool = True) -> list[AttentionHooks]:
+    return [hooks for hooks in hooks_in(model, recurse=recurse) if isinstance(hooks, AttentionHooks)]
+
+
+def _attach_to_layer(layer: Layer, counts: dict[nn.Module, float], *, learns: bool) -> None:
+    for attention in layer.attentions.values():
+        if hooks_in(attention, recurse=False):
+            continue
+        if not counts[attention]:
+            Hooks(0).attach(attention)  # which tells the guard that it is stock on purpose
+            continue
+        cache_name = cache_name_of(attention) or ""
+        kind = AttentionHooks if cache_name else CachelessAttentionHooks
+        hooks = kind(counts[attention], learns=learns, parameters=parameters_of(attention), cache_name=cache_name)
+        hooks.attach(attention)
+        if isinstance(hooks, CachelessAttentionHooks):
+            hooks.hook_projections(attention)
+        _resize_causal_buffer(attention, hooks.n)
+    vars(layer.module)[ATTENTION_PATHS] = [path.split(".") for path in layer.attentions]
+
+
+def _resize_causal_buffer(attention: nn.Module, change: int) -> None:
+    """Some attention keeps a causal triangle as large as the context, which the ghost would overflow."""
+    for name in compat.unsaved_buffers(attention):
+        buffer = compat.buffers(attention)[name]
+        if buffer is not None and buffer.dtype == torch.bool and buffer.ndim == 4:
+            size = buffer.shape[-1] + change
+            compat.buffers(attention)[name] = buffer.new_ones((1, 1, size, size)).tril()

@@ -1,0 +1,1 @@
+"""What only makes the ghost quicker. tests/ghost/test_plain.py compares each with slot.py."""

@@ -1,0 +1,66 @@
+"""Spare a decoding step the second copy of the cache that putting zeros in front of it would take.
+
+The cache's keys and values become views of tensors that have the ghost's zeros in front.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+from ... import compat
+from ..slot import GhostCache, prepend_zeros
+
+
+class CopyFreeCache(GhostCache):
+    def store_and_add_ghost(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        cache = self.cache
+        if type(cache) in (DynamicCache, StaticCache) and not cache.offloading and args[0] < len(cache.layers):
+            layer = cache.layers[args[0]]
+            if type(layer) is DynamicLayer and layer.get_seq_length() and not torch.compiler.is_compiling():
+                return self._grow(layer, keys, values)
+            if type(layer) in (StaticLayer, StaticSlidingWindowLayer):
+                return self._fill(layer, keys, values, *args, **kwargs)
+        return super().store_and_add_ghost(keys, values, *args, **kwargs)
+
+    def _grow(self, layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """One copy, as in stock decoding."""
+        keys, values = (
+            torch.cat((new.new_zeros((*new.shape[:-2], self.keys, new.shape[-1])), past, new), -2)
+            for past, new in ((layer.keys, keys), (layer.values, values))
+        )
+        layer.keys, layer.values = keys[..., self.keys :, :], values[..., self.keys :, :]
+        return keys, values
+
+    def _fill(self, layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """No copy, as in stock decoding."""
+        if not (torch.compiler.is_compiling() or keys.requires_grad or values.requires_grad or self._buffers(layer)):
+            self._make_room(layer, keys, values)
+        if (buffers := self._buffers(layer)) is None:
+            return super().store_and_add_ghost(keys, values, *args, **kwargs)
+        # Written through views made here, a compiled step has each buffer as one input, and not as two aliases.
+        own = layer.keys, layer.values
+        layer.keys, layer.values = (buffer[:, :, self.keys :] for buffer in buffers)
+        keys, values = self.cache.update(keys, values, *args, **kwargs)
+        is_buffer, (layer.keys, layer.values) = keys is layer.keys, own
+        # Past its window, a sliding layer returns more than it keeps.
+        return buffers if is_buffer else prepend_zeros((keys, values), self.keys, -2)
+
+    def _make_room(self, layer: Any, keys: Tensor, values: Tensor) -> None:
+        if layer.is_initialized:
+            buffers = prepend_zeros((layer.keys, layer.values), self.keys, -2)
+        else:
+            buffers = compat.longer_static_buffers(layer, self.keys, keys, values)
+        layer.keys, layer.values = (compat.at_a_fixed_address(buffer)[:, :, self.keys :] for buffer in buffers)
+        layer.with_ghosts = self.keys, layer.keys, layer.values, buffers
+
+    def _buffers(self, layer: Any) -> tuple[Tensor, Tensor] | None:
+        """Return what a static layer's keys and values are views of, if they still are."""
+        if not hasattr(layer, "with_ghosts"):
+            return None
+        count, keys, values, buffers = layer.with_ghosts
+        if count != self.keys or keys is not layer.keys or values is not layer.values:
+            return None
+        was_unpickled = not torch.compiler.is_compiling() and keys.data_ptr() != buffers[0][:, :, count:].data_ptr()
+        return None if was_unpickled else buffers

@@ -1,0 +1,67 @@
+"""The earlier names of modules and classes, which programs, pickles and saved folders may still use."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+# A module that is gone -> where it went.
+MODULES = {
+    "checkpoint": "models.source",
+    "distillation": "recipes.handover",
+    "exporting": "recipes.export",
+    "measurement": "recipes.outliers",
+    "verification": "recipes.verify",
+    "verification.report": "recipes.verify.report",
+    "plugins": "saved.patches",
+    **{f"plugins.{name}": f"saved.{name}" for name in ("adapters", "checkpoints", "trainers")},
+    "plugins.cards": "output.cards",
+    "recipes.quantize.structure": "models.structure",
+    "training.refit.layers": "training.refit.method",
+    **{f"ghost.{name}": f"saved.{name}" for name in ("mark", "record", "wrapping")},
+    **{f"ghost.{name}": f"ghost.fast.{name}" for name in ("cache", "flash", "flex")},
+    **{f"models.{name}": f"saved.{name}" for name in ("generation", "weights")},
+    "ghost.baked": "saved.token_export",
+    "ghost.sinks": "saved.sink_export",
+    "ghost.witness": "ghost.bypass",
+}
+_LEFT_GHOST = {
+    "record": "KEY Record drop_record fields_in_tags formula is_by_loading record_in record_of record_of_config",
+    "sink_export": "sink_error sink_limit sink_logit sinks_at",
+    "token_export": "TOKEN lost_record without_ghosts",
+    "wrapping": """disabled ghost_attached is_wrapped make_room_for_learned_n requested_record stock_softmax unwrap wrap
+        wrap_as_saved""",
+}
+# A name that left its module -> where it went.
+NAMES = {
+    **{f"ghost.{name}": f"saved.{home}.{name}" for home, names in _LEFT_GHOST.items() for name in names.split()},
+    "ghost.projections.SlotWithoutCache": "ghost.projections.CachelessAttentionHooks",
+    "ghost.projections.Strip": "ghost.projections.ZeroGhostRows",
+    "ghost.record.Kept": "saved.record.RecordHolder",
+    "ghost.slot.Rows": "ghost.hooks.Hooks",
+    "ghost.slot.Slot": "ghost.attention.AttentionHooks",
+    "ghost.witness.Tally": "ghost.bypass.CountCalls",
+    "ghost.witness.Witness": "ghost.bypass.RequireCalls",
+}
+
+
+def find(module: str, name: str) -> Any:
+    """Return what `name` in `module` used to be. Modules use this as their `__getattr__`."""
+    old = f"{module}.{name}".removeprefix(f"{__package__}.")
+    if old in MODULES:
+        return sys.modules[f"{module}.{name}"]
+    is_gone = (owner := old.rpartition(".")[0]) in MODULES
+    # Tools that inspect every module must not import torch.
+    if old not in NAMES and not (is_gone and (name == "__all__" or not name.startswith("__"))):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    home, _, name = (NAMES.get(old) or f"{MODULES[owner]}.{name}").rpartition(".")
+    return getattr(import_module(f".{home}", __package__), name)
+
+
+class _MovedModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return find(self.__name__, name)
+
+
+def install() -> None:
+    sys.modules.update({f"{__package__}.{old}": _MovedModule(f"{__package__}.{old}") for old in MODULES})

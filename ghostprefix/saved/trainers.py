@@ -1,0 +1,73 @@
+"""Keep what a Trainer runs beside its model, such as TRL's reference and rollouts, on the model's own softmax."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ..errors import UnsupportedModelError
+from ..ghost import ghost_count, transformers_models_in
+from . import patches
+from .checkpoints import on_load, setting
+from .patches import Method
+from .record import record_of
+from .wrapping import unwrap, wrap
+
+_IS_RELOADED = "_ghostprefix_is_reloaded"
+_GHOSTS_AT_FIRST = "_ghostprefix_ghosts_at_first"
+
+
+def build(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(trainer, *args, **kwargs)
+    _require_support(trainer)
+    setattr(trainer, _GHOSTS_AT_FIRST, ghost_count(trainer.model))
+
+
+def build_in_trl(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Give the model's ghost to the reference that TRL loads from the model's path."""
+    with setting(on_load, partial(_match_if_reloaded, trainer)):
+        original(trainer, *args, **kwargs)
+
+
+def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Check again, because the model may have been wrapped since the trainer was built."""
+    _require_support(trainer)
+    n = ghost_count(trainer.model)
+    if getattr(trainer.args, "precompute_ref_log_probs", False) and n != getattr(trainer, _GHOSTS_AT_FIRST, n):
+        raise UnsupportedModelError(
+            "the reference's scores are from before `wrap`. Wrap first, then build the trainer."
+        )
+    for companion in (getattr(trainer, name, None) for name in ("ref_model", "teacher_model")):
+        if isinstance(companion, nn.Module) and any(_IS_RELOADED in vars(part) for part in companion.modules()):
+            _match(companion, trainer.model)
+    if isinstance(reference := getattr(trainer, "ref_model", None), nn.Module) and ghost_count(reference) != n:
+        patches.require(patches.REFERENCES)
+        warnings.warn(
+            f"The model has {n} ghosts, and the `ref_model` given has {ghost_count(reference)}.", stacklevel=3
+        )
+    return original(trainer, *args, **kwargs)
+
+
+def _match_if_reloaded(trainer: Any, loaded: Any) -> None:
+    # Until `build` has run, TRL loads the model itself and its reward models.
+    models = transformers_models_in(trainer.model) if hasattr(trainer, _GHOSTS_AT_FIRST) else []
+    if models and models[0].config.name_or_path == loaded.config.name_or_path:
+        vars(loaded)[_IS_RELOADED] = True
+        _match(loaded, trainer.model)
+
+
+def _match(companion: nn.Module, model: nn.Module) -> None:
+    if ghost_count(companion) != (n := ghost_count(model)):
+        unwrap(companion)
+        if n:
+            wrap(companion, n=n, allow_untested=True)  # it is of the model's own type
+
+
+def _require_support(trainer: Any) -> None:
+    if (record := record_of(trainer.model)) is None or not record.needs_hooks:
+        return
+    patches.require(patches.TRAINING, patches.saving_of(trainer.model))  # now, and not after the training
+    # TRL's asynchronous trainers always use a server, and so have no switch.
+    if getattr(trainer.args, "use_vllm", hasattr(trainer.args, "vllm_server_base_url")):
+        raise UnsupportedModelError("vLLM would sample the rollouts without the ghost. Set use_vllm=False.")

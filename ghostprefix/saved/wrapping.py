@@ -1,0 +1,199 @@
+"""`wrap` and `unwrap`: give a model the ghost together with its record, pause it, and take both off."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..errors import InputError, UnsupportedModelError
+from ..ghost import (
+    LEARNED,
+    Asked,
+    N,
+    attach,
+    check_n,
+    check_support,
+    checked_n,
+    find_backbones,
+    ghost_count,
+    hooks_in,
+    layers_of,
+    learned_in,
+    paused,
+    towers_of,
+    transformers_models_in,
+)
+from ..ghost.attaching import detach, guard_heads, has_zero_tokens, is_damaged, learns_n
+from ..ghost.counts import add_learned, remove_learned
+from ..ghost.hooks import Hooks, remove_hooks
+from . import mark, sink_export, token_export
+from .record import KEY, Record, is_by_loading, record_in, record_of, start_recording, stop_recording
+
+log = logging.getLogger(__name__)
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def wrap(model: Model, *, n: Asked = None, learn_n: bool | None = None, allow_untested: bool = False) -> Model:
+    """Make every attention head of `model` compute softmax_n, in place, and return the model.
+
+    `n` is any positive number, or a list with one for each layer, where 0 leaves a layer stock. `learn_n` gives each
+    head a parameter, ln n, to train from there. Both default to what the model has or was saved with, or else to 1.
+    `allow_untested` accepts a model type or custom code that has not been tested; run `verify` on it first.
+    Raises `UnsupportedModelError`, and changes nothing, if the result would not be exact.
+    An export has its ghost among its tokens: it gets no second one, and becomes safe to train.
+    """
+    record, is_new = requested_record(model, n, allow_untested, learn_n), not ghost_count(model)
+    _wrap(model, record, by_loading=False)
+    if is_new and (towers := towers_of(transformers_models_in(model)[0].config)):
+        log.warning("The language decoder has the ghost. The %s tower keeps stock softmax.", " and ".join(towers))
+    return model
+
+
+def wrap_as_saved(model: nn.Module) -> None:
+    """Give a model the ghost that its config records. If that is refused, so is every call until the cause is mended.
+
+    Programs that open format 1 expect a stock model, and get one, which warns when it is called.
+    """
+    with suppress(UnsupportedModelError):  # the caller may yet choose another back end, or `allow_untested`
+        _wrap_as_saved(model)
+    record = record_in((outermost := transformers_models_in(model)[0]).config)
+    if record and record.needs_hooks and not hooks_in(outermost, recurse=False):
+        for module in (outermost, *(each.module for each in find_backbones(model))):  # `forward` may be called directly
+            if not hooks_in(module, recurse=False):
+                GhostIsDue(0).attach(module)
+
+
+def _wrap_as_saved(model: nn.Module) -> None:
+    config = transformers_models_in(model)[0].config
+    mark.unmark(vars(config))
+    if (record := record_in(config)) and record.needs_hooks and vars(config)[KEY]["format"] > 1:
+        _wrap(model, record, by_loading=True)
+
+
+class GhostIsDue(Hooks):
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        _wrap_or_complain(module)
+
+
+@torch.compiler.assume_constant_result
+def _wrap_or_complain(model: nn.Module) -> None:
+    _wrap_as_saved(model)
+    if not ghost_count(model) and record_of(model):
+        warnings.warn(
+            "This model was saved with the ghost, in format 1, and is running stock softmax. Call "
+            "`ghostprefix.wrap` on it, or `ghostprefix.unwrap` if that is what you want.",
+            stacklevel=2,
+        )
+
+
+def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
+    backbones = find_backbones(model)
+    by_hooks = record.needs_hooks or has_zero_tokens(model)
+    if not record.sinks:
+        check_support(model, backbones, allow_untested=record.allow_untested or not by_hooks)
+    if by_hooks:
+        check_n(backbones, record.n, learn_n=record.learn_n)
+    known = record_of(model) or record
+    if (known.n, known.learn_n) != (record.n, record.learn_n):
+        remove_learned(model)
+    remove_hooks(model, GhostIsDue)
+    if is_damaged(model) or _setting_of(model) != (record.n, record.learn_n and by_hooks):
+        detach(model)
+    if by_hooks:
+        attach(model, record.n, learn_n=record.learn_n, allow_untested=record.allow_untested)
+    elif not ghost_count(model):
+        (sink_export if record.sinks else token_export).attach(backbones[0], record)
+    guard_heads(model, record.n)
+    start_recording(model, record, [backbone.module for backbone in backbones], by_loading=by_loading)
+    return model
+
+
+def unwrap(model: Model) -> Model:
+    """Make `model` exactly the stock model again, in place, and return it. A learned n is lost."""
+    detach(model)
+    remove_learned(model)
+    stop_recording(model)
+    return model
+
+
+def is_wrapped(model: nn.Module) -> bool:
+    """Whether `model` has the ghost. `disabled` does not change the answer."""
+    return bool(ghost_count(model)) and not is_damaged(model)
+
+
+@contextmanager
+def disabled(model: Model) -> Iterator[Model]:
+    """Run stock softmax inside the block. It nests, and like `torch.no_grad` it affects this thread alone."""
+    if ghost_count(model) and not has_zero_tokens(model):
+        raise UnsupportedModelError("an export's ghost is a token or a weight of its own, so it cannot be disabled.")
+    with paused(hooks_in(model)):
+        yield model
+
+
+@contextmanager
+def ghost_attached(model: nn.Module, record: Record) -> Iterator[None]:
+    """Let hooks supply the ghost for the block, whether the model is wrapped, stock or an export."""
+    with ExitStack() as undo:
+        if record.sinks and record.learn_n:
+            raise UnsupportedModelError("this export's sinks were learned, so no ghost equals them. Use its source.")
+        if has_zero_tokens(model) and _setting_of(model) != (record.n, record.learn_n):
+            undo.callback(_wrap, model, record_of(model) or Record(), by_loading=is_by_loading(model))
+            for name, log_n in learned_in(model).items():
+                undo.callback(model.get_submodule(name.rpartition(".")[0]).register_parameter, LEARNED, log_n)
+            unwrap(model)
+        if not has_zero_tokens(model):
+            if hooks_in(model):
+                undo.callback(wrap if ghost_count(model) else wrap_as_saved, model)
+                detach(model)
+            if not learned_in(model):
+                undo.callback(remove_learned, model)
+            undo.callback(detach, model)
+            undo.enter_context(sink_export.sinks_at(model, 0))
+            attach(model, record.n, learn_n=record.learn_n, allow_untested=True)
+        yield
+
+
+@contextmanager
+def stock_softmax(model: nn.Module) -> Iterator[None]:
+    """Like `disabled`, but also for an export with sinks, so no other thread may use the model."""
+    with paused(hooks_in(model)), sink_export.sinks_at(model, 0):
+        yield
+
+
+def requested_record(
+    model: nn.Module, n: Asked = None, allow_untested: bool = False, learn_n: bool | None = None
+) -> Record:
+    """Return the record that `wrap` would give the model, or raise if the request conflicts with what it has."""
+    asked, (current, learns) = None if n is None else checked_n(n), _setting_of(model)
+    if current and not is_by_loading(model):
+        if asked not in (None, current):
+            raise InputError(f"the model is already wrapped with n={current}. Unwrap it before you ask for n={asked}.")
+        if learns and learn_n is False:
+            raise InputError("the model has a learned n, which this would lose. Unwrap it first.")
+    for inner in transformers_models_in(model):  # which a model's own class may have loaded without us
+        mark.unmark(vars(inner.config))
+    if (known := record_of(model)) is None:
+        token_export.require_no_ghost_token(model)
+        known = Record(learn_n=learns)
+    elif known.learn_n and known.needs_hooks and learn_n is None and not learned_in(model):
+        raise InputError("this model's learned n was dropped as it loaded. Import ghostprefix before you load it.")
+    if not known.needs_hooks and (asked not in (None, known.n) or learn_n not in (None, known.learn_n)):
+        raise InputError(f"this is an export with n={known.n}, which cannot change.")
+    learn_n = known.learn_n if learn_n is None else learn_n
+    untested = allow_untested or known.allow_untested
+    return replace(known, n=asked or current or known.n, learn_n=learn_n, allow_untested=untested)
+
+
+def make_room_for_learned_n(model: Any) -> None:
+    """Add the parameters of a learned n to a saved model as it is built, so that its loader finds them."""
+    if (record := record_in(model.config)) and record.learn_n and record.needs_hooks:
+        add_learned(layers_of(model), record.n)
+
+
+def _setting_of(model: nn.Module) -> tuple[N, bool]:
+    return ghost_count(model), learns_n(model)
