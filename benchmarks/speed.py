@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, StaticCache
 
 import ghostprefix
+from ghostprefix.ghost import cache_name_of
 from ghostprefix.output import figures
 
 STOCK, CONTROL, GHOST = "stock", "stock again", "ghostprefix"
@@ -92,6 +93,21 @@ def static_decoding(slots):
     return prepare
 
 
+def generating(slots):
+    def prepare(model):
+        ids, options = random_ids(model.eval(), 1, 16), {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False}
+        options |= {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True, "pad_token_id": 0}
+
+        def step():
+            cache = StaticCache(config=model.config, max_cache_len=slots)
+            name = cache_name_of(model) or "past_key_values"
+            return model.generate(ids, **{name: cache}, **options).logits[0]
+
+        return step
+
+    return prepare
+
+
 def random_llama(width, layers, heads):
     sizes = {"intermediate_size": width * 8 // 3, "num_attention_heads": heads, "num_key_value_heads": heads}
     torch.manual_seed(0)
@@ -111,6 +127,7 @@ CASES = {
     "decoding, 4,096 cached": (decoding(4096), "whole", 15),
     "decoding, narrow and deep": (decoding(128), "deep", 60),
     "decoding, static cache of 4,096": (static_decoding(4096), "static", 60),
+    "24 tokens into a new static cache": (generating(4096), "static", 4),
 }
 
 

@@ -4,9 +4,10 @@ import os
 import pytest
 import torch
 from click.testing import CliRunner
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel
 
 from ghostprefix.cli import main
+from ghostprefix.output import figures
 from tests import zoo
 
 FAMILIES = {
@@ -17,9 +18,10 @@ FAMILIES = {
 }
 # Tiny models lose more to threads than they gain.
 torch.set_num_threads(1)
+CORE = ["llama_biased-sdpa", "gpt2-eager", "gpt_neox-sdpa"]
 
 
-@pytest.fixture(params=[f"{family}-{backend}" for family in FAMILIES for backend in ("eager", "sdpa")])
+@pytest.fixture(params=zoo.first(CORE, [f"{family}-{backend}" for family in FAMILIES for backend in ("eager", "sdpa")]))
 def stock(request):
     """Each core family under each back end."""
     family, backend = request.param.split("-")
@@ -85,6 +87,18 @@ def hub():
         return name
 
     return require
+
+
+@pytest.fixture(autouse=True)
+def _no_rendering(request, monkeypatch):
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(figures, "save", lambda figure, path: path.touch())
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if any model's weights are read."""
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("the weights were loaded"))
 
 
 def pytest_collection_finish():

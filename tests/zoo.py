@@ -1,11 +1,13 @@
 """Tiny, seeded, random instances of the types in four of transformers' auto mappings."""
 
+import copy
 import dataclasses
 import inspect
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import pytest
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
@@ -126,11 +128,21 @@ IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 if IS_TRANSFORMERS_4:
     _FLOAT32 += ["deepseek_v3", "dots1", "ernie4_5_moe", "glm4_moe", "longcat_flash"]
 
+_built: dict[str, PreTrainedModel] = {}
+
 TEXT = topics["execmodel"] + topics["exceptions"]
 CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m['role'] }}\n{{ m['content'] }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+
+
+def first(usual: list, every: list) -> list:
+    """Parameters of which the default run takes the `usual` ones, and the sweep the rest."""
+    assert all(case in every for case in usual)
+    return [
+        c if c in usual else pytest.param(*c if isinstance(c, tuple) else [c], marks=pytest.mark.sweep) for c in every
+    ]
 
 
 def config_fields(model_type: Any) -> list[str]:
@@ -169,8 +181,16 @@ def _settings(model_type: str, default: Any = None) -> dict[str, Any]:
     return settings | _SPECIAL.get(model_type, {})
 
 
-def tiny(model_type: str, *, backend: str = "eager", head: Any = None, **overrides: Any) -> PreTrainedModel:
+def tiny(model_type: str, **options: Any) -> PreTrainedModel:
     """An eval-mode model whose biases and norm weights are all non-trivial."""
+    if (key := repr((model_type, options))) not in _built:
+        if len(_built) > 64:
+            _built.clear()
+        _built[key] = _build(model_type, **options)
+    return copy.deepcopy(_built[key])
+
+
+def _build(model_type: str, *, backend: str = "eager", head: Any = None, **overrides: Any) -> PreTrainedModel:
     head = head or HEADS.get(model_type, AutoModelForCausalLM)
     config = CONFIG_MAPPING[model_type](**_settings(model_type) | overrides)
     backends = {"attn_implementation": backend}

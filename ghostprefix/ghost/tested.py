@@ -13,7 +13,7 @@ from .hooks import Hooks
 from .slot import Args, Kwargs
 
 TRANSFORMERS = ((4, 57), (5, 27))
-TORCH = ((2, 13),)
+TORCH = ((2, 6), (2, 13))
 
 _EXACT_SINCE_4_57 = """
 arcee aria_text bamba biogpt bitnet cohere cohere2 dbrx deepseek_v2 deepseek_v3 diffllama dots1 ernie4_5

@@ -27,6 +27,7 @@ def test_models_run_as_saved_and_compare_shows_both_ways(cli, folder, saved, tex
     assert measured(folder, "--compare") == measured(saved, "--compare") == [stock, ghost]
 
 
+@pytest.mark.draws
 def test_names_stay_text_in_the_table_and_the_figure(cli, saved, tmp_path):
     pytest.importorskip("matplotlib")
     output = cli("outliers", saved, "--compare", "--layers", "--plot", tmp_path / "a.svg", *SMALL).stdout

@@ -11,6 +11,8 @@ import pytest
 from ghostprefix.reference import swap
 from tests import zoo
 
+REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m", "distilbert/distilgpt2"]
+
 
 def test_built_in_models(cli):
     assert cli("verify").stdout.endswith("PASSED\n")
@@ -56,6 +58,7 @@ def test_a_bad_model_gets_one_message(cli, folder, tmp_path, fault, cause):
     assert message.startswith("Error: ") and cause in message
 
 
+@pytest.mark.slow
 def test_a_gated_model_says_how_to_get_in(tmp_path):
     """Through the real client, against a hub on this machine that answers as the real one does."""
 
@@ -96,6 +99,6 @@ def test_help_does_not_import_torch():
 
 @pytest.mark.slow
 @pytest.mark.download
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize("name", zoo.first(REAL[:2], REAL))
 def test_real_weights(cli, hub, name):
-    assert cli("verify", hub(name), "--text", "The cat sat on the old mat.").stdout.endswith("PASSED\n")
+    assert cli("verify", hub(name)).stdout.endswith("PASSED\n")

@@ -118,7 +118,13 @@ def test_it_trains_and_is_saved_with_an_adapter(folder, tmp_path, wraps_first):
     assert error(start, plain(model)) > 1e-3
 
 
-@pytest.mark.parametrize("options", [["--n", "0.5"], ["--n", "0,2"], ["--learn-n"], ["--learn-n", "--lora"]])
+@pytest.mark.parametrize(
+    "options",
+    zoo.first(
+        [["--n", "0,2"], ["--learn-n", "--lora"]],
+        [["--n", "0.5"], ["--n", "0,2"], ["--learn-n"], ["--learn-n", "--lora"]],
+    ),
+)
 def test_the_commands_carry_it_to_an_export(cli, folder, text_file, tmp_path, options):
     pytest.importorskip("peft")
     short = ["--steps", 3, "--seq-len", 16, "--eval-tokens", 64, "--lr", 0.05, "--no-refit"]

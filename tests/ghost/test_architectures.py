@@ -44,11 +44,10 @@ def prefill_and_decode(model, softmax=None):
         return runs.run(model, runs.plain(tokens(8))).output, second.output
 
 
-def with_marks(types):
-    return [name if name in REQUIRED else pytest.param(name, marks=pytest.mark.slow) for name in types]
+USUAL = [name for name in ("llama", "mixtral", "gemma2", "deepseek_v3", "falcon", "bert", "vit") if name in EXACT]
 
 
-@pytest.mark.parametrize("model_type", with_marks(EXACT))
+@pytest.mark.parametrize("model_type", zoo.first(USUAL, EXACT))
 def test_exact(model_type, monkeypatch):
     model = ghostprefix.wrap(zoo.tiny(model_type), n=1 + len(model_type) % 3)
     report = ghostprefix.verify(model)
@@ -70,7 +69,7 @@ def test_exact(model_type, monkeypatch):
             assert getattr(model.config.get_text_config(), "sliding_window", None), "it has no window"
 
 
-@pytest.mark.parametrize("model_type", with_marks(EXACT))
+@pytest.mark.parametrize("model_type", zoo.first(USUAL, EXACT))
 def test_any_n_is_exact_or_refused(model_type):
     model = zoo.tiny(model_type)
     layers = layers_of(model)
@@ -109,7 +108,7 @@ def fate(model_type):
     return NOT_RUN if "has not been tested" in str(caught.value) else str(caught.value).partition(": ")[2]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @is_table_version
 def test_all_others_are_refused_as_the_docs_say():
     assert len(EXACT) >= 170 and set(REQUIRED) <= set(EXACT)
@@ -157,7 +156,7 @@ def test_settings_that_change_the_answer(model_type, setting):
     assert ghostprefix.verify(ghostprefix.wrap(zoo.tiny(model_type, **setting))).passed
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", EXACT)
 def test_each_boolean_setting_is_exact_or_refused(model_type):
     config, failures = zoo.tiny(model_type).config, []

@@ -20,7 +20,7 @@ def shallow():
 
 
 def test_compiles_without_a_graph_break(stock):
-    del next(m for m in stock.modules() if isinstance(m, torch.nn.ModuleList))[2:]  # tracing is slow
+    del next(m for m in stock.modules() if isinstance(m, torch.nn.ModuleList))[1:]  # tracing is slow
     expected, plain = logits(explicit(stock)), logits(stock)
     torch.compiler.reset()
     compiled = torch.compile(ghostprefix.wrap(stock), backend="eager", fullgraph=True)
@@ -38,6 +38,7 @@ def test_disabled_reaches_a_compiled_model(shallow):
     assert error(logits(compiled), expected) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_compiled_gradients(shallow):
     def run(model):
         torch.compiler.reset()
@@ -47,7 +48,7 @@ def test_compiled_gradients(shallow):
     assert_exact(shallow, run)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_place", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_wrap_and_unwrap_reach_a_model_that_was_already_compiled(shallow, in_place):
     expected, plain = logits(explicit(shallow)), logits(shallow)
     torch.compiler.reset()

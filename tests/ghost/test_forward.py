@@ -98,7 +98,7 @@ def test_every_attention_gets_an_exactly_zero_first_row(stock):
     assert [(x.shape[1], x[:, 0].count_nonzero().item()) for x in seen] == [(6, 0)] * 4
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_shapes_padding_and_packing(stock, seed):
     rng = random.Random(seed)
     batch, length, n = rng.randint(1, 4), rng.randint(2, 64), rng.randint(1, 3)

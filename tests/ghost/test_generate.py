@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
@@ -14,6 +16,10 @@ def generate(model, ids, **options):
     options = {"max_new_tokens": 6, "do_sample": False, "attention_mask": torch.ones_like(ids), **options}
     model.generation_config.eos_token_id = None
     return model.generate(ids, pad_token_id=0, return_dict_in_generate=True, output_logits=True, **options)
+
+
+def logits_of_generating(ids, model, **options):
+    return generate(model, ids, **options).logits
 
 
 @pytest.mark.parametrize(
@@ -38,8 +44,11 @@ def test_modes(stock, options):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_from_one_token_to_the_end_of_the_context(stock, cache):
-    assert_exact(stock, lambda m: generate(m, tokens(1, 1), max_new_tokens=63, cache_implementation=cache).logits)
+def test_from_one_token_and_to_the_end_of_the_context(stock, cache):
+    for prompt, new in ((1, 3), (60, 4)):
+        assert_exact(
+            stock, partial(logits_of_generating, tokens(1, prompt), max_new_tokens=new, cache_implementation=cache)
+        )
 
 
 def test_assisted(stock):

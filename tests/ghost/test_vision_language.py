@@ -44,8 +44,8 @@ def logits(model):
     return model(**with_an_image(model)).logits, model.generate(**with_an_image(model), **options).logits
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
-@pytest.mark.parametrize("model_type", SETTINGS)
+@pytest.mark.parametrize("backend", zoo.first(["sdpa"], ["eager", "sdpa"]))
+@pytest.mark.parametrize("model_type", zoo.first(["llava", "gemma3", "qwen3_vl"], [*SETTINGS]))
 def test_the_decoder_is_exact_on_an_image_and_the_tower_stays_stock(model_type, backend, tmp_path, caplog):
     model = zoo.tiny(model_type, backend=backend, **SETTINGS[model_type])
     expected = logits(explicit(model, part="text_config"))
@@ -76,7 +76,7 @@ def test_wrapping_the_decoder_alone_saves_a_whole_model(tmp_path):
 
 
 @pytest.mark.parametrize("options", [[], ["--lora"]])
-@pytest.mark.parametrize("model_type", ["llava", "qwen3_5"])
+@pytest.mark.parametrize("model_type", zoo.first(["llava"], ["llava", "qwen3_5"]))
 def test_the_commands_work_on_text_and_leave_the_tower_alone(cli, text_file, tmp_path, model_type, options):
     pytest.importorskip("peft")
     tokenizer, model = zoo.byte_level_tokenizer(), zoo.tiny(model_type).float()

@@ -113,8 +113,11 @@ def preference_trainer(trl, kind, model, tmp_path, options=(), **more):
     return trl.GRPOTrainer(model, rewards, arguments, prompts)
 
 
-@pytest.mark.parametrize("when", ["wrapped stock", "saved", "saved, with another n", "wrapped late", "unwrapped"])
-@pytest.mark.parametrize("kind", ["DPO", "KTO", "GRPO"])
+WHEN = ["wrapped stock", "saved", "saved, with another n", "wrapped late", "unwrapped"]
+USUAL = [*(("DPO", when) for when in WHEN), ("KTO", WHEN[0]), ("GRPO", WHEN[0])]
+
+
+@pytest.mark.parametrize(("kind", "when"), zoo.first(USUAL, [(k, w) for k in ("DPO", "KTO", "GRPO") for w in WHEN]))
 def test_the_default_reference_starts_as_the_model_does(trl, folder, tmp_path, kind, when):
     ghostprefix.load(folder, n=2).save_pretrained(saved := tmp_path / "saved")
     AutoTokenizer.from_pretrained(folder).save_pretrained(saved)

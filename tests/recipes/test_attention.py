@@ -28,6 +28,7 @@ def test_shares_are_what_the_formulas_weights_leave_over(folder, n, formula):
     assert zoo.fingerprint(model) == before
 
 
+@pytest.mark.draws
 def test_table_json_and_figure(cli, folder, tmp_path):
     pytest.importorskip("matplotlib")
     result = json.loads(cli("attention", folder, PROMPT, "--json", "--plot", tmp_path / "a.png").stdout)

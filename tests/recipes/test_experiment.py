@@ -28,7 +28,6 @@ def test_arms_are_paired_and_an_interrupted_run_gives_the_same_results(cli, text
     assert steps[0] == steps[4] != steps[8] == steps[12]
     assert steps[3][0] == steps[7][0] and steps[3][1] != steps[7][1]
     assert summary["verdict"] in (tmp_path / "a/report.md").read_text()
-    assert (tmp_path / "a/figure.png").read_bytes().startswith(b"\x89PNG")
     assert [Source.open(str(tmp_path / f"a/seed-1-{arm}")).saved_n for arm in ("stock", "ghost")] == [0, 1]
     assert cli("verify", tmp_path / "a/seed-1-ghost").stdout.endswith("PASSED\n")
 
@@ -41,10 +40,14 @@ def test_arms_are_paired_and_an_interrupted_run_gives_the_same_results(cli, text
 
 
 @pytest.mark.parametrize(("file", "model"), [("", None), ("config.json", "new llama")])
+@pytest.mark.draws
 def test_from_weights_or_a_config_on_the_built_in_text(cli, folder, tmp_path, file, model):
-    summary = json.loads(cli("experiment", "-o", tmp_path, "--from", folder / file, "--seeds", 1, *SHORT).stdout)
+    summary = json.loads(
+        cli("experiment", "-o", tmp_path, "--from", folder / file, "--seeds", 1, *SHORT, "--steps", 1).stdout
+    )
     assert summary["settings"]["model"] == (model or str(folder))
     assert summary["verdict"] == "one seed cannot tell"
+    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_type_with_its_own_kind_of_tokenizer_reloads_with_the_ids_it_was_trained_on(text_file, tmp_path, caplog):

@@ -19,6 +19,7 @@ CHAT = [{"role": "user", "content": TEXT}]
 
 def saved(path, tokenizer, model_type="llama", **settings):
     defaults = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "tie_word_embeddings": True}
+    defaults["num_hidden_layers"] = 2
     zoo.tiny(model_type, **defaults | settings).float().save_pretrained(path)
     if not (path / "tokenizer.model").exists():
         tokenizer.save_pretrained(path)
@@ -40,6 +41,10 @@ def exported(source, tmp_path_factory):
     return path
 
 
+# Where the kind of tokenizer does not matter.
+one_tokenizer = pytest.mark.parametrize("source", ["tokenizer.json"], indirect=True)
+
+
 def opened(path):
     return AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
 
@@ -53,9 +58,10 @@ def prompts(tokenizer):
 
 
 @pytest.mark.parametrize("n", [1, 3])
-def test_a_stock_model_computes_softmax_n(source, tmp_path, n):
-    ghostprefix.export(source, tmp_path, n=n)
-    (stock, original), (model, tokenizer) = opened(source), opened(tmp_path)
+def test_a_stock_model_computes_softmax_n(source, exported, tmp_path, n):
+    if n > 1:
+        ghostprefix.export(source, exported := tmp_path, n=n)
+    (stock, original), (model, tokenizer) = opened(source), opened(exported)
     for ids, with_ghosts in zip(prompts(original), prompts(tokenizer), strict=True):
         assert with_ghosts == [len(original)] * n + ids
         expected = logits(explicit(stock, n), ids)
@@ -75,6 +81,10 @@ def test_one_ghost_however_the_text_is_tokenized(source, exported, special):
     assert encoded == [[len(original), *ids] for ids in prompts(original)]
     assert tokenizer.decode(encoded[0], skip_special_tokens=True) == TEXT
     assert original.get_vocab().items() < tokenizer.get_vocab().items()
+
+
+def test_verify_passes_it(cli, exported):
+    assert "ghost first: chat" in cli("verify", exported).stdout
 
 
 def test_a_sentencepiece_chat_that_starts_with_a_word(tmp_path):
@@ -109,6 +119,7 @@ def test_a_padded_vocabulary_does_not_grow(tmp_path):
     assert opened(tmp_path / "b")[0].config.vocab_size == 384
 
 
+@one_tokenizer
 def test_lora_is_merged(source, tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(
@@ -164,7 +175,6 @@ def test_nothing_is_overwritten(cli, folder):
 @pytest.mark.parametrize("cause", ["row is not zero", "ghost is missing", "ghost is doubled"])
 def test_verify_names_what_broke(cli, exported, tmp_path, cause):
     path = shutil.copytree(exported, tmp_path / "copy")
-    assert "ghost first: chat" in cli("verify", path).stdout
     if "row" in cause:
         weights = load_file(path / "model.safetensors")
         weights["model.embed_tokens.weight"][-1, 0] = 1e-3
@@ -177,6 +187,7 @@ def test_verify_names_what_broke(cli, exported, tmp_path, cause):
     assert cause in cli("verify", path, status=1).stdout
 
 
+@one_tokenizer
 def test_load_and_wrap_add_no_second_ghost_and_refuse_input_without_the_first(exported):
     stock, tokenizer = opened(exported)
     ids = prompts(tokenizer)[0]
@@ -200,7 +211,10 @@ def test_a_loaded_export_generates_for_a_padded_batch(exported, cache):
 
 
 def test_a_deep_export_trains_through_ghostprefix_and_not_without(tmp_path):
-    ghostprefix.export(saved(tmp_path / "a", zoo.byte_level_tokenizer(), num_hidden_layers=32), tmp_path / "b")
+    ghostprefix.export(
+        saved(tmp_path / "a", zoo.byte_level_tokenizer(), num_hidden_layers=32, hidden_size=16, head_dim=4),
+        tmp_path / "b",
+    )
     stock, tokenizer = opened(tmp_path / "b")
     ids = tokenizer(TEXT, return_tensors="pt")["input_ids"]
 
@@ -228,6 +242,7 @@ def test_outliers_and_generate_treat_an_export_as_the_wrapped_source(cli, source
 
 
 @pytest.mark.parametrize("options", [(), ("--lora",)])
+@one_tokenizer
 def test_a_fine_tuned_export_is_still_one(cli, exported, text_file, tmp_path, options):
     pytest.importorskip("peft")
     cli("finetune", exported, text_file, "-o", tmp_path / "a", "--steps", 2, "--seq-len", 32, *options)
@@ -252,6 +267,7 @@ def test_the_layout_for_llama_cpp(cli, source, tmp_path):
 
 
 @pytest.mark.parametrize("token_id", [9999, -1, "7"])
+@one_tokenizer
 def test_a_token_id_out_of_range_is_named(cli, exported, tmp_path, token_id):
     config = shutil.copytree(exported, tmp_path / "copy") / "config.json"
     fields = json.loads(config.read_text())
@@ -306,6 +322,7 @@ def test_generation_settings_that_transformers_would_not_save_are_kept(cli, fold
     assert settings.items() <= json.loads((tmp_path / "b/generation_config.json").read_text()).items()
 
 
+@one_tokenizer
 def test_noise_on_the_embeddings_of_a_loaded_export_is_refused(exported, tmp_path):
     pytest.importorskip("accelerate")
     ids = opened(exported)[1](TEXT)["input_ids"]

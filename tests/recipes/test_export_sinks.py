@@ -55,7 +55,7 @@ def test_a_stock_model_computes_softmax_n_with_the_sources_tokenizer(tmp_path, m
     assert not list((tmp_path / "b").glob("*.py"))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", zoo.EXACT_DECODERS)
 def test_every_type_is_exact_or_refused_as_expected(tmp_path, model_type):
     stock = saved(tmp_path / "a", model_type)
@@ -131,7 +131,7 @@ def test_load_verify_generate_and_outliers_add_no_second_ghost(cli, folder, expo
     assert [found[key] for key in ("n", "perplexity", "ghost_attention")] == pytest.approx(expected[3:], rel=1e-5)
 
 
-@pytest.mark.parametrize("options", [(), ("--lora",)])
+@pytest.mark.parametrize("options", [(), pytest.param(("--lora",), marks=pytest.mark.sweep)])
 def test_a_fine_tuned_export_is_still_one(cli, exported, text_file, tmp_path, options):
     pytest.importorskip("peft")
     short = (text_file, "--steps", 2, "--seq-len", 32, "--lr", 1e-2)

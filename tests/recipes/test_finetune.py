@@ -69,18 +69,21 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("options", [("--refit",), ("--lora", "--set", "lora.lora_dropout=0.2")])
+KILLS = {
+    "at once": ("transformers.Trainer.training_step", 1),
+    "between checkpoints": ("transformers.Trainer.training_step", 4),
+    "while saving a checkpoint": ("transformers.Trainer._save_rng_state", 2),
+    "while saving the result": ("ghostprefix.training.folder.write_json", 3),
+}
+KINDS = {"full": ("--refit",), "lora": ("--lora", "--set", "lora.lora_dropout=0.2")}
+
+
 @pytest.mark.parametrize(
-    ("target", "call"),
-    [
-        ("transformers.Trainer.training_step", 1),
-        ("transformers.Trainer.training_step", 4),
-        ("transformers.Trainer._save_rng_state", 2),
-        ("ghostprefix.training.folder.write_json", 3),
-    ],
-    ids=["at once", "between checkpoints", "while saving a checkpoint", "while saving the result"],
+    ("when", "kind"),
+    zoo.first([*zip(KILLS, ["lora", "full"] * 2, strict=True)], [(when, kind) for when in KILLS for kind in KINDS]),
 )
-def test_a_killed_run_resumes_to_the_same_weights(finetune, tmp_path, monkeypatch, target, call, options):
+def test_a_killed_run_resumes_to_the_same_weights(finetune, tmp_path, monkeypatch, when, kind):
+    (target, call), options = KILLS[when], KINDS[kind]
     expected = finetune(*options, into="whole").stdout
     original, calls = pkgutil.resolve_name(target), []
 
@@ -131,9 +134,8 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(fine
         (("--lr", "nan"), "must be a positive number"),
     ],
 )
-def test_bad_input_fails_before_the_weights_load(finetune, tmp_path, monkeypatch, options, cause):
+def test_bad_input_fails_before_the_weights_load(finetune, tmp_path, monkeypatch, no_weights, options, cause):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(Source, "stock_model")
     (tmp_path / "mine.txt").write_text("mine")
     assert cause in finetune(*options, status=2).stderr
     assert os.listdir(tmp_path) == ["mine.txt"]
@@ -240,6 +242,7 @@ def test_one_call_refits_a_model_in_memory_or_leaves_its_weights_alone(sunk, mon
     assert attempt() == (False, 0)
 
 
+@pytest.mark.draws
 def test_the_folder_keeps_the_history_a_curve_and_a_card(cli, folder, tmp_path):
     pytest.importorskip("matplotlib")
     (data := tmp_path / "<b>.txt").write_text(zoo.TEXT, encoding="utf-8")
@@ -281,9 +284,9 @@ from transformers import Trainer
 from ghostprefix.cli import main
 from ghostprefix.models.source import Source
 
-load, step = Source.stock_model, Trainer.training_step
+load, step = Source.model_to_wrap, Trainer.training_step
 
-def stock_model(*args, **kwargs):
+def model_to_wrap(*args, **kwargs):
     assert os.environ["RANK"] == "0"
     return load(*args, **kwargs)
 
@@ -295,7 +298,7 @@ def training_step(trainer, *args):
         assert isinstance(weight, DTensor) and 2 * weight.to_local().numel() == weight.numel()
     return step(trainer, *args)
 
-Source.stock_model, Trainer.training_step = stock_model, training_step
+Source.model_to_wrap, Trainer.training_step = model_to_wrap, training_step
 main()
 """
 

@@ -137,6 +137,7 @@ def test_generate_runs_it_and_other_commands_say_what_it_is(cli, quantized, tmp_
 
 
 @needs_export
+@pytest.mark.slow
 def test_a_stock_model_that_cannot_be_rotated_with_symmetric_linear_inputs(cli, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr("ghostprefix.recipes.quantize.report.QUALITY_LIMIT", -1)
     source, out = saved(tmp_path / "source", "gpt2", n=0), tmp_path / "out"
@@ -163,6 +164,7 @@ def test_a_learned_n_a_window_and_external_data(tmp_path, monkeypatch):
 
 
 @needs_export
+@pytest.mark.slow
 def test_a_graph_that_lost_the_ghost_is_refused_and_nothing_is_left(tmp_path, monkeypatch):
     from ghostprefix.recipes.quantize import graph
 

@@ -79,14 +79,14 @@ def keys(value, path=""):
                 yield from keys(item, f"{path}.{key}")
 
 
-def printed_json(scratch, left_out):
+def printed_json(scratch):
     for name, command in PRINTING_JSON.items():
-        if name in left_out or command.split()[0] not in main.commands:
+        if command.split()[0] not in main.commands:
             continue
         printed = json.loads(run(*(word.format(scratch) for word in command.split()), "--json"))
         yield from (f"`{name}` prints {key}" for key in keys(printed))
 
 
-def surface(scratch, left_out=()):
+def surface(scratch):
     """The working directory must hold `base` and `data`."""
-    return sorted({*library(), *command_line(), *printed_json(scratch, left_out)})
+    return sorted({*library(), *command_line(), *printed_json(scratch)})

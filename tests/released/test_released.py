@@ -13,12 +13,16 @@ from tests.released import surface
 
 pytest.importorskip("peft")
 pytest.importorskip("matplotlib")
+RUNS = ["finetune", "lora", "handover", "experiment"]
+FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
+@pytest.fixture(params=FORMATS, ids=lambda path: path.name)
 def pinned(request, tmp_path, monkeypatch):
     """Works in a copy of the release's folder."""
-    root = shutil.copytree(request.param, tmp_path / "released")
+    name = request.node.callspec.params.get("name", "")
+    unused = [f"{run}{end}" for run in RUNS for end in ("", "-interrupted") if run != name]
+    root = shutil.copytree(request.param, tmp_path / "released", ignore=shutil.ignore_patterns(*unused))
     for file in (file for file in root.rglob("*") if file.suffix in (".json", ".md")):
         text = file.read_text(encoding="utf-8")
         if "<ROOT>" in text:
@@ -69,7 +73,7 @@ def test_a_pickle_runs_and_saves(pinned, name):
     assert not ghostprefix.is_wrapped(ghostprefix.unwrap(model))
 
 
-@pytest.mark.parametrize("name", ["finetune", "lora", "handover", "experiment"])
+@pytest.mark.parametrize("name", RUNS)
 def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
     require_its_transformers(pinned)
     before = {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
@@ -78,7 +82,7 @@ def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
     assert {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()} == before
 
 
-@pytest.mark.parametrize("name", ["finetune", "lora", "handover", "experiment"])
+@pytest.mark.parametrize("name", RUNS)
 def test_an_interrupted_run_resumes_to_the_weights_that_its_release_reached(pinned, cli, name):
     require_its_transformers(pinned)
     assert "Resuming from" in cli(*pinned["runs"][name].split(), "-o", f"{name}-interrupted", "--resume").stderr
@@ -94,9 +98,13 @@ def test_an_int8_folder_writes_what_it_did(pinned):
     assert ghostprefix.generate("int8", "The tide", max_new_tokens=2) == Path("int8.txt").read_text(encoding="utf-8")
 
 
-def test_all_that_was_offered_still_is(pinned):
+@pytest.mark.parametrize("pinned", FORMATS[-1:], indirect=True)
+@pytest.mark.parametrize("part", ["names", pytest.param("JSON keys", marks=pytest.mark.slow)])
+def test_all_that_was_offered_still_is(pinned, part):
     require_its_transformers(pinned)
-    newer = [
-        name for name in surface.PRINTING_JSON if not any(f"`{name}` prints" in fact for fact in pinned["surface"])
-    ]
-    assert sorted(set(pinned["surface"]) - set(surface.surface("scratch", left_out=newer))) == []
+    facts = {fact for folder in FORMATS for fact in json.loads((folder / "pinned.json").read_text())["surface"]}
+    printed = {fact for fact in facts if "` prints " in fact}
+    if part == "names":
+        assert sorted(facts - printed - {*surface.library(), *surface.command_line()}) == []
+    else:
+        assert sorted(printed - set(surface.printed_json("scratch"))) == []

@@ -57,7 +57,7 @@ def assert_right(results, expected):
         assert error(logits, expected[route.partition(":")[0]]) <= TOLERANCE, route
 
 
-@pytest.mark.parametrize("condition", ["imported first", "imported last"])
+@pytest.mark.parametrize("condition", ["imported first", pytest.param("imported last", marks=pytest.mark.slow)])
 def test_once_ghostprefix_is_imported_every_route_is_right(saved, condition):
     results = results_when(condition, saved[0])
     assert "ghostprefix" not in results.pop("warning")
@@ -65,6 +65,7 @@ def test_once_ghostprefix_is_imported_every_route_is_right(saved, condition):
     assert not list(saved[0].glob("modules/**/needs_ghostprefix.py"))  # the stub did not run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", ["not imported", "not installed"])
 def test_otherwise_every_route_is_loud(saved, condition):
     results = results_when(condition, saved[0])
@@ -78,8 +79,7 @@ def test_otherwise_every_route_is_loud(saved, condition):
         assert "ghostprefix" in message.lower() or (asks_for_trust and "trust_remote_code=True" in message), route
 
 
-@pytest.mark.parametrize(
-    "route", ["by its config", *(pytest.param(r, marks=pytest.mark.slow) for r in ("auto", "pipeline"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("route", zoo.first(["by its config"], ["by its config", "auto", "pipeline"]))
 def test_trusting_the_folder_is_enough(saved, route):
     assert_right(results_when(f"trusted: {route}", saved[0]), saved[1])

@@ -72,11 +72,11 @@ def interrupt(at_step):
     return run
 
 
-@pytest.mark.parametrize("resume", [False, True])
-def test_a_second_run_on_one_folder_is_refused(command, at_step, out, resume):
+def test_a_second_run_on_one_folder_is_refused(command, at_step, out):
     def second():
-        with pytest.raises(InputError, match="another process is writing"):
-            command(resume=resume)
+        for resume in (False, True):
+            with pytest.raises(InputError, match="another process is writing"):
+                command(resume=resume)
         raise KeyboardInterrupt
 
     at_step(0, second)
@@ -116,11 +116,11 @@ def test_resuming_refuses_changed_weights(command, interrupt, base):
         command(resume=True)
 
 
-@pytest.mark.parametrize("change", [{"revision": "v2"}, {"dtype": "bfloat16"}, {"lr": 1e-3}, {"overrides": {}}])
-def test_resuming_refuses_other_settings(finetune, interrupt, change):
+def test_resuming_refuses_other_settings(finetune, interrupt):
     interrupt(finetune)
-    with pytest.raises(InputError, match=f"had {next(iter(change))}="):
-        finetune(resume=True, **change)
+    for name, value in {"revision": "v2", "dtype": "bfloat16", "lr": 1e-3, "overrides": {}}.items():
+        with pytest.raises(InputError, match=f"had {name}="):
+            finetune(resume=True, **{name: value})
     assert finetune(resume=True, dtype="float32")["steps"] == 6
 
 
@@ -155,13 +155,14 @@ def test_after_a_loss_that_is_not_finite_the_run_goes_on_at_a_lower_rate(finetun
     assert rates[5:] == pytest.approx([1e-3 * (6 - step) / 6 for step in range(2, 6)])
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "model.safetensors", "trainer_state.json"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(finetune, interrupt, out, tmp_path, name):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(finetune, interrupt, out, tmp_path):
     interrupt(finetune)
-    file = out / "checkpoints/checkpoint-4" / name
-    file.unlink() if name == "scheduler.pt" else file.write_bytes(b"")
-    with pytest.raises(InputError, match=f"checkpoint-4: {name} is (damaged|missing)"):
-        finetune(resume=True)
+    for name in ("optimizer.pt", "scheduler.pt", "model.safetensors", "trainer_state.json"):
+        whole = (file := out / "checkpoints/checkpoint-4" / name).read_bytes()
+        file.unlink() if name == "scheduler.pt" else file.write_bytes(b"")
+        with pytest.raises(InputError, match=f"checkpoint-4: {name} is (damaged|missing)"):
+            finetune(resume=True)
+        file.write_bytes(whole)
     shutil.rmtree(file.parent)
     assert finetune(resume=True) == finetune(into=tmp_path / "whole")
 
@@ -193,8 +194,7 @@ def test_the_evaluation_loss_is_shown(cli, base, text_file, out):
     assert "step 1/2  evaluation loss" in cli("handover", base, text_file, "-o", out, "--no-refit", *options).stderr
 
 
-def test_bad_settings_stop_every_command_before_its_work(command, monkeypatch, out):
-    monkeypatch.delattr("ghostprefix.models.source.Source.stock_model")
+def test_bad_settings_stop_every_command_before_its_work(command, no_weights, out):
     with pytest.raises(InputError, match="bad training argument"):
         command(overrides={"lr_scheduler_kwargs": {"turns": 2}, "lr_scheduler_type": "cosine"})
     assert not out.exists()

@@ -45,7 +45,9 @@ def distance(model, stock, ids):
     return (model(ids[:, 1:], output_hidden_states=True).hidden_states[-1] - expected).norm(dim=-1).median()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "phi3", "gpt2", "gpt_neox", "opt"])
+@pytest.mark.parametrize(
+    "model_type", zoo.first(["llama", "gpt_neox"], ["llama", "qwen2", "qwen3", "phi3", "gpt2", "gpt_neox", "opt"])
+)
 def test_each_layout_comes_closer_to_the_stock_model_and_stays_exact(corpus, model_type):
     stock, ids = tiny(model_type), next(corpus.batches(32))["input_ids"]
     model = ghostprefix.wrap(copy.deepcopy(stock))
@@ -79,7 +81,7 @@ def test_what_cannot_be_refitted_is_named(model_type, lora, reason):
     assert reason in obstacle(peft.get_peft_model(model, peft.LoraConfig(**lora)) if lora else model)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", zoo.EXACT_DECODERS)
 def test_every_type_is_refitted_or_turned_down_as_expected(corpus, model_type):
     model = ghostprefix.wrap(zoo.tiny(model_type).float())

@@ -24,7 +24,7 @@ from ...reference.swap import SOFTMAXES, explicit_softmax
 from ...saved.wrapping import disabled
 from .float64 import Float64
 
-MARGIN = 4  # times the rounding of one call
+MARGIN = 3  # times the rounding of one call
 Recorded = dict[Any, list[Tensor]]
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...compat import tree_map, viewed_tensor, without_function_modes
+from ...compat import viewed_tensor, without_function_modes
 
 BLOCK = 2**20  # weights widened at a time: small enough to stay in the cache and reuse freed memory
 SKETCH = 8  # random projections kept of each gradient
@@ -59,11 +59,12 @@ class Float64(TorchFunctionMode):
             with torch.no_grad():
                 selected = func(*args, **kwargs).detach()
             return self._widen_weight(table, selected)
-        args, kwargs = tree_map(self._widen, (args, kwargs))
-        result = func(*args, **kwargs)
+        result = func(*self._widen(args), **{name: self._widen(value) for name, value in kwargs.items()})
         return self._widen(result) if isinstance(result, Tensor) else result
 
     def _widen(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._widen, value))
         if isinstance(value, torch.dtype):
             return torch.float64 if value.is_floating_point else value
         if not isinstance(value, Tensor):
