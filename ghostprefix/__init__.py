@@ -8,48 +8,33 @@ from .errors import UnsupportedModelError
 from .saved import patches
 
 if TYPE_CHECKING:
-    from .models.source import load
-    from .recipes.attention import attention
-    from .recipes.experiment import experiment
-    from .recipes.export import export
-    from .recipes.finetune import finetune
-    from .recipes.generate import generate
-    from .recipes.handover import handover
-    from .recipes.outliers import outliers
-    from .recipes.quantize import quantize
-    from .recipes.refit import refit
-    from .recipes.verify import verify
-    from .reference import QuietAttention, softmax_one
-    from .saved.wrapping import disabled, is_wrapped, unwrap, wrap
+    from .models.source import load as load
+    from .recipes.attention import attention as attention
+    from .recipes.experiment import experiment as experiment
+    from .recipes.export import export as export
+    from .recipes.finetune import finetune as finetune
+    from .recipes.generate import generate as generate
+    from .recipes.handover import handover as handover
+    from .recipes.outliers import outliers as outliers
+    from .recipes.quantize import quantize as quantize
+    from .recipes.refit import refit as refit
+    from .recipes.verify import verify as verify
+    from .reference import QuietAttention as QuietAttention
+    from .reference import softmax_one as softmax_one
+    from .saved.wrapping import disabled as disabled
+    from .saved.wrapping import is_wrapped as is_wrapped
+    from .saved.wrapping import unwrap as unwrap
+    from .saved.wrapping import wrap as wrap
 
-__all__ = [
-    "QuietAttention",
-    "UnsupportedModelError",
-    "attention",
-    "disabled",
-    "experiment",
-    "export",
-    "finetune",
-    "generate",
-    "handover",
-    "is_wrapped",
-    "load",
-    "outliers",
-    "quantize",
-    "refit",
-    "softmax_one",
-    "unwrap",
-    "verify",
-    "wrap",
-]
-
-# Imported on first use, so that `ghostprefix --help` does not wait for torch. A command is in its recipe.
+# Imported on first use, so that `ghostprefix --help` does not wait for torch.
+_RECIPES = "attention experiment export finetune generate handover outliers quantize refit verify".split()
 _HOMES = {
-    **{name: f"recipes.{name}" for name in __all__},
+    **{name: f"recipes.{name}" for name in _RECIPES},
     **dict.fromkeys(("disabled", "is_wrapped", "unwrap", "wrap"), "saved.wrapping"),
     **dict.fromkeys(("QuietAttention", "softmax_one"), "reference"),
     "load": "models.source",
 }
+__all__ = ["UnsupportedModelError", *_HOMES]
 
 patches.install()
 moved.install()

@@ -1,15 +1,16 @@
 """Every private name of torch and transformers that we use, each with its reason."""
 
+import ctypes
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map as tree_map  # nested arguments; there is no public name
-from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_map_only as tree_map_only  # nested arguments; there is no public name
 
 from .errors import UnsupportedModelError
 
@@ -23,6 +24,8 @@ def version_of(library: Any) -> tuple[int, ...]:
 
 
 _IS_TRANSFORMERS_5 = version_of(transformers) >= (5,)
+# Whether the compiler is known to see `mark_for_compiler`, and a change in a hook's state. 2.6 sees neither.
+_COMPILER_NOTICES_HOOKS = version_of(torch) == (2, 13)
 
 
 def backend_field(kind: str) -> str:
@@ -31,9 +34,7 @@ def backend_field(kind: str) -> str:
 
 
 def attention_backend(config: Any) -> Any:
-    # A config's own attribute lookup is slow enough to show in decoding, but the compiler can trace no other.
-    lookup: Any = getattr if is_dynamo_compiling() else object.__getattribute__
-    return lookup(config, "_attn_implementation_internal")
+    return config._attn_implementation_internal
 
 
 def supports_sdpa(model: Any) -> bool:
@@ -76,7 +77,7 @@ def key_count(cache: Any, queries: int, layer: int) -> int:
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    """Several times quicker than `getattr`, which shows in checks that run for every token."""
+    """The module's own children, and not those that a wrapper's `getattr` passes on."""
     return module._modules
 
 
@@ -86,6 +87,23 @@ def mark_for_compiler(module: nn.Module, *, has_hooks: bool) -> None:
     It does notice the type of this dictionary.
     """
     module._modules = (OrderedDict if has_hooks else dict)(module._modules)
+
+
+def make_compiler_notice_hooks() -> None:
+    if not _COMPILER_NOTICES_HOOKS:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()  # the graphs so far lack those guards
+
+
+def uncompiled_if_hooks_go_unnoticed() -> Any:
+    return nullcontext() if _COMPILER_NOTICES_HOOKS else torch.compiler.set_stance("force_eager")
+
+
+def run_while_tracing(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Keep a function of a module out of compiled graphs. Before 2.12, torch can pass it only a constant."""
+    untraced = torch.compiler.disable(function)
+    by_address = torch.compiler.assume_constant_result(lambda at: untraced(ctypes.cast(at, ctypes.py_object).value))
+    return lambda module: by_address(id(module))
 
 
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:

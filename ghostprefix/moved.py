@@ -17,6 +17,8 @@ MODULES = {
     **{f"plugins.{name}": f"saved.{name}" for name in ("adapters", "checkpoints", "trainers")},
     "plugins.cards": "output.cards",
     "recipes.quantize.structure": "models.structure",
+    "ghost.sharding": "ghost.backends",
+    "training.refit.shares": "training.refit.offsets",
     "training.refit.layers": "training.refit.method",
     **{f"ghost.{name}": f"saved.{name}" for name in ("mark", "record", "wrapping")},
     **{f"ghost.{name}": f"ghost.fast.{name}" for name in ("cache", "flash", "flex")},

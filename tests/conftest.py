@@ -101,10 +101,7 @@ def no_weights(monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("the weights were loaded"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks all that torch and transformers imported
-
-
 def pytest_runtest_setup(item):
+    gc.freeze()  # or each full collection, which every Trainer asks for, walks all that has been imported
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -14,6 +14,7 @@ def run(monkeypatch, script, *arguments):
     runpy.run_path(str(EXAMPLES / script))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "needs"), [("trainer.py", "accelerate"), ("trl_lora.py", "trl")])
 def test_training_examples_save_a_ghost_model(monkeypatch, cli, folder, text_file, tmp_path, script, needs):
     pytest.importorskip(needs)

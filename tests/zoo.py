@@ -137,12 +137,14 @@ CHAT_TEMPLATE = (
 )
 
 
-def first(usual: list, every: list) -> list:
-    """Parameters of which the default run takes the `usual` ones, and the sweep the rest."""
+def first(usual: list, every: Any, mark: Any = pytest.mark.sweep) -> list:
+    """Parameters of which the default run takes the `usual` ones. The rest get `mark`."""
     assert all(case in every for case in usual)
-    return [
-        c if c in usual else pytest.param(*c if isinstance(c, tuple) else [c], marks=pytest.mark.sweep) for c in every
-    ]
+    return [case if case in usual else pytest.param(case, marks=mark) for case in every]
+
+
+def few(count: int, every: Any, mark: Any = pytest.mark.slow) -> list:
+    return first([*every][:count], every, mark)
 
 
 def config_fields(model_type: Any) -> list[str]:

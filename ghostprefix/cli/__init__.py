@@ -46,7 +46,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="ghostprefix")
 @click.pass_context
 def main(context: click.Context) -> None:
-    """Give a transformers model softmax_1 attention with one all-zero prefix token."""
+    """Give a transformer softmax_1 attention with one all-zero prefix token."""
     if threading.current_thread() is threading.main_thread():  # so that `kill` removes drafts, as Ctrl-C does
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))

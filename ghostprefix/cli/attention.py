@@ -1,4 +1,3 @@
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,13 +13,13 @@ _BANDS = 6
 @click.argument("model")
 @click.argument("prompt")
 @click.option("--layer", type=click.IntRange(min=0), help="Show this layer's heads, token by token.")
-@click.option("--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure.")
-@options.n
-@options.allow_untested
-@options.loading
-@options.as_json
+@options.plot
+@options.common
 def attention(model: str, prompt: str, layer: int | None, as_json: bool, **arguments: Any) -> None:
-    """Show how much of its attention each token of PROMPT gives the ghost, by layer and head."""
+    """Show how much attention each token gives the ghost.
+
+    It prints the shares for PROMPT by token, layer and head.
+    """
     result = options.recipe("attention").attention(model, prompt, **arguments)
     layers = [each["ghost"] for each in result["layers"]]
     if layer is not None and layer >= len(layers):
@@ -36,9 +35,8 @@ def _bands(layers: list[Any]) -> dict[str, list[list[float]]]:
     size, bands = -(-len(layers) // _BANDS), {}
     for first in range(0, len(layers), size):
         last = min(first + size, len(layers)) - 1
-        bands[f"{first}-{last}" if last > first else str(first)] = [
-            h for heads in layers[first : last + 1] for h in heads
-        ]
+        label = f"{first}-{last}" if last > first else str(first)
+        bands[label] = [head for heads in layers[first : last + 1] for head in heads]
     return bands
 
 
@@ -51,8 +49,5 @@ def _by_token(tokens: list[str], title: str, columns: dict[str, list[list[float]
 
 def _by_head(layers: list[Any]) -> str:
     width = max(map(len, layers))
-    rows = [
-        [str(i), *(f"{fmean(head):.2f}" for head in heads), *[""] * (width - len(heads))]
-        for i, heads in enumerate(layers)
-    ]
+    rows = [[str(i), *(f"{fmean(h):.2f}" for h in each), *[""] * (width - len(each))] for i, each in enumerate(layers)]
     return table([["layer \\ head", *map(str, range(width))], *rows])

@@ -16,19 +16,14 @@ def _arm(text: str) -> Any:
 @click.argument("data", required=False)
 @options.output_dir()
 @options.training(defaults.EXPERIMENT, defaults.EXPERIMENT_FROM_WEIGHTS, "from weights")
-@click.option("--seeds", type=options.COUNT, default=defaults.EXPERIMENT_SEEDS, help="Pairs of runs, from --seed up.")
+@click.option("--seeds", type=options.COUNT, default=defaults.EXPERIMENT_SEEDS, help="Train this many pairs of runs.")
 @click.option("--from", "origin", metavar="MODEL", help="Start from these weights, or from a config.json.")
-@click.option("--layers", type=options.COUNT, help=f"Of the new LLaMA.  [default: {defaults.EXPERIMENT_LAYERS}]")
-@click.option("--width", type=options.COUNT, help=f"Of the new LLaMA.  [default: {defaults.EXPERIMENT_WIDTH}]")
-@click.option("--vocab-size", type=options.COUNT, default=defaults.EXPERIMENT_VOCAB_SIZE, help="Of the new tokenizer.")
-@options.n
+@click.option("--layers", type=options.COUNT, help=f"Set the model's depth.  [default: {defaults.EXPERIMENT_LAYERS}]")
+@click.option("--width", type=options.COUNT, help=f"Set the model's width.  [default: {defaults.EXPERIMENT_WIDTH}]")
+@click.option("--vocab-size", type=options.COUNT, default=defaults.EXPERIMENT_VOCAB_SIZE, help="Size the tokenizer.")
 @options.learn_n
-@click.option(
-    "--also", type=_arm, multiple=True, metavar="N|learned", help="One more arm, with this n. May be repeated."
-)
-@options.allow_untested
-@options.loading
-@options.as_json
+@click.option("--also", type=_arm, multiple=True, metavar="N|learned", help="Add an arm with this n, once or more.")
+@options.common
 def experiment(as_json: bool, **arguments: Any) -> None:
     """Train a small LLaMA with and without the ghost, and compare.
 

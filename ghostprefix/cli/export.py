@@ -10,13 +10,10 @@ from . import options, terminal
 @options.output_dir()
 @click.option("--sinks", is_flag=True, help="Use an architecture's own attention sinks, in place of a ghost token.")
 @click.option("--for-llama-cpp", is_flag=True, help="Lay the ghost token out for llama.cpp's converter.")
-@click.option("--bos-in-prompts", is_flag=True, help="With --for-llama-cpp: you will start raw prompts with the BOS.")
-@options.n
-@options.allow_untested
-@options.loading
-@options.as_json
+@click.option("--bos-in-prompts", is_flag=True, help="Promise to start llama.cpp's raw prompts with the BOS.")
+@options.common
 def export(model: str, as_json: bool, **arguments: Any) -> None:
-    """Write a stock checkpoint that computes softmax_1 without ghostprefix.
+    """Write a checkpoint that runs without ghostprefix.
 
     MODEL is a hub name, a checkpoint or a LoRA folder, which is merged. The result must equal it.
     """

@@ -12,18 +12,15 @@ from . import options, terminal
 @options.output_dir(required=False)
 @options.training(defaults.FINETUNE, defaults.FINETUNE_ON_A_GPU, "on a GPU")
 @click.option("--lora", is_flag=True, help="Train a LoRA adapter. Configure it with --set lora.r=8 and so on.")
-@click.option("--load-in-4bit", is_flag=True, help="QLoRA: --lora over weights in 4 bits.")
+@click.option("--load-in-4bit", is_flag=True, help="Train LoRA over weights in 4 bits, as QLoRA does.")
 @click.option("--gradient-checkpointing", is_flag=True, help="Compute activations twice, to save their memory.")
-@click.option("--assistant-only", is_flag=True, help="Of a chat, learn only the assistant's turns.")
+@click.option("--assistant-only", is_flag=True, help="Learn only the assistant's turns of a chat.")
 @click.option("--refit/--no-refit", default=True, help="First move a stock model's sink to the ghost, if that helps.")
 @options.penalty(defaults.FINETUNE)
 @options.no_ghost
 @click.option("--dry-run", is_flag=True, help="Show what was read from DATA, and stop.")
-@options.n
 @options.learn_n
-@options.allow_untested
-@options.loading
-@options.as_json
+@options.common
 def finetune(model: str, as_json: bool, **arguments: Any) -> None:
     """Fine-tune MODEL with the ghost on DATA.
 
@@ -32,11 +29,8 @@ def finetune(model: str, as_json: bool, **arguments: Any) -> None:
     """
     recipe = options.recipe("finetune")
     result = recipe.finetune(model, **arguments)
-    text = (
-        _preview(result)
-        if arguments["dry_run"]
-        else f"{recipe.scores_table(result)}\nSaved in {arguments['output_dir']}"
-    )
+    saved = f"\nSaved in {arguments['output_dir']}"
+    text = _preview(result) if arguments["dry_run"] else recipe.scores_table(result) + saved
     terminal.show(result, text, as_json)
 
 

@@ -13,17 +13,15 @@ from . import options, terminal
 @click.argument("prompt", required=False)
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
 @click.option("--system", metavar="TEXT", help="Start the chat with this system message.")
-@click.option("--max-new-tokens", type=options.COUNT, default=defaults.MAX_NEW_TOKENS)
-@click.option(
-    "--temperature", type=click.FloatRange(0, 100), default=defaults.TEMPERATURE, help="0 takes the likeliest token."
-)
+@click.option("--max-new-tokens", type=options.COUNT, default=defaults.MAX_NEW_TOKENS, help="Stop after this many.")
+@click.option("--temperature", type=click.FloatRange(0, 100), default=defaults.TEMPERATURE, help="Sample if over 0.")
 @options.seed
 @click.option("--ghost/--no-ghost", default=None, help="Run with or without the ghost.  [default: as saved]")
 @options.n
 @options.allow_untested
 @options.loading
 def generate(model: str, prompt: str | None, **arguments: Any) -> None:
-    """Stream MODEL's continuation of PROMPT, or without one, chat. A model saved with the ghost runs with it."""
+    """Continue PROMPT with MODEL, or chat without one."""
     arguments |= {"chat": arguments["chat"] or prompt is None, "on_text": partial(terminal.echo, nl=False)}
     speaker = options.recipe("generate").Speaker(model, **arguments)
     if prompt is not None:

@@ -16,16 +16,13 @@ from .outliers import overview
 @click.option("--refit/--no-refit", default=True, help="Move the sink by least squares before training.")
 @options.penalty(defaults.HANDOVER)
 @options.no_ghost
-@options.n
 @options.learn_n
-@options.allow_untested
-@options.loading
-@options.as_json
+@options.common
 def handover(model: str, as_json: bool, **arguments: Any) -> None:
-    """Move MODEL's attention sink to the ghost, to lose its massive activations.
+    """Move MODEL's attention sink to the ghost.
 
-    The wrapped model is refitted and then trained to match the stock one. DATA is as for finetune; without it,
-    MODEL writes its own.
+    That removes its massive activations. The wrapped model is refitted and then trained to match the stock one.
+    DATA is as for finetune; without it, MODEL writes its own.
     """
     result = options.recipe("handover").handover(model, **arguments)
     text = f"{overview([result['before'], result['after']])}\nSaved in {arguments['output_dir']}"

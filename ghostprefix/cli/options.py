@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
@@ -32,7 +33,7 @@ def together(*options: Command) -> Command:
 
 def output_dir(*, required: bool = True) -> Command:
     return click.option(
-        "-o", "--output-dir", metavar="DIR", required=required, help="A new or empty folder for the result."
+        "-o", "--output-dir", metavar="DIR", required=required, help="Save in this new or empty folder."
     )
 
 
@@ -44,41 +45,43 @@ def numbers(text: str) -> float | list[float]:
         raise ValueError(f"{text!r} is not a number, or numbers with commas between them.") from None
 
 
-n = click.option(
-    "--n", type=numbers, metavar="N", help="Of softmax_n, such as 0.5, or 0,1,1,0 by layer.  [default: as saved, or 1]"
-)
-learn_n = click.option("--learn-n", is_flag=True, default=None, help="Give each head an n to train, from --n on.")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-seed = click.option("--seed", type=click.IntRange(0, 2**31), default=defaults.SEED)
+def flag(*names: str, help: str, **options: Any) -> Command:
+    return click.option(*names, is_flag=True, help=help, **options)
+
+
+_N = "Use softmax_n with this n, such as 0.5, or 0,1,1,0 by layer.  [default: as saved, or 1]"
+n = click.option("--n", type=numbers, metavar="N", help=_N)
+learn_n = flag("--learn-n", default=None, help="Give each head an n to train, starting from --n.")
+as_json = flag("--json", "as_json", help="Print JSON instead of a table.")
+seed = click.option("--seed", type=click.IntRange(0, 2**31), default=defaults.SEED, help="Seed the random numbers.")
 reading = together(
     click.option("--text-column", metavar="NAME", help="Read this column as plain text."),
-    click.option("--encoding", metavar="NAME", help="Of text files that are not Unicode, such as cp1252."),
+    click.option("--encoding", metavar="NAME", help="Read text files in this encoding, such as cp1252."),
 )
-allow_untested = click.option(
-    "--allow-untested", is_flag=True, help="Accept an untested model type. Run `verify` on it first."
-)
-no_ghost = click.option(
-    "--no-ghost",
-    "ghost",
-    is_flag=True,
-    callback=lambda context, parameter, given: not given,
-    help="Train with stock softmax, as a matched control.",
-)
-revision = click.option("--revision", help="A branch, tag or commit on the hub.")
-trust_remote_code = click.option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the model.")
+allow_untested = flag("--allow-untested", help="Accept an untested model type. Run `verify` on it first.")
+no_ghost = flag("--no-ghost", "ghost", flag_value=False, default=True, help="Train a control with stock softmax.")
+revision = click.option("--revision", help="Load this branch, tag or commit from the hub.")
+trust_remote_code = flag("--trust-remote-code", help="Run Python code that comes with the model.")
+_DTYPES = click.Choice(["auto", "float32", "bfloat16", "float16"])
 loading = together(
     revision,
-    click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default=defaults.DTYPE),
-    click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]"),
+    click.option("--dtype", type=_DTYPES, default=defaults.DTYPE, help="Load the weights in this type."),
+    click.option("--device", help="Run on this device, such as cpu or cuda:1.  [default: a GPU if there is one]"),
     trust_remote_code,
 )
+common = together(n, allow_untested, loading, as_json)
+plot = click.option("--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure.")
+_SEQ_LEN = f"Put this many tokens in a sequence.  [default: {defaults.OUTLIERS_SEQ_LEN}]"
+seq_len = click.option("--seq-len", type=click.IntRange(min=2), help=_SEQ_LEN)
+
+
+def tokens(name: str, default: int, verb: str) -> Command:
+    return click.option(name, type=COUNT, default=default, help=f"{verb} on about this many tokens at most.")
 
 
 def penalty(usual: defaults.Training) -> Command:
-    weight = click.FloatRange(0, 1e6)
-    return click.option(
-        "--penalty", type=weight, default=usual.penalty, help="Weight of the loss on massive activations."
-    )
+    meaning = "Give the loss on massive activations this weight."
+    return click.option("--penalty", type=click.FloatRange(0, 1e6), default=usual.penalty, help=meaning)
 
 
 def training(usual: defaults.Training, other: defaults.Training, when: str) -> Command:
@@ -95,12 +98,12 @@ def training(usual: defaults.Training, other: defaults.Training, when: str) -> C
 
     held_out = f"the last {defaults.HELD_OUT_SHARE:.0%} of DATA"
     return together(
-        option("steps", COUNT, "Optimizer steps."),
-        option("seq-len", click.IntRange(min=2), "Tokens a sequence."),
-        option("batch-size", COUNT, "Sequences a device and step."),
-        option("lr", float, "Peak learning rate."),
+        option("steps", COUNT, "Take this many optimizer steps."),
+        option("seq-len", click.IntRange(min=2), "Put this many tokens in a sequence."),
+        option("batch-size", COUNT, "Give each device this many sequences a step."),
+        option("lr", float, "Rise to this learning rate."),
         click.option("--eval-data", metavar="DATA", help=f"Score on this.  [default: {held_out}]"),
-        click.option("--eval-tokens", type=COUNT, default=usual.eval_tokens, help="Score on about this many at most."),
+        tokens("--eval-tokens", usual.eval_tokens, "Score"),
         click.option("--resume", is_flag=True, help="Continue the run in DIR, if there is one."),
         click.option(
             "--set",
@@ -108,7 +111,7 @@ def training(usual: defaults.Training, other: defaults.Training, when: str) -> C
             metavar="KEY=VALUE",
             multiple=True,
             callback=_parse_overrides,
-            help="Any other TrainingArguments field. May be repeated.",
+            help="Set any other field of TrainingArguments. You may repeat this.",
         ),
         reading,
         click.option(

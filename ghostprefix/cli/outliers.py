@@ -1,4 +1,3 @@
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -40,24 +39,17 @@ channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in 
 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--data", metavar="DATA", help="As for finetune.  [default: Python's reference text]")
-@click.option("--calibration-data", metavar="DATA", help="Other text, for ranges.  [default: Python's reference text]")
-@click.option(
-    "--seq-len", type=click.IntRange(min=2), help=f"Tokens a sequence.  [default: {defaults.OUTLIERS_SEQ_LEN}]"
-)
-@click.option(
-    "--tokens", type=options.COUNT, default=defaults.OUTLIERS_TOKENS, help="Measure on about this many at most."
-)
+@click.option("--data", metavar="DATA", help="Measure on this text.  [default: Python's reference text]")
+@click.option("--calibration-data", metavar="DATA", help="Take ranges from this.  [default: Python's reference text]")
+@options.seq_len
+@options.tokens("--tokens", defaults.OUTLIERS_TOKENS, "Measure")
 @click.option("--compare", is_flag=True, help="Show each model both without and with the ghost.")
 @click.option("--layers", "by_layer", is_flag=True, help="Add a table by layer.")
-@click.option("--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure.")
+@options.plot
 @options.reading
-@options.n
-@options.allow_untested
-@options.loading
-@options.as_json
+@options.common
 def outliers(models: tuple[str, ...], by_layer: bool, as_json: bool, **arguments: Any) -> None:
-    """Measure outliers, attention sinks and the cost of quantization.
+    """Measure outliers, sinks and the cost of quantization.
 
     A model saved with the ghost runs with it, and any other runs stock softmax.
     """

@@ -13,22 +13,14 @@ from . import options, terminal
     "--activations",
     type=click.Choice(["linear", "all"]),
     default=defaults.QUANTIZE_ACTIVATIONS,
-    help="The inputs of the linear maps, or also their outputs and the residual sums.",
+    help="Round the inputs of the linear maps, or also their outputs and the residual sums.",
 )
-@click.option("--symmetric", is_flag=True, help="Signed bytes without zero points, as some NPUs need.")
+@click.option("--symmetric", is_flag=True, help="Use signed bytes without zero points, as some NPUs need.")
 @click.option("--data", metavar="DATA", help="Calibrate on this.  [default: the model's own samples]")
-@click.option(
-    "--tokens", type=options.COUNT, default=defaults.QUANTIZE_TOKENS, help="Calibrate on about this many at most."
-)
-@click.option(
-    "--eval-data", metavar="DATA", help="Score on this.  [default: the end of DATA, or Python's reference text]"
-)
-@click.option(
-    "--eval-tokens", type=options.COUNT, default=defaults.QUANTIZE_EVAL_TOKENS, help="Score on about this many at most."
-)
-@click.option(
-    "--seq-len", type=click.IntRange(min=2), help=f"Tokens a sequence.  [default: {defaults.OUTLIERS_SEQ_LEN}]"
-)
+@options.tokens("--tokens", defaults.QUANTIZE_TOKENS, "Calibrate")
+@click.option("--eval-data", metavar="DATA", help="Score on this.  [default: DATA's end, or Python's reference text]")
+@options.tokens("--eval-tokens", defaults.QUANTIZE_EVAL_TOKENS, "Score")
+@options.seq_len
 @options.reading
 @options.seed
 @options.allow_untested
@@ -36,9 +28,9 @@ from . import options, terminal
 @options.trust_remote_code
 @options.as_json
 def quantize(model: str, as_json: bool, **arguments: Any) -> None:
-    """Write MODEL in 8 bits for ONNX Runtime, with its ghost inside the graph.
+    """Write MODEL in 8 bits for ONNX Runtime.
 
-    It works best after `handover`. A stock model goes through too, as the control.
+    Its ghost goes inside the graph. It works best after `handover`. A stock model goes through too, as the control.
     """
     recipe = options.recipe("quantize")
     result = recipe.quantize(model, **arguments)

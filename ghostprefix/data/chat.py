@@ -53,9 +53,9 @@ class Rendered:
         letters = _letters(self.text)
 
         def shows(value: Any) -> bool:
-            spellings = (
-                (value, json.dumps(value), json.dumps(value, ensure_ascii=False)) if isinstance(value, str) else ()
-            )
+            if not isinstance(value, str):
+                return False
+            spellings = value, json.dumps(value), json.dumps(value, ensure_ascii=False)
             return any(_letters(spelling) in letters for spelling in spellings)
 
         for index, message in enumerate(self.messages):

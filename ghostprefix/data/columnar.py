@@ -36,9 +36,8 @@ def parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or (
-        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
-    )
+    is_one_split = (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
 def saved_rows(folder: Path, notes: Counter[str]) -> Iterator[tuple[str, Any]]:

@@ -87,9 +87,7 @@ class Corpus:
         if not self.options.as_format_1 and self.part(-count, None).tokens < whole:
             count += count + 1 < len(self)
             if (tokens := self.part(-count, None).tokens) < whole / 2:
-                log.warning(
-                    "Only %d tokens can be held out, so their perplexity says little. Give --eval-data.", tokens
-                )
+                log.warning("Only %d tokens are held out, so their perplexity says little. Give --eval-data.", tokens)
         return self.part(None, -count), self.part(-count, None)
 
     def require_vocabulary(self, size: int) -> None:
@@ -114,10 +112,8 @@ class Corpus:
     def describe(self) -> str:
         summary = self.summary()
         counts = ", ".join(f"{unit}: {summary[unit]:,}" for unit in ("documents", "tokens", "sequences"))
-        lines = [
-            f"{self.name}, read as {'; '.join(self.layouts)}",
-            counts + self.is_partial * " (stopped at the budget)",
-        ]
+        budget = " (stopped at the budget)" if self.is_partial else ""
+        lines = [f"{self.name}, read as {'; '.join(self.layouts)}", counts + budget]
         lines += [f"{note}: {count:,}" for note, count in self.notes.items()]
         if self.unused:
             lines.append(f"not used: {', '.join(summary['unused'])}")

@@ -22,18 +22,7 @@ _FIRST_LAYOUTS = (
 )
 _LAYOUTS = (("chosen",), *_FIRST_LAYOUTS, ("question", "answer"))
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_OPTIONAL = (
-    "system",
-    "system_prompt",
-    "input",
-    "context",
-    "history",
-    "tools",
-    "functions",
-    "label",
-    "kto_tag",
-    "weight",
-)
+_OPTIONAL = "system system_prompt input context history tools functions label kto_tag weight".split()
 _KNOWN = {*(column for layout in _LAYOUTS for column in layout), *_OPTIONAL, *_MEDIA}
 _JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _NO_QUESTION = {"role": "user", "content": ""}
@@ -152,10 +141,8 @@ class _Row:
         return exchange
 
     def _exchange(self, columns: str, question: str, answer: str) -> Exchange:
-        tools, is_chat = (
-            self._tools(),
-            isinstance(self.left[question], list) or question in ("messages", "conversations"),
-        )
+        tools = self._tools()
+        is_chat = isinstance(self.left[question], list) or question in ("messages", "conversations")
         earlier = [] if question == "prompt" and self.options.as_format_1 else self._earlier()
         if question == "prompt" and not (is_chat or earlier or tools or isinstance(self.left[answer], list | dict)):
             return Exchange(self.place, columns, self._text(question), self._text(answer))
@@ -209,9 +196,8 @@ class _Row:
 
     def _tools(self) -> list[dict[str, Any]] | None:
         found = ((name, self._newer(name)) for name in ("tools", "functions"))
-        return [
-            tool for name, value in found if value is not None for tool in tools_in(self.place, name, value)
-        ] or None
+        tools = [tool for name, value in found if value is not None for tool in tools_in(self.place, name, value)]
+        return tools or None
 
     def _messages(self, name: str) -> Messages:
         return messages_in(self.place, name, self._listed(self.left.pop(name)), as_written=self.options.as_format_1)

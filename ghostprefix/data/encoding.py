@@ -72,9 +72,7 @@ class Encoder:
         chat = Rendered(self.tokenizer, messages, document.tools, document.place)
         chat.audit(self.notes, self.unused)
         ids = self.started(chat.text)
-        wanted = [
-            index for index, message in enumerate(messages) if index >= (asked or 0) and message.get(LEARNED, True)
-        ]
+        wanted = [i for i, message in enumerate(messages) if i >= (asked or 0) and message.get(LEARNED, True)]
         answers = [index for index in wanted if messages[index]["role"] == "assistant"]
         if not answers:
             self.notes["chats with no answer to learn skipped"] += 1
@@ -96,9 +94,7 @@ class Encoder:
         for start, end in map(chat.span_of, messages):
             if start == len(chat.text):  # the template drops it, which has been counted
                 continue
-            first = next(
-                (index for index, (left, right) in enumerate(spans) if right > start or left >= start), len(ids)
-            )
+            first = next((i for i, (left, right) in enumerate(spans) if right > start or left >= start), len(ids))
             last = stop = next((index for index in range(first, len(ids)) if spans[index][0] >= end), len(ids))
             while stop < len(ids) and ids[stop] not in self._special and chat.text[slice(*spans[stop])].isspace():
                 stop += 1

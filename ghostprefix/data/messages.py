@@ -61,9 +61,8 @@ def _content(place: str, content: Any) -> str:
         return text_of(place, "content", "" if content is None else content)
     if other := next((part for part in content if part.get("type") != "text"), None):
         raise InputError(f"{place}: a message has a part of type {other.get('type')!r}, and only text can be learned.")
-    names = [
-        next((name for name in ("text", "value", "content") if part.get(name) is not None), "text") for part in content
-    ]
+    keys = ("text", "value", "content")
+    names = [next((key for key in keys if part.get(key) is not None), "text") for part in content]
     return "".join(text_of(place, name, part.get(name)) for name, part in zip(names, content, strict=True))
 
 

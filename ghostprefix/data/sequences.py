@@ -64,9 +64,7 @@ class Cutter:
             return
         seen, done = set(range(head)), head
         for start, stop in _windows(answers, head, self.seq_len - head):
-            yield ids[:head] + [
-                min(token, ~token) if i < done else token for i, token in enumerate(ids[start:stop], start)
-            ]
+            yield ids[:head] + [min(t, ~t) if i < done else t for i, t in enumerate(ids[start:stop], start)]
             seen.update(range(start, stop))
             done = stop
         of_answers = sum(index not in seen for answer in answers for index in answer)

@@ -29,15 +29,8 @@ class Tables:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
         lines = list(islice(file.lines(), _TITLE_LINES))
         delimiters = "\t,;|" if format_of(file.path) == ".tsv" else ",;\t|"
-        tables = {
-            delimiter: [next(csv.reader([line], delimiter=delimiter), []) for line in lines] for delimiter in delimiters
-        }
-        found = (
-            (i, delimiter)
-            for i in range(len(lines))
-            for delimiter in delimiters
-            if self.is_header(tables[delimiter][i])
-        )
+        tables = {mark: [next(csv.reader([line], delimiter=mark), []) for line in lines] for mark in delimiters}
+        found = ((i, mark) for i in range(len(lines)) for mark in delimiters if self.is_header(tables[mark][i]))
         titles, delimiter = next(found, (0, ""))
         if not delimiter:
             first = next((line.strip() for line in lines if line.strip()), "")
@@ -46,9 +39,8 @@ class Tables:
             )
         self._skip_titles(file.place(titles + 1), tables[delimiter][: titles + 1])
         is_spaced = f"{delimiter} " in lines[titles]
-        return self._under_header(
-            self._cells(file, titles, delimiter, is_spaced), f" that holds {delimiter!r} or a line break"
-        )
+        cells = self._cells(file, titles, delimiter, is_spaced)
+        return self._under_header(cells, f" that holds {delimiter!r} or a line break")
 
     def workbook_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
         require_extra("openpyxl", "train", "an .xlsx file")
@@ -73,9 +65,8 @@ class Tables:
                     continue
                 self._skip_titles(top[titles][0], names[: titles + 1])
                 width = len(names[titles])
-                padded = (
-                    (place, cells + [""] * (width - len(cells))) for place, cells in chain(top[titles + 1 :], rows)
-                )
+                body = chain(top[titles + 1 :], rows)
+                padded = ((place, cells + [""] * (width - len(cells))) for place, cells in body)
                 yield from self._under_header(chain([("", names[titles])], padded), "")
         if len(starts) == len(workbook.worksheets):
             raise InputError(f"{path}: found no header with known columns. It starts {starts[0][:20]}. {_NAME_IT}")

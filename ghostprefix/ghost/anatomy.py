@@ -110,9 +110,8 @@ def towers_of(config: Any) -> list[str]:
 def is_encoder(config: Any) -> bool:
     """Whether every token sees every other, so that the model cannot continue a text."""
     kind = config.model_type
-    is_listed = (
-        kind in names.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind in names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
-    )
+    lists = names.MODEL_FOR_MASKED_LM_MAPPING_NAMES, names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    is_listed = any(kind in each for each in lists)
     return is_listed and not getattr(config, "is_decoder", False)
 
 

@@ -10,14 +10,14 @@ from .counts import N, add_learned, by_attention
 from .guard import ATTENTION_PATHS, Guard, HeadGuard
 from .hooks import Hooks, hooks_in, is_hooked, remove_hooks
 from .projections import CachelessAttentionHooks
-from .support import check_n, check_support
 
 
 def attach(model: nn.Module, n: N, *, learn_n: bool = False, allow_untested: bool = False) -> None:
-    """Hook every attention module, or none if that fails. Those that already have their hooks keep them."""
+    """Hook every attention module of a model that support.py accepts, or none if that fails.
+
+    Those that already have their hooks keep them.
+    """
     backbones, layers = find_backbones(model), layers_of(model)
-    check_support(model, backbones, allow_untested=allow_untested)
-    check_n(backbones, n, learn_n=learn_n)
     was_wrapped, counts = ghost_count(model), by_attention(layers, n)
     try:
         if learn_n:
@@ -74,6 +74,10 @@ def learns_n(model: nn.Module) -> bool:
 def zero_tokens_in(attention: nn.Module) -> int:
     """Return how many a call would get now, which is none inside `disabled`."""
     return sum(hooks.n for hooks in _attention_hooks(attention, recurse=False) if not hooks.is_paused())
+
+
+def zero_tokens_by_name(model: nn.Module) -> dict[str, int]:
+    return {f"{x.name}.{path}": zero_tokens_in(each) for x in layers_of(model) for path, each in x.attentions.items()}
 
 
 def _attention_hooks(model: nn.Module, *, recurse: bool = True) -> list[AttentionHooks]:

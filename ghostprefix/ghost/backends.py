@@ -1,9 +1,14 @@
-"""Tell which kind of attention back end a model runs on."""
+"""Tell which kind of attention back end a model runs on, and refuse those on which the ghost is not exact."""
 
-from torch import nn
+import torch.nn.functional as F
+from torch import distributed, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..compat import attention_backend
+from .. import compat
 from ..errors import UnsupportedModelError
+from .anatomy import home_of
+
+_WHY = "gives each shard of a sequence a ghost of its own. Shard by data, tensor or FSDP instead."
 
 
 def kind_of(implementation: str | None) -> str:
@@ -22,4 +27,20 @@ def kind_of(implementation: str | None) -> str:
 
 def backend_of(attention: nn.Module) -> str | None:
     config = getattr(attention, "config", None)
-    return None if config is None else attention_backend(config)
+    return None if config is None else compat.attention_backend(config)
+
+
+def why_sharded(backend: str | None, attention: nn.Module, *, allow_untested: bool) -> str | None:
+    patches = (F.scaled_dot_product_attention, *compat.pre_hooks(attention).values())
+    if any(map(compat.is_for_context_parallelism, patches)):
+        return f"context parallelism {_WHY}"
+    # DeepSpeed's Ulysses takes the stock function's name.
+    function = ALL_ATTENTION_FUNCTIONS.get(backend)
+    if function is None or home_of(function).startswith("transformers."):
+        return None
+    replaced = f"the {backend!r} attention function was replaced by one from {home_of(function)}"
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        return f"{replaced}, as for sequence parallelism, which {_WHY}"
+    if allow_untested:
+        return None
+    return f"{replaced}, as sequence parallelism does. If `verify` passes on it, use `allow_untested=True`."

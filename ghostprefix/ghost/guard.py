@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import attention_backend, children, is_checkpointing
+from ..compat import attention_backend, children, is_checkpointing, make_compiler_notice_hooks, run_while_tracing
 from ..errors import UnsupportedModelError
 from . import bypass
 from .anatomy import Backbone
-from .backends import kind_of
+from .backends import kind_of, why_sharded
 from .counts import N
 from .fast.memo import set_remembering
 from .hooks import ATTRIBUTE, Hooks, is_hooked
 from .projections import CachelessAttentionHooks, projections_of
-from .sharding import why_sharded
 from .slot import Args, Kwargs, real_weights
 
 ATTENTION_PATHS = "_ghostprefix_attention_paths"
@@ -42,7 +41,11 @@ class Guard(Hooks):
 
     def __init__(self, n: N, backbone: Backbone) -> None:
         super().__init__(n)
-        self.stacks = [path.split(".") for path in backbone.stacks]
+        self.__setstate__({"stacks": [path.split(".") for path in backbone.stacks]})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        make_compiler_notice_hooks()
 
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if fault := _inspect(module):
@@ -79,7 +82,7 @@ def _hooks_on(module: nn.Module, kind: type) -> Any:
     return next(hooks for hooks in vars(module)[ATTRIBUTE] if isinstance(hooks, kind))
 
 
-@torch.compiler.assume_constant_result  # the compiler runs it once, and itself notices a changed module
+@run_while_tracing  # the compiler runs it once, and itself notices a changed module
 def _inspect_head(head: nn.Module) -> str | None:
     guard = _hooks_on(head, HeadGuard)
     for path in guard.paths:
@@ -91,7 +94,7 @@ def _inspect_head(head: nn.Module) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@run_while_tracing
 def _inspect(backbone: nn.Module) -> str | None:
     guard = _hooks_on(backbone, Guard)
     every_attention: list[nn.Module] = []

@@ -25,7 +25,7 @@ _pausing = threading.Lock()
 
 
 class Hooks:
-    """Holds no reference to its module, so a copy of the module gets independent hooks."""
+    """Runs `before` and `after` round a module's call. A copy of the module gets independent hooks."""
 
     def __init__(self, n: Any) -> None:
         self.n = n
@@ -49,7 +49,7 @@ class Hooks:
         return holds(module, self.handles[0].id, self.handles[1].id)
 
     def is_paused(self) -> bool:
-        return any(self is other for other in _this_thread.paused)
+        return any([self is other for other in _this_thread.paused])  # an older compiler cannot trace a generator
 
     def _before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         return None if self.pauses and self.is_paused() else self.before(module, args, kwargs)
@@ -86,23 +86,22 @@ def remove_hooks(model: nn.Module, kind: type[Hooks] = Hooks) -> None:
 @contextmanager
 def paused(all_hooks: list[Hooks]) -> Iterator[None]:
     """Pause hooks in this thread alone: another thread must not get stock softmax unasked."""
-    outer = _this_thread.paused
     _count_pause(all_hooks, +1)
     try:
-        _this_thread.paused = (*outer, *all_hooks)
         # Checkpointing reruns layers during backward, which on a GPU would be another thread.
-        with torch.autograd.set_multithreading_enabled(False):
+        with (
+            unpaused(but=(*_this_thread.paused, *all_hooks)),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
     finally:
-        _this_thread.paused = outer
         _count_pause(all_hooks, -1)
 
 
 @contextmanager
-def unpaused() -> Iterator[None]:
-    outer = _this_thread.paused
+def unpaused(but: tuple[Hooks, ...] = ()) -> Iterator[None]:
+    outer, _this_thread.paused = _this_thread.paused, but
     try:
-        _this_thread.paused = ()
         yield
     finally:
         _this_thread.paused = outer

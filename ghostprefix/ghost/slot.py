@@ -46,7 +46,7 @@ class ZeroToken:
             if kwargs.get(name) is not None:
                 kwargs[name] = prepend_zeros(kwargs[name], ghost.rows, axis)
         hidden = prepend_zeros(hidden, ghost.rows, 1)  # [B, T, D] -> [B, n + T, D]
-        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+        return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
 
     def reveal(self, attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: "GhostCache") -> None:
         """Add a visible column for each zero token. No mask stays no mask, which keeps SDPA's causal kernel."""
@@ -92,7 +92,7 @@ class GhostCache:
 
 
 def prepend_zeros(value: Any, count: int, axis: int) -> Any:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return tuple(prepend_zeros(item, count, axis) for item in value)
     shape = list(value.shape)
     shape[axis] = count
@@ -103,10 +103,9 @@ def without_ghost(output: Any, rows: int, keys: int) -> Any:
     """Drop the ghost from attention's output, and from its weights if it returned them."""
     if isinstance(output, Tensor):
         return output[:, rows:].contiguous() if rows else output
-    hidden, *rest = output
-    if rest and rest[0] is not None:
-        rest[0] = real_weights(rest[0], rows, keys)
-    return without_ghost(hidden, rows, keys), *rest
+    hidden = without_ghost(output[0], rows, keys)
+    has_weights = len(output) > 1 and output[1] is not None
+    return (hidden, real_weights(output[1], rows, keys), *output[2:]) if has_weights else (hidden, *output[1:])
 
 
 def real_weights(weights: Tensor, rows: int, keys: int) -> Tensor:

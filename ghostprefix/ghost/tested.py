@@ -1,19 +1,12 @@
 """The model types that tests/ghost/test_architectures.py proves exact, and the versions that it has run on."""
 
 import warnings
-from functools import cache
-from typing import Any
 
-import torch
 import transformers
-from torch import Tensor, nn
 
 from ..compat import version_of
-from .hooks import Hooks
-from .slot import Args, Kwargs
 
 TRANSFORMERS = ((4, 57), (5, 27))
-TORCH = ((2, 6), (2, 13))
 
 _EXACT_SINCE_4_57 = """
 arcee aria_text bamba biogpt bitnet cohere cohere2 dbrx deepseek_v2 deepseek_v3 diffllama dots1 ernie4_5
@@ -74,36 +67,3 @@ def warn_of_untested_versions() -> None:
             "your model with `ghostprefix verify`. If that passes, `allow_untested=True` silences this.",
             stacklevel=1,
         )
-    if version_of(torch) not in TORCH and not compiler_notices_hooks():
-        warnings.warn(
-            f"With torch {torch.__version__}, `torch.compile` may reuse a stock model's graph for a wrapped one. Call "
-            "`torch.compiler.reset()` after `wrap`, and compile no stock model beside it.",
-            stacklevel=1,
-        )
-
-
-class _Doubling(Hooks):
-    def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        return 2 * output
-
-
-class _Parent(nn.Module):
-    def __init__(self, child: nn.Module) -> None:
-        super().__init__()
-        self.child = child
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.child(x) + 0
-
-
-@cache
-def compiler_notices_hooks() -> bool:
-    """Our way of telling it rests on a private detail, so try it, on a model of three modules."""
-    model, x = _Parent(_Parent(nn.Identity())), torch.ones(1, device="cpu")
-    try:
-        compiled = torch.compile(model, backend="eager")
-        compiled(x)
-        _Doubling(1).attach(model.child)
-        return bool(compiled(x) == 2)
-    except RuntimeError:  # this Python has no compiler, and so no stale graphs
-        return True

@@ -8,14 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    LogitsProcessorList,
-    RepetitionPenaltyLogitsProcessor,
-    SuppressTokensLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers.generation import logits_process as processors
 
 from ..errors import InputError, first_line, require_extra
 
@@ -72,13 +65,16 @@ class Engine:
 
     def continuation(self, ids: Tensor, temperature: float, settings: Any) -> Iterator[Tensor]:
         """Of one row, without end. `settings` is a generation config, read as transformers reads it."""
-        steps = [SuppressTokensLogitsProcessor(settings.suppress_tokens or [])]
-        steps += [RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty or 1))]
+        steps = [processors.SuppressTokensLogitsProcessor(settings.suppress_tokens or [])]
+        steps += [processors.RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty or 1))]
         if temperature:
             top_k = _TOP_K if settings.top_k is None else settings.top_k
-            steps += [TemperatureLogitsWarper(float(temperature)), *([TopKLogitsWarper(top_k)] if top_k else [])]
-            steps += [TopPLogitsWarper(settings.top_p or 1.0)]
-        new, past, process = ids, None, LogitsProcessorList(steps)
+            steps += [
+                processors.TemperatureLogitsWarper(float(temperature)),
+                *([processors.TopKLogitsWarper(top_k)] if top_k else []),
+            ]
+            steps += [processors.TopPLogitsWarper(settings.top_p or 1.0)]
+        new, past, process = ids, None, processors.LogitsProcessorList(steps)
         while True:
             logits, past = self.step(new, past=past)
             scores = process(ids, logits[:, -1])

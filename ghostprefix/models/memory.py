@@ -14,11 +14,8 @@ GIB = 2**30
 def available_memory(device: torch.device) -> int | None:
     """In bytes, or None where we cannot tell."""
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     if device.type != "cpu":
         return None
     free = psutil.virtual_memory().available

@@ -195,9 +195,8 @@ class Source:
         """The model, and the names of the weights that its files lack."""
         with _explained(self.name):
             if self.base is None:
-                model, info = auto_class.from_pretrained(
-                    self.name, output_loading_info=True, **self.options | overrides
-                )
+                options = self.options | overrides
+                model, info = auto_class.from_pretrained(self.name, output_loading_info=True, **options)
                 return model, set(info["missing_keys"])
             require_extra("peft", "train", "an adapter folder")
             model, missing = self.base._with_weights(auto_class, overrides)
@@ -205,9 +204,8 @@ class Source:
             tokenizer = self._own_tokenizer()
             if tokenizer is not None:  # the adapter learned to end on its own tokenizer's token
                 add_end_tokens(model, [tokenizer.eos_token_id])
-            return with_adapter(
-                merged(model), self.name, missing=missing, tokens=len(tokenizer or ()), **options
-            ), set()
+            model = with_adapter(merged(model), self.name, missing=missing, tokens=len(tokenizer or ()), **options)
+            return model, set()
 
     def _auto_class(self) -> Any:
         architecture, may_be_backbone = (self.config.architectures or [""])[0], self.record is not None

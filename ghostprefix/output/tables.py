@@ -9,9 +9,8 @@ Rows = Sequence[Sequence[str]]
 
 def table(rows: Rows, align: str = "l") -> str:
     """`align` has an "l" or an "r" for each column. Those that it leaves out are aligned right."""
-    return tabulate(
-        rows, tablefmt="plain", colalign=_sides(rows, align), disable_numparse=True, preserve_whitespace=True
-    )
+    sides = _sides(rows, align)
+    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True)
 
 
 def markdown_table(rows: Rows, align: str = "l") -> str:

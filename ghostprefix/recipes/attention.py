@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import defaults
 from ..errors import InputError
-from ..ghost import Asked, context_of, ghost_count, layers_of, transformers_models_in, unpaused, zero_tokens_in
+from ..ghost import Asked, context_of, ghost_count, transformers_models_in, unpaused, zero_tokens_by_name
 from ..models.evaluation import evaluating
 from ..models.loading import LoadOptions
 from ..output import figures
@@ -59,27 +59,19 @@ def attention(
         log.info("%s was not trained with the ghost, and gets it as it is.", name)
     ids = _encoded(prompt, tokenizer, loaded)
     record = requested_record(loaded, n)
-    with (
-        unpaused(),
-        nullcontext() if record.needs_hooks and ghost_count(loaded) and n is None else ghost_attached(loaded, record),
-    ):
+    has_ghost = record.needs_hooks and ghost_count(loaded) and n is None
+    with unpaused(), nullcontext() if has_ghost else ghost_attached(loaded, record):
         layers = _shares(loaded, ids)
-    result = {
-        "name": name,
-        "n": record.to_dict()["n"],
-        "tokens": [*map(Vocabulary(tokenizer).text, ids)],
-        "layers": layers,
-    }
+    tokens = [*map(Vocabulary(tokenizer).text, ids)]
+    result = {"name": name, "n": record.to_dict()["n"], "tokens": tokens, "layers": layers}
     if plot is not None:
         _draw(result, Path(plot))
     return result
 
 
 def _encoded(prompt: str, tokenizer: Any, model: nn.Module) -> list[int]:
-    ids, context = (
-        without_ghosts(tokenizer, tokenizer(prompt)["input_ids"]),
-        context_of(transformers_models_in(model)[0].config),
-    )
+    ids = without_ghosts(tokenizer, tokenizer(prompt)["input_ids"])
+    context = context_of(transformers_models_in(model)[0].config)
     if not ids or not prompt:
         raise InputError("the prompt is empty.")
     if len(ids) > (context or len(ids)):
@@ -88,11 +80,7 @@ def _encoded(prompt: str, tokenizer: Any, model: nn.Module) -> list[int]:
 
 
 def _shares(model: nn.Module, ids: list[int]) -> list[dict[str, Any]]:
-    slots = {
-        f"{layer.name}.{path}": zero_tokens_in(each)
-        for layer in layers_of(model)
-        for path, each in layer.attentions.items()
-    }
+    slots = zero_tokens_by_name(model)
     found: list[dict[str, Any]] = []
 
     def keep(name: str, scores: Tensor, weights: Tensor) -> None:

@@ -84,7 +84,8 @@ def _keep_classes_marked(config: dict[str, Any]) -> None:
     for name in stock:
         config["architectures"].append(name + mark.CLASS_SUFFIX)
         if hasattr(transformers, name):
-            setattr(transformers, name + mark.CLASS_SUFFIX, getattr(transformers, name))
+            # On its class, because transformers replaces its own module object as it goes.
+            setattr(type(transformers), name + mark.CLASS_SUFFIX, getattr(transformers, name))
 
 
 def convert(original: Method, converter: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,12 +20,8 @@ def marked(config: dict[str, Any], record: Record) -> dict[str, Any]:
     classes = [name + CLASS_SUFFIX for name in config.get("architectures") or ()]
     if isinstance(text := config.get(_TEXT), dict) and "model_type" in text:  # a text-only class would adopt it
         config = config | {_TEXT: marked(text, record)}
-    return config | {
-        KEY: record.to_dict() | stock,
-        "model_type": MODEL_TYPE,
-        "architectures": classes,
-        "auto_map": _AUTO_MAP,
-    }
+    marks = {"model_type": MODEL_TYPE, "architectures": classes, "auto_map": _AUTO_MAP}
+    return config | marks | {KEY: record.to_dict() | stock}
 
 
 def unmark(config: dict[str, Any]) -> None:

@@ -126,17 +126,15 @@ class SaveWithRecord:
 def record_of(model: nn.Module) -> Record | None:
     """Return the record that the model is wrapped with, or else the one that it was loaded with."""
     models = transformers_models_in(model)
-    records = (
-        getattr(vars(inner).get(name), "record", None) for inner in models for name in (HOLDER, "save_pretrained")
-    )
+    holders = (vars(inner).get(name) for inner in models for name in (HOLDER, "save_pretrained"))
+    records = (getattr(holder, "record", None) for holder in holders)
     return next(filter(None, records), None) or next(filter(None, (record_in(inner.config) for inner in models)), None)
 
 
 def record_of_config(config: Any) -> Record | None:
     """Return the record for a config that is saved without its model."""
-    return next((holder.record for holder in list(RecordHolder.alive) if holder.config is config), None) or record_in(
-        config
-    )
+    records = (holder.record for holder in list(RecordHolder.alive) if holder.config is config)
+    return next(records, None) or record_in(config)
 
 
 def is_by_loading(model: nn.Module) -> bool:

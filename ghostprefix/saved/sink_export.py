@@ -44,9 +44,7 @@ def sinks_at(model: nn.Module, n: N | None) -> Iterator[None]:
     with ExitStack() as undo:
         for sinks, x in () if n is None else _with_n(model, n):
             undo.callback(setattr, sinks, "data", sinks.data)
-            sinks.data = (
-                torch.full_like(sinks, math.log(x), dtype=torch.float64) if x else torch.full_like(sinks, -math.inf)
-            )
+            sinks.data = torch.full_like(sinks, math.log(x) if x else -math.inf, dtype=torch.float64 if x else None)
         yield
 
 

@@ -7,30 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
+from ..compat import run_while_tracing
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import (
-    LEARNED,
-    Asked,
-    N,
-    attach,
-    check_n,
-    check_support,
-    checked_n,
-    find_backbones,
-    ghost_count,
-    hooks_in,
-    layers_of,
-    learned_in,
-    paused,
-    towers_of,
-    transformers_models_in,
-)
-from ..ghost.attaching import detach, guard_heads, has_zero_tokens, is_damaged, learns_n
-from ..ghost.counts import add_learned, remove_learned
-from ..ghost.hooks import Hooks, remove_hooks
+from ..ghost.anatomy import find_backbones, layers_of, towers_of, transformers_models_in
+from ..ghost.attaching import attach, detach, ghost_count, guard_heads, has_zero_tokens, is_damaged, learns_n
+from ..ghost.counts import LEARNED, Asked, N, add_learned, checked_n, learned_in, remove_learned
+from ..ghost.hooks import Hooks, hooks_in, paused, remove_hooks
+from ..ghost.support import check_n, check_support
 from . import mark, sink_export, token_export
 from .record import KEY, Record, is_by_loading, record_in, record_of, start_recording, stop_recording
 
@@ -80,7 +65,7 @@ class GhostIsDue(Hooks):
         _wrap_or_complain(module)
 
 
-@torch.compiler.assume_constant_result
+@run_while_tracing
 def _wrap_or_complain(model: nn.Module) -> None:
     _wrap_as_saved(model)
     if not ghost_count(model) and record_of(model):
@@ -91,13 +76,16 @@ def _wrap_or_complain(model: nn.Module) -> None:
         )
 
 
-def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
-    backbones = find_backbones(model)
-    by_hooks = record.needs_hooks or has_zero_tokens(model)
+def _check(model: nn.Module, record: Record, *, by_hooks: bool) -> None:
     if not record.sinks:
-        check_support(model, backbones, allow_untested=record.allow_untested or not by_hooks)
+        check_support(model, find_backbones(model), allow_untested=record.allow_untested or not by_hooks)
     if by_hooks:
-        check_n(backbones, record.n, learn_n=record.learn_n)
+        check_n(find_backbones(model), record.n, learn_n=record.learn_n)
+
+
+def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
+    backbones, by_hooks = find_backbones(model), record.needs_hooks or has_zero_tokens(model)
+    _check(model, record, by_hooks=by_hooks)
     known = record_of(model) or record
     if (known.n, known.learn_n) != (record.n, record.learn_n):
         remove_learned(model)
@@ -154,6 +142,7 @@ def ghost_attached(model: nn.Module, record: Record) -> Iterator[None]:
                 undo.callback(remove_learned, model)
             undo.callback(detach, model)
             undo.enter_context(sink_export.sinks_at(model, 0))
+            _check(model, replace(record, allow_untested=True), by_hooks=True)
             attach(model, record.n, learn_n=record.learn_n, allow_untested=True)
         yield
 

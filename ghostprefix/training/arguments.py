@@ -51,11 +51,8 @@ def training_arguments(
         "disable_tqdm": True,
     }
     if options.gradient_checkpointing:
-        name = (
-            "activation_checkpointing"
-            if hasattr(TrainingArguments, "activation_checkpointing")
-            else "gradient_checkpointing"
-        )
+        is_renamed = hasattr(TrainingArguments, "activation_checkpointing")
+        name = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
         usual |= {name: True, f"{name}_kwargs": {"use_reentrant": False}}
     with _blamed_on("bad training argument"):
         arguments = TrainingArguments(**usual | schedule | overrides)
@@ -115,19 +112,12 @@ def rehearse(arguments: TrainingArguments, options: TrainOptions, skeleton: Any)
             get_peft_model(skeleton, lora)
     with _blamed_on("bad training argument"):
         optimizer_class, settings = Trainer.get_optimizer_cls_and_kwargs(arguments, skeleton)
-        is_torchs_own = (
-            getattr(optimizer_class, "__module__", "").startswith("torch.optim") and "params" not in settings
-        )
+        is_torchs_own = "torch.optim" in getattr(optimizer_class, "__module__", "") and "params" not in settings
         weights = [torch.nn.Parameter(torch.zeros(1))]
         optimizer = optimizer_class(weights, **settings) if is_torchs_own else torch.optim.SGD(weights)
         steps = step_count(arguments, 1000)
-        get_scheduler(
-            arguments.lr_scheduler_type,
-            optimizer,
-            arguments.get_warmup_steps(steps),
-            steps,
-            arguments.lr_scheduler_kwargs,
-        )
+        warmup = arguments.get_warmup_steps(steps)
+        get_scheduler(arguments.lr_scheduler_type, optimizer, warmup, steps, arguments.lr_scheduler_kwargs)
         for callback in get_reporting_integration_callbacks(arguments.report_to):
             callback()
 

@@ -14,9 +14,7 @@ overrides""".split()
 
 def write_card(folder: Path, job: Job, results: str) -> None:
     source = job.source
-    settings = [
-        f"{name}: {json.dumps(job.identity[name], ensure_ascii=False)}" for name in _SETTINGS if name in job.identity
-    ]
+    settings = [f"{key}: {json.dumps(x, ensure_ascii=False)}" for key, x in job.identity.items() if key in _SETTINGS]
     sections = {
         "Base model": source.name + (f" at {job.loading.revision}" if job.loading.revision else ""),
         "Data": job.description,

@@ -117,7 +117,6 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     steps = settings.get("steps") or -(-settings.get("sequences", 0) // settings.get("batch_size", 1))
     schedule = {"warmup_steps": min(steps // 20, 100)}
     if settings.get("command") == "handover":
-        schedule = {
-            key: settings["overrides"][key] for key in ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
-        }
+        keys = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
+        schedule = {key: settings["overrides"][key] for key in keys}
     return state | {"settings": settings, "schedule": schedule}

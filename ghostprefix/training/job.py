@@ -85,9 +85,8 @@ class Job:
         """Check the settings, and then read the data, which may take long."""
         source.require_decoder(self.command)
         self.source, self.tokenizer = source, tokenizer
-        self.seq_len = sequence_length(
-            self.asked.seq_len, self.folder.begun.get("seq_len", usual.seq_len), source.context
-        )
+        usual_length = self.folder.begun.get("seq_len", usual.seq_len)
+        self.seq_len = sequence_length(self.asked.seq_len, usual_length, source.context)
         self.plan(usual, schedule)
         if self.asked.eval_data is not None:
             self.held_out = self._read["held-out data"] = self.read(self.asked.eval_data, self.asked.eval_tokens)

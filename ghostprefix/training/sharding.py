@@ -19,9 +19,8 @@ from ..processes import is_first_process
 
 
 def is_sharded(arguments: Any) -> bool:
-    return arguments.world_size > 1 and (
-        bool(arguments.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    )
+    by_accelerate = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return arguments.world_size > 1 and (bool(arguments.fsdp) or by_accelerate)
 
 
 def on_the_cpu(loading: LoadOptions) -> LoadOptions:

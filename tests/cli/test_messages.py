@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from ghostprefix.cli import main
+
 ESCAPE = "\x1b]0;owned\x07"
 
 
@@ -13,6 +15,16 @@ def model(folder, tmp_path):
 
 def assert_escaped(result):
     assert "\x1b" not in result.output and "\x07" not in result.output and "owned" in result.output
+
+
+def test_the_help_is_in_whole_sentences(cli):
+    summaries = cli("--help").stdout.partition("Commands:\n")[2].splitlines()
+    assert len(summaries) == len(main.commands) and not [line for line in summaries if line.endswith("...")]
+    for option in (
+        option for command in main.commands.values() for option in command.params if hasattr(option, "help")
+    ):
+        if option.param_type_name == "option":
+            assert option.help[0].isupper() and option.help.partition("  [")[0].endswith("."), option.name
 
 
 def test_escapes_in_a_name_a_type_and_a_note(cli, model, tmp_path):

@@ -142,6 +142,7 @@ def test_the_commands_carry_it_to_an_export(cli, folder, text_file, tmp_path, op
         cli("verify", tmp_path / "sinks")
 
 
+@pytest.mark.slow
 def test_an_experiment_compares_several(cli, text_file, tmp_path):
     pytest.importorskip("matplotlib")
     short = ["--steps", 2, "--seq-len", 16, "--eval-tokens", 32, "--seeds", 1, "--layers", 1, "--width", 32]

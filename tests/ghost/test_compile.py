@@ -19,6 +19,7 @@ def shallow():
     return zoo.tiny("llama", backend="sdpa", attention_bias=True, num_hidden_layers=1)
 
 
+@pytest.mark.slow
 def test_compiles_without_a_graph_break(stock):
     del next(m for m in stock.modules() if isinstance(m, torch.nn.ModuleList))[1:]  # tracing is slow
     expected, plain = logits(explicit(stock)), logits(stock)
@@ -28,6 +29,7 @@ def test_compiles_without_a_graph_break(stock):
     assert error(plain, expected) > 0.01
 
 
+@pytest.mark.slow
 def test_disabled_reaches_a_compiled_model(shallow):
     expected, plain = logits(explicit(shallow)), logits(shallow)
     torch.compiler.reset()
@@ -52,12 +54,17 @@ def test_compiled_gradients(shallow):
 def test_wrap_and_unwrap_reach_a_model_that_was_already_compiled(shallow, in_place):
     expected, plain = logits(explicit(shallow)), logits(shallow)
     torch.compiler.reset()
-    compiled = shallow.compile(backend="eager") or shallow if in_place else torch.compile(shallow, backend="eager")
+    compiled = (
+        shallow.compile(backend="eager") or shallow
+        if in_place
+        else torch.compile(shallow, backend="eager", fullgraph=True)
+    )
     logits(compiled)
     assert error(logits(ghostprefix.wrap(compiled)), expected) <= TOLERANCE
     assert error(logits(ghostprefix.unwrap(compiled)), plain) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_compiled_stock_twin_does_not_lend_its_graph(shallow):
     expected, plain = logits(explicit(shallow)), logits(shallow)
     wrapped = ghostprefix.wrap(copy.deepcopy(shallow))

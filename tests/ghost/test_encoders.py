@@ -31,7 +31,7 @@ def with_gradients(model):
 
 
 @pytest.mark.parametrize("n", [1, 3, 0.5])
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", zoo.few(1, ["eager", "sdpa"]))
 @pytest.mark.parametrize("model_type", TYPES)
 def test_exact_with_padding_and_gradients(model_type, backend, n):
     assert_exact(zoo.tiny(model_type, backend=backend), with_gradients, n=n)
@@ -40,7 +40,7 @@ def test_exact_with_padding_and_gradients(model_type, backend, n):
 @pytest.mark.parametrize(
     "head", [None, AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoModelForQuestionAnswering]
 )
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", zoo.few(1, TYPES))
 def test_every_head_is_saved_and_loaded(model_type, head, tmp_path):
     stock = zoo.tiny(model_type, head=transformers.AutoModel if head and model_type == "vit" else head)
     expected = output(explicit(stock, 2))
@@ -51,7 +51,7 @@ def test_every_head_is_saved_and_loaded(model_type, head, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"lora_bias": True}])
-@pytest.mark.parametrize("model_type", ["bert", "distilbert", "vit"])
+@pytest.mark.parametrize("model_type", zoo.few(1, ["bert", "distilbert", "vit"]))
 def test_an_adapter_added_later_cannot_fill_the_ghost(model_type, options, tmp_path):
     peft = pytest.importorskip("peft")
 
@@ -77,6 +77,7 @@ def test_a_projection_called_on_its_own_is_stock_and_unwrap_leaves_nothing():
     assert zoo.fingerprint(ghostprefix.unwrap(model)) == zoo.fingerprint(stock)
 
 
+@pytest.mark.slow
 def test_compiles_without_a_graph_break():
     stock = zoo.tiny("vit", backend="sdpa", num_hidden_layers=1)
     expected = output(explicit(stock))

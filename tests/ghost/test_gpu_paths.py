@@ -67,6 +67,7 @@ def test_flash_makes_no_layer_wait_for_the_device(llama, monkeypatch, with_bound
     assert with_bounds or flash.syncs_a_layer(flash.on_backend(llama), **inputs) > 0  # so the count can see them
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(zoo.IS_TRANSFORMERS_4, reason="its stock flash code does not compile")
 def test_flash_compiles_without_a_graph_break(monkeypatch):
     def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale=None, causal=False):
@@ -138,7 +139,7 @@ def test_a_static_cache_stays_right(model_type, between):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", zoo.few(1, [False, True]))
 def test_a_static_cache_is_not_copied(is_compiled, monkeypatch):
     stock = zoo.tiny("llama", backend="sdpa", attention_bias=True, num_hidden_layers=1)
     expected, cache = explicit(stock)(tokens(2, 12)).logits[:, 4:7], StaticCache(config=stock.config, max_cache_len=12)

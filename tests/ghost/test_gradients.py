@@ -38,7 +38,7 @@ def test_checkpointing(stock, reentrant, generate_between):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", zoo.few(1, ["eager", "sdpa"]))
 @pytest.mark.parametrize(
     ("model_type", "depth"), [("llama", "num_hidden_layers"), ("gpt2", "n_layer"), ("gpt_neox", "num_hidden_layers")]
 )

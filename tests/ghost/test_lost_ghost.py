@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import hooks, tested
+from ghostprefix.ghost import tested
 from tests import zoo
 from tests.oracle import TOLERANCE, assert_exact, error, explicit, tokens
 
@@ -121,14 +121,6 @@ def test_a_version_of_transformers_that_was_not_run_is_called_untested(llama, mo
     monkeypatch.setattr(transformers, "__version__", "5.99.0")
     with pytest.warns(UserWarning, match=r"untested on 5\.99\.0"):
         ghostprefix.wrap(llama)
-
-
-@pytest.mark.parametrize("marks", [True, False])
-def test_the_probe_for_other_versions_of_torch_finds_a_compiler_that_misses_hooks(monkeypatch, marks):
-    if not marks:
-        monkeypatch.setattr(hooks, "mark_for_compiler", lambda *_, **__: None)
-    torch.compiler.reset()
-    assert tested.compiler_notices_hooks.__wrapped__() == marks
 
 
 @pytest.fixture

@@ -75,7 +75,7 @@ def test_wrapping_the_decoder_alone_saves_a_whole_model(tmp_path):
     assert error(logits(ghostprefix.load(tmp_path)), logits(model)) <= TOLERANCE
 
 
-@pytest.mark.parametrize("options", [[], ["--lora"]])
+@pytest.mark.parametrize("options", zoo.few(1, [[], ["--lora"]]))
 @pytest.mark.parametrize("model_type", zoo.first(["llava"], ["llava", "qwen3_5"]))
 def test_the_commands_work_on_text_and_leave_the_tower_alone(cli, text_file, tmp_path, model_type, options):
     pytest.importorskip("peft")

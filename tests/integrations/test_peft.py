@@ -3,6 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import ghostprefix
+from tests import zoo
 from tests.oracle import assert_exact, tokens
 
 peft = pytest.importorskip("peft")
@@ -34,7 +35,7 @@ def trained(model):
 
 
 @pytest.mark.parametrize("method", CONFIGS)
-@pytest.mark.parametrize("order", ["wrap first", "adapter first"])
+@pytest.mark.parametrize("order", zoo.few(1, ["wrap first", "adapter first"]))
 def test_training_and_generation(llama, method, order):
     def run(model):
         if order == "adapter first" and ghostprefix.is_wrapped(model):
@@ -59,7 +60,7 @@ def test_after_merging(llama, method, tmp_path):
     assert_exact(llama, run)
 
 
-@pytest.mark.parametrize("method", CONFIGS)
+@pytest.mark.parametrize("method", zoo.few(1, CONFIGS))
 def test_verify_checks_the_adapter_too(llama, method):
     trained(model := adapted(ghostprefix.wrap(llama), method))
     report = ghostprefix.verify(model)

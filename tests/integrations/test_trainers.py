@@ -83,7 +83,7 @@ def test_sft(trl, folder, tmp_path, options):
     assert_exact(AutoModelForCausalLM.from_pretrained(folder), run)
 
 
-@pytest.mark.parametrize("recipe", ["copy", "lora"])
+@pytest.mark.parametrize("recipe", zoo.few(1, ["copy", "lora"]))
 def test_dpo(trl, folder, tmp_path, recipe):
     def run(model):
         torch.manual_seed(0)
@@ -117,8 +117,11 @@ WHEN = ["wrapped stock", "saved", "saved, with another n", "wrapped late", "unwr
 USUAL = [*(("DPO", when) for when in WHEN), ("KTO", WHEN[0]), ("GRPO", WHEN[0])]
 
 
-@pytest.mark.parametrize(("kind", "when"), zoo.first(USUAL, [(k, w) for k in ("DPO", "KTO", "GRPO") for w in WHEN]))
-def test_the_default_reference_starts_as_the_model_does(trl, folder, tmp_path, kind, when):
+@pytest.mark.parametrize(
+    "case", zoo.first(USUAL, [(k, w) for k in ("DPO", "KTO", "GRPO") for w in WHEN]), ids=", ".join
+)
+def test_the_default_reference_starts_as_the_model_does(trl, folder, tmp_path, case):
+    kind, when = case
     ghostprefix.load(folder, n=2).save_pretrained(saved := tmp_path / "saved")
     AutoTokenizer.from_pretrained(folder).save_pretrained(saved)
     model = {
@@ -178,6 +181,7 @@ def test_lm_eval(folder):
     assert_exact(AutoModelForCausalLM.from_pretrained(folder), scores)
 
 
+@pytest.mark.slow
 def test_sft_packs_several_rows_under_flash_attention(folder, tmp_path, monkeypatch):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     flash.install(monkeypatch)

@@ -50,6 +50,7 @@ def test_from_weights_or_a_config_on_the_built_in_text(cli, folder, tmp_path, fi
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_type_with_its_own_kind_of_tokenizer_reloads_with_the_ids_it_was_trained_on(text_file, tmp_path, caplog):
     zoo.tiny("qwen2", num_hidden_layers=1, vocab_size=1000).config.save_pretrained(tmp_path / "qwen")
     short = {"steps": 1, "seq_len": 32, "seeds": 1, "vocab_size": 400, "eval_tokens": 32, "eval_data": text_file}

@@ -210,6 +210,7 @@ def test_a_loaded_export_generates_for_a_padded_batch(exported, cache):
     assert torch.equal(ghostprefix.load(exported).generate(**options), stock.generate(**options))
 
 
+@pytest.mark.slow
 def test_a_deep_export_trains_through_ghostprefix_and_not_without(tmp_path):
     ghostprefix.export(
         saved(tmp_path / "a", zoo.byte_level_tokenizer(), num_hidden_layers=32, hidden_size=16, head_dim=4),
@@ -283,7 +284,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.parametrize("kind", zoo.few(1, ADAPTERS))
 def test_an_adapter_is_exported_and_trained_on_as_it_is_loaded(cli, text_file, tmp_path, kind):
     peft = pytest.importorskip("peft")
     model, tokenizer = opened(saved(tmp_path / "base", zoo.byte_level_tokenizer()))

@@ -40,7 +40,9 @@ def perplexity_of(model, folder):
 @pytest.mark.parametrize("options", [(), ("--lora", "--set", "lora.r=4")])
 def test_trains_reports_reloads_and_verifies(finetune, cli, folder, tmp_path, options):
     (held_out := tmp_path / "held-out.txt").write_text(zoo.TEXT[900:], encoding="utf-8")
-    result = json.loads(finetune(*options, "--n", 2, "--eval-data", held_out, "--eval-tokens", 64).stdout)
+    result = json.loads(
+        finetune(*options, "--n", 2, "--steps", 12, "--eval-data", held_out, "--eval-tokens", 64).stdout
+    )
     stock = AutoModelForCausalLM.from_pretrained(folder)
     models = {"stock": stock, "before": explicit(stock, 2), "after": ghostprefix.load(tmp_path / "out")}
     assert result["perplexity"] == pytest.approx({k: perplexity_of(m, folder) for k, m in models.items()}, rel=1e-5)
@@ -57,7 +59,7 @@ def test_the_control_is_saved_as_a_stock_model(finetune, tmp_path):
     )
 
 
-@pytest.mark.parametrize("options", [(), ("--lora",)])
+@pytest.mark.parametrize("options", zoo.few(1, [(), ("--lora",)]))
 def test_goes_on_from_an_adapter(finetune, tmp_path, options):
     first = json.loads(finetune("--lora").stdout)["perplexity"]
     second = json.loads(finetune(*options, into="more", model=tmp_path / "out").stdout)["perplexity"]
@@ -76,14 +78,12 @@ KILLS = {
     "while saving the result": ("ghostprefix.training.folder.write_json", 3),
 }
 KINDS = {"full": ("--refit",), "lora": ("--lora", "--set", "lora.lora_dropout=0.2")}
+CASES = [(when, kind) for when in KILLS for kind in KINDS]
 
 
-@pytest.mark.parametrize(
-    ("when", "kind"),
-    zoo.first([*zip(KILLS, ["lora", "full"] * 2, strict=True)], [(when, kind) for when in KILLS for kind in KINDS]),
-)
-def test_a_killed_run_resumes_to_the_same_weights(finetune, tmp_path, monkeypatch, when, kind):
-    (target, call), options = KILLS[when], KINDS[kind]
+@pytest.mark.parametrize("case", zoo.first([CASES[2], CASES[5]], CASES, pytest.mark.slow), ids=", ".join)
+def test_a_killed_run_resumes_to_the_same_weights(finetune, tmp_path, monkeypatch, case):
+    (target, call), options = KILLS[case[0]], KINDS[case[1]]
     expected = finetune(*options, into="whole").stdout
     original, calls = pkgutil.resolve_name(target), []
 
@@ -183,7 +183,7 @@ def sunk(folder, tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("options", [(), ("--lora",), ("--load-in-4bit", "--gradient-checkpointing")])
+@pytest.mark.parametrize("options", zoo.few(1, [(), ("--lora",), ("--load-in-4bit", "--gradient-checkpointing")]))
 def test_training_starts_from_a_refit_that_helps(finetune, sunk, tmp_path, options):
     if "--load-in-4bit" in options:
         pytest.importorskip("bitsandbytes")

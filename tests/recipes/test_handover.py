@@ -48,7 +48,7 @@ def test_the_loss_is_the_divergence_from_the_stock_model(llama, lora):
     )
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", zoo.few(1, [False, True]))
 def test_on_its_own_text_it_resumes_verifies_and_exports(spiky, cli, tmp_path, monkeypatch, lora):
     result = ghostprefix.handover(spiky, tmp_path / "whole", lora=lora, **SHORT)
     assert (result["before"]["n"], result["after"]["n"]) == (0, 1)
@@ -63,7 +63,7 @@ def test_on_its_own_text_it_resumes_verifies_and_exports(spiky, cli, tmp_path, m
     assert error(*(load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("cut", "whole"))) == 0
 
 
-@pytest.mark.parametrize("command", ["handover", "finetune"])
+@pytest.mark.parametrize("command", zoo.few(1, ["handover", "finetune"]))
 def test_the_penalty_shrinks_massive_activations(cli, spiky, text_file, tmp_path, command):
     norms = []
     for weight in (0, 5):

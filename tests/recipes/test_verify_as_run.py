@@ -46,8 +46,7 @@ def lose_the_ghost(attention):
         if hidden.dtype in HALF and zero_tokens_in(module) and hidden.shape[:2] == (1, 17):
             sees = torch.ones(17, 17, dtype=torch.bool).tril()
             sees[1 + 2, 0] = False
-            if kwargs["attention_mask"] is None or kwargs["attention_mask"][0, 0, -1].eq(0).all():
-                kwargs["attention_mask"] = torch.where(sees, 0, -torch.inf).to(hidden)[None, None]
+            kwargs["attention_mask"] = torch.where(sees, 0, -torch.inf).to(hidden)[None, None]
 
     attention.register_forward_pre_hook(hide, with_kwargs=True)
 

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 import ghostprefix
+from tests import zoo
 from tests.oracle import TOLERANCE, error
 from tests.released import surface
 
@@ -82,6 +83,7 @@ def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
     assert {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()} == before
 
 
+@pytest.mark.parametrize("pinned", zoo.few(1, FORMATS), indirect=True, ids=lambda path: path.name)
 @pytest.mark.parametrize("name", RUNS)
 def test_an_interrupted_run_resumes_to_the_weights_that_its_release_reached(pinned, cli, name):
     require_its_transformers(pinned)

@@ -14,6 +14,7 @@ from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 
 peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.slow
 IDS = tokens(1, 7)
 
 
@@ -57,7 +58,7 @@ def assert_right(results, expected):
         assert error(logits, expected[route.partition(":")[0]]) <= TOLERANCE, route
 
 
-@pytest.mark.parametrize("condition", ["imported first", pytest.param("imported last", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("condition", ["imported first", "imported last"])
 def test_once_ghostprefix_is_imported_every_route_is_right(saved, condition):
     results = results_when(condition, saved[0])
     assert "ghostprefix" not in results.pop("warning")
@@ -65,7 +66,6 @@ def test_once_ghostprefix_is_imported_every_route_is_right(saved, condition):
     assert not list(saved[0].glob("modules/**/needs_ghostprefix.py"))  # the stub did not run
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("condition", ["not imported", "not installed"])
 def test_otherwise_every_route_is_loud(saved, condition):
     results = results_when(condition, saved[0])
@@ -79,7 +79,6 @@ def test_otherwise_every_route_is_loud(saved, condition):
         assert "ghostprefix" in message.lower() or (asks_for_trust and "trust_remote_code=True" in message), route
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("route", zoo.first(["by its config"], ["by its config", "auto", "pipeline"]))
 def test_trusting_the_folder_is_enough(saved, route):
     assert_right(results_when(f"trusted: {route}", saved[0]), saved[1])

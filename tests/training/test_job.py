@@ -13,6 +13,7 @@ from transformers import Trainer
 
 import ghostprefix
 from ghostprefix.errors import InputError, TrainingError
+from tests import zoo
 
 pytest.importorskip("peft")
 pytest.importorskip("matplotlib")
@@ -35,7 +36,7 @@ def finetune(base, text_file, out):
     return lambda data=text_file, into=out, **options: ghostprefix.finetune(base, into, data, **SHORT | PLAIN | options)
 
 
-@pytest.fixture(params=["finetune", "handover", "experiment"])
+@pytest.fixture(params=zoo.few(1, ["finetune", "handover", "experiment"]))
 def command(request, base, text_file, out):
     if request.param == "experiment":
         return lambda **options: ghostprefix.experiment(out, text_file, origin=base, seeds=1, **SHORT | options)
@@ -98,7 +99,7 @@ def test_a_killed_process_leaves_no_stale_lock(finetune, out):
 
 
 @pytest.mark.parametrize(
-    "overrides", [{"gradient_accumulation_steps": 8}, {"num_train_epochs": 0.1}, {"max_steps": 21}]
+    "overrides", zoo.few(1, [{"gradient_accumulation_steps": 8}, {"num_train_epochs": 0.1}, {"max_steps": 21}])
 )
 def test_the_schedule_fits_the_steps_that_are_taken(finetune, out, overrides):
     steps = finetune(steps=None, seq_len=8, batch_size=4, overrides=overrides)["steps"]
@@ -167,7 +168,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(finetune, in
     assert finetune(resume=True) == finetune(into=tmp_path / "whole")
 
 
-@pytest.mark.parametrize("call", [2, 3], ids=["a checkpoint", "the result"])
+@pytest.mark.parametrize("call", zoo.few(1, [2, 3]), ids=["a checkpoint", "the result"])
 def test_a_full_disk_is_named_and_loses_nothing(finetune, monkeypatch, tmp_path, call):
     save_model, calls = Trainer.save_model, iter(range(1, 99))
 

@@ -51,11 +51,8 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
     losses, *panels = figure.subplots(2, 4).flat
     arms = list(dict.fromkeys(run["arm"] for run in runs))
     for run in runs:
-        style = {
-            "color": figures.COLOURS[arms.index(run["arm"]) % len(figures.COLOURS)],
-            "linewidth": 1.1,
-            "alpha": 0.8,
-        }
+        colour = figures.COLOURS[arms.index(run["arm"]) % len(figures.COLOURS)]
+        style = {"color": colour, "linewidth": 1.1, "alpha": 0.8}
         losses.plot(*([entry[key] for entry in run["losses"]] for key in ("step", "loss")), label=run["arm"], **style)
         for axes, (_, value) in zip(panels, METRICS.values(), strict=True):
             steps = [found["step"] for found in run["measurements"]]
@@ -64,11 +61,6 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
     for axes, (title, _) in zip(panels, METRICS.values(), strict=True):
         figures.tidy(axes, title, "step")
     panels[0].set_yscale("log")
-    figure.legend(
-        losses.lines[: len(arms)],
-        ["stock softmax, a line for each seed", *arms[1:]],
-        loc="outside upper center",
-        ncols=len(arms),
-        frameon=False,
-    )
+    labels = ["stock softmax, a line for each seed", *arms[1:]]
+    figure.legend(losses.lines[: len(arms)], labels, loc="outside upper center", ncols=len(arms), frameon=False)
     figures.save(figure, path)

@@ -87,17 +87,12 @@ def export(
         if record.ghost_is_bos:
             start: Any = [record.token_id, *Encoder(tokenizer).start]
             ids = [start + row for row in llama_cpp.plain_ids(draft, its_tokenizer)]
-        checks = (
-            *verify_export(model, its_tokenizer, record).checks,
-            *expected.checks(model, ids, record),
-        )
+        checks = (*verify_export(model, its_tokenizer, record).checks, *expected.checks(model, ids, record))
         if not (report := Report(str(output_dir), record.n, checks, record.learn_n)).passed:
             raise UnsupportedModelError(f"the export failed its own check, so nothing was written.\n{report}")
         sections = card_sections(source.name, model, tokenizer, record)
         with writing(destination):
-            write_card(
-                draft, f"A model with {record.formula}, for stock engines", sections, library_name="transformers"
-            )
+            write_card(draft, f"A stock model with {record.formula}", sections, library_name="transformers")
         require_free(destination, source.location)
     if record.sinks and (caveats := own_sinks.caveats(model.config)):
         log.warning("It uses %s, which an engine may ignore. Try the probe in its README.md.", " and ".join(caveats))

@@ -61,9 +61,8 @@ def _how(record: Record) -> str:
 def _limits(model: Any, record: Record, bos: str) -> str:
     if record.sinks:
         lines = [f"- The engine must know `{model.config.model_type}`. Stock training would move the sinks."]
-        return "\n".join(
-            lines + [f"- It uses {caveat}, which an engine may ignore." for caveat in caveats(model.config)]
-        )
+        lines += [f"- It uses {caveat}, which an engine may ignore." for caveat in caveats(model.config)]
+        return "\n".join(lines)
     own_bos = [f"- **Start each raw prompt with `{printable(bos)}`.** Chats have it already."] if bos else []
     return "\n".join([_LLAMA_CPP if record.ghost_is_bos else _TOKENIZER, *own_bos, _TOKEN_LIMITS])
 

@@ -36,15 +36,11 @@ _CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "cont
 
 def varied_ids(tokenizer: Any) -> list[list[int]]:
     texts = [*PLAIN_TEXTS, " spaces,\tand  more ", "\nA new line", f"One.{tokenizer.eos_token or ''} Two"]
-    chats = (
-        [render_chat(tokenizer, _CHAT), render_chat(tokenizer, _CHAT[:1], add_generation_prompt=True)]
-        if tokenizer.chat_template
-        else []
-    )
-    return [
-        encoded["input_ids"]
-        for encoded in (*map(tokenizer, texts), *(tokenizer(chat, add_special_tokens=False) for chat in chats))
-    ]
+    ids = [tokenizer(text)["input_ids"] for text in texts]
+    if tokenizer.chat_template:
+        chats = render_chat(tokenizer, _CHAT), render_chat(tokenizer, _CHAT[:1], add_generation_prompt=True)
+        ids += [tokenizer(chat, add_special_tokens=False)["input_ids"] for chat in chats]
+    return ids
 
 
 def logits_in_float64(model: Any, ids: list[int]) -> Tensor:

@@ -26,9 +26,8 @@ def save_for_llama_cpp(original: Any, folder: Path) -> None:
     steps = (spec["post_processor"] or {}).get("processors", [spec["post_processor"]])
     spec["post_processor"] = next((step for step in steps if step and step["type"] != "ByteLevel"), None)
     write_json(folder / "tokenizer.json", spec)
-    edit_config(
-        folder, bos_token=TOKEN, add_bos_token=True, **{"cls_token": original.bos_token} if original.bos_token else {}
-    )
+    own_bos = {"cls_token": original.bos_token} if original.bos_token else {}
+    edit_config(folder, bos_token=TOKEN, add_bos_token=True, **own_bos)
     save_sentencepiece_model(tokenizer, folder)
 
 
@@ -46,9 +45,8 @@ def save_sentencepiece_model(tokenizer: Any, folder: Path) -> None:
     model.normalizer_spec.name, model.normalizer_spec.remove_extra_whitespaces = "identity", False
     model.normalizer_spec.add_dummy_prefix = tokenizer.tokenize("a")[0].startswith("▁")
     kinds = {f"<0x{byte:02X}>": _PIECE.BYTE for byte in range(256)}
-    kinds |= {
-        t.content: _PIECE.CONTROL if t.special else _PIECE.USER_DEFINED for t in tokenizer.added_tokens_decoder.values()
-    }
+    added = tokenizer.added_tokens_decoder.values()
+    kinds |= {token.content: _PIECE.CONTROL if token.special else _PIECE.USER_DEFINED for token in added}
     kinds[bpe["unk_token"] or tokenizer.unk_token] = _PIECE.UNKNOWN
     for piece in tokenizer.convert_ids_to_tokens(range(len(tokenizer))):
         model.pieces.add(piece=piece, score=-ranks.get(piece, len(bpe["merges"])), type=kinds.get(piece, _PIECE.NORMAL))

@@ -28,10 +28,7 @@ Weights = dict[str, Tensor]
 def sink_logits(model: Any, record: Record) -> list[Tensor | float]:
     """For each attention: ln n, or what it has learned."""
     counts, names = by_attention(layers_of(model), record.n), (LEARNED, "sinks") if record.learn_n else ()
-    return [
-        next((getattr(a, name).detach() for name in names if hasattr(a, name)), sink_logit(n))
-        for a, n in counts.items()
-    ]
+    return [next((getattr(a, x).detach() for x in names if hasattr(a, x)), sink_logit(n)) for a, n in counts.items()]
 
 
 def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expected: Expected) -> Any:
@@ -149,9 +146,8 @@ def _completed(settings: dict[str, Any], weights: Weights) -> tuple[Any, Weights
     """The config, and the weights with zeros for the biases that the source lacks."""
     biased = {name.split(".")[-3] for name in weights if name.endswith("_proj.bias")}
     has_experts = any(".experts." in name for name in weights)
-    settings = (
-        settings | {"attention_bias": "self_attn" in biased} | ({} if has_experts else {"mlp_bias": "mlp" in biased})
-    )
+    settings = settings | {"attention_bias": "self_attn" in biased}
+    settings |= {} if has_experts else {"mlp_bias": "mlp" in biased}
     try:
         config = transformers.AutoConfig.for_model(_EXPERTS if has_experts else _DENSE, **settings)
         with torch.device("meta"):
@@ -170,6 +166,5 @@ def _completed(settings: dict[str, Any], weights: Weights) -> tuple[Any, Weights
 def _with_rotary_pairs_apart(weights: Weights, head_dim: int) -> Weights:
     """Some models rotate dimensions 2i and 2i + 1 of a head together, where LLaMA rotates i and i + head_dim / 2."""
     rotated = {name: w for name, w in weights.items() if re.search(r"\.[qk]_proj\.", name)}
-    return weights | {
-        name: w.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2) for name, w in rotated.items()
-    }
+    pairs = (-1, head_dim // 2, 2)
+    return weights | {name: w.unflatten(0, pairs).transpose(1, 2).flatten(0, 2) for name, w in rotated.items()}

@@ -34,14 +34,7 @@ from .teacher import Teacher
 
 log = logging.getLogger(__name__)
 ON_REAL_TEXT = "perplexity_real_text"
-_IN_THE_CARD = (
-    "perplexity",
-    ON_REAL_TEXT,
-    "max_inf_norm",
-    "block_kurtosis",
-    "first_token_attention",
-    "ghost_attention",
-)
+_IN_THE_CARD = f"perplexity {ON_REAL_TEXT} max_inf_norm block_kurtosis first_token_attention ghost_attention".split()
 _HUGE_SCORE = 1000  # most models stay near 100
 QUALITY_LIMIT = 0.03  # of perplexity
 
@@ -90,9 +83,8 @@ def handover(
                 f"{source.name} is its own teacher, so its ghosts cannot change, nor can it have two adapters."
             )
         refit = refit and job.folder.begun.get("refit", True)
-        job.prepare(
-            source, source.tokenizer(), defaults.HANDOVER if refit else defaults.HANDOVER_WITHOUT_REFIT, _schedule
-        )
+        usual = defaults.HANDOVER if refit else defaults.HANDOVER_WITHOUT_REFIT
+        job.prepare(source, source.tokenizer(), usual, _schedule)
         return job.earlier_result(n=n, refit=refit) or _hand_over(job)
 
 
@@ -115,9 +107,7 @@ def _hand_over(job: Job) -> dict[str, Any]:
         job.identity |= {"refit": False, "lr": job.options.lr, "steps": job.options.steps}
     elif job.identity["refit"] and (largest := _largest_score(model, job.tokenizer)) > _HUGE_SCORE:
         job.plan(defaults.HANDOVER_OF_HUGE_SCORES, _schedule)
-        log.info(
-            "Attention scores reach %.0f, and magnify each step. The learning rate is %g.", largest, job.options.lr
-        )
+        log.info("Attention scores reach %.0f and magnify each step, so --lr is %g.", largest, job.options.lr)
         job.identity |= {"lr": job.options.lr}
     teacher = Teacher(model, shares_weights=job.options.lora, has_ghost=bool(job.source.saved_n))
     if job.options.data is None:
@@ -147,11 +137,8 @@ def _hand_over(job: Job) -> dict[str, Any]:
 def _largest_score(model: Any, tokenizer: Any) -> float:
     seen: list[float] = []
     ids = torch.tensor([Encoder(tokenizer).started("It was late, and the harbour was quiet.")], device=model.device)
-    with (
-        evaluating(model),
-        disabled(model),
-        explicit_softmax(model, 0, lambda _, s, w: seen.append(s.amax(-1).abs().max().item())),
-    ):
+    observing = explicit_softmax(model, 0, lambda _, scores, weights: seen.append(scores.amax(-1).abs().max().item()))
+    with evaluating(model), disabled(model), observing:
         model(input_ids=ids[:, : context_of(model.config)], use_cache=False)
     return max(seen)
 
@@ -196,12 +183,8 @@ def _refit(job: Job, model: Any, teacher: Teacher, objective: Objective) -> None
     log.info("Refitting the layers")
     options = {"special_ids": job.tokenizer.all_special_ids, "teacher_has_ghost": teacher.has_ghost}
     outcome = refitting.refit_if_better(model, job.data, loss, scratch=job.scratch(), **options)
-    if outcome.is_kept:
-        log.info("The loss went from %.4f to %.4f", outcome.before, outcome.after)
-    else:
-        log.info(
-            "The refit was undone: the loss went from %.4f to %.4f. Try --no-refit.", outcome.before, outcome.after
-        )
+    advice = "" if outcome.is_kept else ", so the refit was undone. Try --no-refit"
+    log.info("The loss went from %.4f to %.4f%s.", outcome.before, outcome.after, advice)
 
 
 def warnings_for(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

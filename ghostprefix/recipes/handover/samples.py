@@ -25,9 +25,8 @@ def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length
     encoder = Encoder(tokenizer)
     if not (start := encoder.start or encoder.end):
         raise InputError("the tokenizer has no BOS or EOS for a sample to start from. Give it data.")
-    settings = GenerationConfig(
-        do_sample=True, top_k=0, top_p=1.0, temperature=1.0, repetition_penalty=1.0, pad_token_id=start[0]
-    )
+    settings = GenerationConfig(do_sample=True, top_k=0, top_p=1.0, temperature=1.0, repetition_penalty=1.0)
+    settings.pad_token_id = start[0]
     settings.min_new_tokens = settings.max_new_tokens = length - len(start)
     samples: list[list[int]] = []
     count = -(-tokens // settings.max_new_tokens)

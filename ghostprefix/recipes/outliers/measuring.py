@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ...data.corpus import Batch, Corpus
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import Backbone, Layer, find_backbones, hooks_in, is_encoder, transformers_models_in, zero_tokens_in
+from ...ghost import Backbone, Layer, find_backbones, hooks_in, is_encoder, transformers_models_in, zero_tokens_by_name
 from ...models.evaluation import evaluating, perplexity
 from ...models.merging import merging
 from ...output.files import json_ready
@@ -41,9 +41,7 @@ def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, other: Corpus | N
     backbone = only_backbone(model)
     corpus.require_vocabulary(backbone.module.config.vocab_size)
     n = next((hooks.n for hooks in hooks_in(model) if not hooks.is_paused()), 0)
-    slots = {
-        f"{layer.name}.{path}": zero_tokens_in(a) for layer in backbone.layers for path, a in layer.attentions.items()
-    }
+    slots = zero_tokens_by_name(model)
     is_masked = is_encoder(backbone.module.config)
     if is_masked and tokenizer.mask_token_id is None:
         raise InputError("an encoder is scored on masked tokens, and this tokenizer has no mask token.")

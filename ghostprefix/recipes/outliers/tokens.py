@@ -22,9 +22,8 @@ class Vocabulary:
     def kind(self, token: int) -> str:
         if token in self.special:
             return "special"
-        is_delimiter = all(
-            c.isspace() or c in string.punctuation or unicodedata.category(c).startswith("P") for c in self.text(token)
-        )
+        text = self.text(token)
+        is_delimiter = all(c.isspace() or c in string.punctuation or unicodedata.category(c)[0] == "P" for c in text)
         return "delimiter" if is_delimiter else "other"
 
     def describe(self, on_first: int, on_token: Counter[int]) -> dict[str, Any]:

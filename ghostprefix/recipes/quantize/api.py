@@ -110,9 +110,8 @@ class _Run:
         given, self.held_out = self._given_texts()
         model = self._load()
         self.calibration = given or self._samples(model)
-        self.probe = torch.cat([batch["input_ids"] for batch in self.held_out.batches(1)], 1)[
-            :, : min(_PROBE_TOKENS, self.seq_len)
-        ]
+        ids = torch.cat([batch["input_ids"] for batch in self.held_out.batches(1)], 1)
+        self.probe = ids[:, : min(_PROBE_TOKENS, self.seq_len)]
         with evaluating(model):
             self.expected = model(input_ids=self.probe).logits  # of what the user gave, with its adapter unmerged
         self.model = _plain(model)
@@ -125,10 +124,8 @@ class _Run:
         graph.export_float(self.model, wide := self.scratch / engine.MODEL_FILE)
         scores, shapes = self._checked_and_measured(wide)
         log.info("Calibrating on %s tokens, and quantizing", f"{self.calibration.tokens:,}")
-        narrow, options = (
-            folder / engine.MODEL_FILE,
-            {"everything": scheme.activations == "all", "symmetric": scheme.symmetric},
-        )
+        narrow = folder / engine.MODEL_FILE
+        options = {"everything": scheme.activations == "all", "symmetric": scheme.symmetric}
         feeds = (engine.feed_for(batch["input_ids"], shapes) for batch in self.calibration.batches(1))
         graph.quantize_graph(self.model, wide, narrow, feeds, **options)
         scores["int8"] = report.measured(engine.Engine(narrow, is_signed=scheme.symmetric), narrow, self.held_out)
@@ -174,13 +171,11 @@ class _Run:
     def _samples(self, model: Any) -> Corpus:
         if (path := self.source.file(SAMPLES_FILE)) is None:  # `handover` leaves its own
             log.info("Sampling %s tokens to calibrate on", f"{self.scheme.tokens:,}")
-            sizes = {
-                "tokens": self.scheme.tokens,
-                "length": min(_SAMPLE_TOKENS, self.seq_len),
-                "seed": self.scheme.seed,
-            }
+            sizes = {"tokens": self.scheme.tokens, "length": min(_SAMPLE_TOKENS, self.seq_len)}
             with evaluating(model):
-                write_samples(model, path := self.scratch / SAMPLES_FILE, self.tokenizer, **sizes)
+                write_samples(
+                    model, path := self.scratch / SAMPLES_FILE, self.tokenizer, seed=self.scheme.seed, **sizes
+                )
         return self._read(path, self.scheme.tokens, as_given=False)
 
     def _load(self) -> Any:
@@ -190,11 +185,8 @@ class _Run:
         """Returns whether the model was rotated. Its structure suggests whether it can be, and its logits decide."""
         log.info("Rotating and smoothing the weights")
         if not (reason := rotation.why_not(self.model, structure := Structure.of(self.model))):
-            rotation.rotate(
-                self.model,
-                structure,
-                self.calibration.part(None, max(1, _TOKENS_FOR_A_MEAN // self.seq_len)).batches(1),
-            )
+            few = self.calibration.part(None, max(1, _TOKENS_FOR_A_MEAN // self.seq_len))
+            rotation.rotate(self.model, structure, few.batches(1))
             if not self._error(lambda ids: self.model(input_ids=ids).logits) <= TOLERANCE:
                 self.model, reason = _plain(self._load()), "a rotation changes what it computes"
         if reason:

@@ -48,12 +48,9 @@ def measured(engine: Engine, path: Path, held_out: Corpus) -> dict[str, float]:
 def warnings_for(result: dict[str, Any]) -> list[str]:
     if (rise := result["int8"]["perplexity"] / result["float"]["perplexity"] - 1) <= QUALITY_LIMIT:
         return []
-    remedies = ["`ghostprefix handover` first"] * (not result["n"]) + ["--activations linear"] * (
-        result["activations"] == "all"
-    )
-    return [
-        f"Quality fell: perplexity rose by {rise:.1%}. Try {', or '.join([*remedies, '--data like your own text'])}."
-    ]
+    remedies = ["`ghostprefix handover` first"] if not result["n"] else []
+    remedies += ["--activations linear"] * (result["activations"] == "all") + ["--data like your own text"]
+    return [f"Quality fell: perplexity rose by {rise:.1%}. Try {', or '.join(remedies)}."]
 
 
 def summary(result: dict[str, Any]) -> str:
@@ -65,9 +62,8 @@ def summary(result: dict[str, Any]) -> str:
 
 
 def write_card(folder: Path, result: dict[str, Any]) -> None:
-    softmax = (
-        f"{formula(result['n'], result['learn_n'])}, from a ghost inside the graph" if result["n"] else "stock softmax"
-    )
+    with_ghost = f"{formula(result['n'], result['learn_n'])}, from a ghost inside the graph"
+    softmax = with_ghost if result["n"] else "stock softmax"
     what = {"linear": "inputs of the linear maps", "all": "linear maps' inputs and outputs, and the residual sums"}
     kind = "signed and symmetric" if result["symmetric"] else "unsigned, with zero points"
     signed = "On an x86 without VNNI, set the session option `session.x64quantprecision` to 1, or sums saturate.\n"

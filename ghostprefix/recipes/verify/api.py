@@ -17,7 +17,7 @@ from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
 from ...models.precision import where_float64_is
 from ...models.source import Source
-from ...saved.record import KEY, record_of
+from ...saved.record import KEY, Record, record_of
 from ...saved.wrapping import ghost_attached, requested_record
 from . import builtin
 from .checks import Checker
@@ -74,7 +74,7 @@ def verify(
 
 
 def _verify(model: nn.Module, tokenizer: Any, text: str | None, loading: LoadOptions, progress: bool) -> Report:
-    if not (known := record_of(model)) or not known.sinks:
+    if not (record_of(model) or Record()).sinks:
         check_support(model, find_backbones(model), allow_untested=True)
     require_plain_weights(model)
     record = requested_record(model, loading.n, learn_n=loading.learn_n)

@@ -40,6 +40,10 @@ class Token:
     def passed(self) -> bool:
         return self.error <= self.limit < math.inf
 
+    @property
+    def nearness(self) -> float:
+        return self.error / self.limit if self.passed else math.inf
+
 
 def worst_token(
     model: nn.Module,
@@ -50,7 +54,7 @@ def worst_token(
     backend: str,
     reference: str,
 ) -> Token:
-    """Return the first token over its limit, or else the nearest. The second run uses the back end `reference`."""
+    """Return the first layer's worst token that fails, or else the nearest to failing."""
     replay = _Replay(model, n)
     replay.record(run, with_scores=backend == "eager")
     replay.repeat(run, reference)
@@ -65,15 +69,15 @@ def worst_token(
             precision = 0 if backend == "eager" else 2.0**-23 if reference == "sdpa" else _precision(actual)
             rounding = _precision(actual) * (1 + _log_n(n[attention]) / MARGIN) + precision * replay.peaks[attention]
             tokens.append(Token(errors.max().item(), MARGIN * rounding, place))
-    return next((token for token in tokens if not token.passed), None) or max(tokens, key=lambda t: t.error / t.limit)
+    return max(tokens, key=lambda token: token.nearness)
 
 
 def _errors(actual: Tensor, expected: Tensor, mask: Tensor | None) -> Tensor:
     """[B, T]. A token whose heads stay quiet has next to no output, so it is measured by the typical token's."""
     sizes = expected.flatten(2).norm(dim=2)
-    is_real = (
-        torch.ones_like(sizes).bool() if mask is None else mask.cpu().bool().repeat(1, sizes.shape[1] // mask.shape[1])
-    )
+    is_real = torch.ones_like(sizes).bool() if mask is None else mask.cpu().bool()
+    loops, virtual = divmod(sizes.shape[1], is_real.shape[1])  # a looped model attends again; prompt tuning adds tokens
+    is_real = F.pad(is_real, (virtual // loops, 0), value=True).repeat(1, loops)
     errors = (actual - expected).flatten(2).norm(dim=2) / sizes.clamp(min=sizes[is_real].nanmedian() + 1e-300)
     return errors.where(is_real, 0)
 

@@ -33,12 +33,8 @@ def small_models() -> Iterator[PreTrainedModel]:
 def worst_of(reports: list[Report]) -> Report:
     """Row by row."""
     rows = zip(*(report.checks for report in reports), strict=True)
-    return Report(
-        f"built-in {', '.join(_SETTINGS)}",
-        reports[0].n,
-        tuple(max(row, key=_badness) for row in rows),
-        reports[0].learn_n,
-    )
+    worst = tuple(max(row, key=_badness) for row in rows)
+    return Report(f"built-in {', '.join(_SETTINGS)}", reports[0].n, worst, reports[0].learn_n)
 
 
 def _badness(check: Check) -> tuple[bool, float]:

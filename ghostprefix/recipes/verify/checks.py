@@ -150,10 +150,8 @@ class Checker:
             name: relative_error(torch.stack(seen[name]), torch.stack(weights), floor=1)
             for name, weights in expected_weights.items()
         }
-        return [
-            summarise("zero slot", slot, 0.0, blame="first not zero in"),
-            summarise("attention weights", weights_errors, TOLERANCE),
-        ]
+        zero_slot = summarise("zero slot", slot, 0.0, blame="first not zero in")
+        return [zero_slot, summarise("attention weights", weights_errors, TOLERANCE)]
 
     def _forward_and_backward(self, expected: Run) -> list[Check]:
         with self._float64() as sketches:
@@ -184,9 +182,7 @@ class Checker:
             raise UnsupportedModelError(
                 f"without the ghost, this model's {self.own_backend} is not its eager attention."
             )
-        name, token = max(
-            compared.items(), key=lambda item: math.inf if not item[1].passed else item[1].error / item[1].limit
-        )
+        name, token = max(compared.items(), key=lambda item: item[1].nearness)
         left_out = ", ".join(name for name in tokens if name not in compared)
         detail = f"not on {left_out}, where the stock model's back ends disagree" if left_out else ""
         if not token.passed:

@@ -41,9 +41,7 @@ class Float64(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.names = {id(p): name for name, p in model.named_parameters() if p.is_floating_point()}
-        self.sketches = {
-            name: torch.zeros(SKETCH, dtype=torch.float64, requires_grad=True) for name in self.names.values()
-        }
+        self.sketches = {name: torch.zeros(SKETCH).double().requires_grad_() for name in self.names.values()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

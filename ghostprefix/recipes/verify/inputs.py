@@ -39,9 +39,8 @@ def inputs_for(model: Any, tokenizer: Any, text: str | None) -> dict[str, Tensor
     config = getattr(model.config, "vision_config", model.config)
     size = getattr(config, "image_size", _IMAGE_SIZE)
     shape = (1, getattr(config, "num_channels", 3), *([size, size] if isinstance(size, int) else size))
-    return {
-        "pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.device, model.dtype)
-    }
+    pixels = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return {"pixel_values": pixels.to(model.device, model.dtype)}
 
 
 def token_count(model: Any, inputs: dict[str, Tensor]) -> int:
@@ -77,16 +76,11 @@ def require_room(model: nn.Module, tokens: int, device: torch.device) -> None:
 def _working_memory(model: nn.Module, tokens: int) -> int:
     """An estimate of what the checks need beside the weights: float64 activations, kept for backward."""
     config = find_backbones(model)[0].module.config.get_text_config()
-    width, heads = (
-        torch.tensor(getattr(config, name, 0)).max().item() for name in ("hidden_size", "num_attention_heads")
-    )
+    sizes = (getattr(config, name, 0) for name in ("hidden_size", "num_attention_heads"))
+    width, heads = (torch.tensor(size).max().item() for size in sizes)
     per_layer = 32 * width + 8 * heads * tokens
     activations = tokens * (len(layers_of(model)) * per_layer + 8 * getattr(config, "vocab_size", 0))
     # Linear layers and embeddings are widened a block at a time, and stacked experts one at a time.
-    whole = (
-        p.shape[-2:].numel()
-        for module in model.modules()
-        if not isinstance(module, nn.Linear | nn.Embedding)
-        for p in module.parameters(recurse=False)
-    )
+    others = (module for module in model.modules() if not isinstance(module, nn.Linear | nn.Embedding))
+    whole = (p.shape[-2:].numel() for module in others for p in module.parameters(recurse=False))
     return 8 * int(activations + 3 * max(whole, default=0))

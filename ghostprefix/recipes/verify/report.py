@@ -56,14 +56,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A number that is not finite becomes None."""
         checks = [json_ready(vars(check)) for check in self.checks]
-        return {
-            "passed": self.passed,
-            "verdict": self.verdict,
-            "model": self.model,
-            "n": json_ready(self.n),
-            "learn_n": self.learn_n,
-            "checks": checks,
-        }
+        outcome = {"passed": self.passed, "verdict": self.verdict}
+        return outcome | {"model": self.model, "n": json_ready(self.n), "learn_n": self.learn_n, "checks": checks}
 
     def __bool__(self) -> bool:
         return self.passed
@@ -74,15 +68,6 @@ class Report:
             error, limit = _figures(check.error, check.tolerance)
             relation = ">" if check.name == CONTROL else "<="
             rows.append([check.name, error, f"{relation} {limit}", "ok" if check.passed else "FAIL", check.detail])
-        summary = {
-            "passed": "PASSED",
-            "failed": "FAILED",
-            "inconclusive": "INCONCLUSIVE: on this input, stock softmax would have passed too",
-        }
-        return "\n".join(
-            [
-                f"{self.model} against explicit {formula(self.n, self.learn_n)}",
-                table(rows, "lrrll"),
-                summary[self.verdict],
-            ]
-        )
+        title = f"{self.model} against explicit {formula(self.n, self.learn_n)}"
+        why = ": on this input, stock softmax would have passed too" if self.verdict == "inconclusive" else ""
+        return f"{title}\n{table(rows, 'lrrll')}\n{self.verdict.upper()}{why}"

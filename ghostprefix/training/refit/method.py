@@ -10,7 +10,7 @@ one layer after another, on the student's own hidden states, so that each layer 
 1. A later sink, such as an end of text, that has lost its massive activations gets an ordinary key.
 2. Find offsets δₖ ≈ -kₛ and δᵥ ≈ -vₛ that minimize the variance of the error in attention's output (offsets.py).
    They are only near the sink's, because rotary positions turn part of a key, and a layer may have several sinks or
-   none. L-BFGS refines the best of three starts: zero, the sink's own, and a regression (shares.py). That uses the
+   none. L-BFGS refines the best of three starts: zero, the sink's own, and a regression. That uses the
    channels which no position turns, where δₖ makes the ghost's log-odds -(logsumexp(q Kᵀ) + q·δₖ). It serves where
    scores run to tens of thousands, as in Pythia, and the softmax has no gradient.
 3. Add the offsets, and the constant that attention's output then lacks. Without a bias, a constant c becomes
@@ -46,9 +46,8 @@ from ...saved.wrapping import disabled
 from ..penalty import ALLOWANCE
 from . import adapters, neurons
 from .block import Block, Extras, embedded, extras_for
-from .offsets import Offsets, find_offsets
+from .offsets import Offsets, Roles, by_reader, causal_scores, find_offsets
 from .regression import Editor, Sample
-from .shares import Roles, by_reader, causal_scores
 
 TOKENS = 16_384
 _PADDED = 1.1  # times `tokens` at most, with padding, which costs as much time as text
