@@ -7,6 +7,7 @@ from statistics import median
 import click
 import torch
 from transformers import AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import ghostprefix
 from ghostprefix.ghost import layers_of, zero_tokens_in
@@ -80,6 +81,8 @@ def main(names, texts):
         tokenizer = AutoTokenizer.from_pretrained(name)
         for dtype in ("bfloat16", "float16"):
             model, chance = ghostprefix.load(name, dtype=dtype), random.Random(0)
+            for module in (module for module in model.modules() if isinstance(module, Conv1D)):
+                module.weight.data = module.weight.T.contiguous().T  # in half precision, many times quicker on a CPU
             rows = [errors_over_limits(model, torch.tensor(tokenizer.encode(text)), chance) for text in TEXTS[:texts]]
             right, lost, wrong = zip(*rows, strict=True)
             cells = [

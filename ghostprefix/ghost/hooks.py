@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..compat import holds, mark_for_compiler
+from ..compat import holds, mark_for_compiler, uncompiled_if_hooks_go_unnoticed
 from ..errors import InputError
 from .slot import Args, Kwargs
 
@@ -89,10 +89,8 @@ def paused(all_hooks: list[Hooks]) -> Iterator[None]:
     _count_pause(all_hooks, +1)
     try:
         # Checkpointing reruns layers during backward, which on a GPU would be another thread.
-        with (
-            unpaused(but=(*_this_thread.paused, *all_hooks)),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, unpaused(but=(*_this_thread.paused, *all_hooks)), uncompiled_if_hooks_go_unnoticed():
             yield
     finally:
         _count_pause(all_hooks, -1)

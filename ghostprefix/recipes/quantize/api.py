@@ -86,8 +86,10 @@ def quantize(
     scheme, loading = _Scheme.among(locals()), LoadOptions.among({**locals(), "device": "cpu", "dtype": "float32"})
     for package in ("onnx", "onnxruntime", "onnxscript"):
         require_extra(package, "int8", "quantize")
-    if version_of(transformers) < (5,):
-        raise InputError("quantize needs transformers 5, whose models export with a cache of any length.")
+    if version_of(transformers) < (5,) or version_of(torch) < (2, 9):
+        raise InputError(
+            "quantize needs transformers 5 and torch 2.9, which export a model with a cache of any length."
+        )
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     source.require_decoder("quantize")
     if source.is_export or towers_of(source.config) or hasattr(source.config, "quantization_config"):

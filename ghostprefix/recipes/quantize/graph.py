@@ -62,7 +62,7 @@ def _quietly() -> Iterator[None]:
 def export_float(model: Any, path: Path) -> None:
     ids = torch.arange(6).view(2, 3)
     layers = range(len(layers_of(model)))
-    batch, new, old, total = map(torch.export.Dim, ("batch_size", "sequence_length", "past_length", "total_length"))
+    batch, new, old, total = "batch_size", "sequence_length", "past_length", "total_length"
     try:
         with implementation(model, attn="eager", experts="eager"):
             past = list(_Step(model)(ids.repeat(1, 2)[:, :5], None, None, [])[1:])
