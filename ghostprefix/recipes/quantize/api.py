@@ -88,7 +88,7 @@ def quantize(
         require_extra(package, "int8", "quantize")
     if version_of(transformers) < (5,) or version_of(torch) < (2, 9):
         raise InputError(
-            "quantize needs transformers 5 and torch 2.9, which export a model with a cache of any length."
+            "quantize needs transformers 5 and torch 2.9, whose exports take a cache of any length."
         )
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     source.require_decoder("quantize")
