@@ -77,6 +77,14 @@ def test_one_wrong_token_in_half_precision_is_named(backend, dtype, fault):
     assert not check.passed and check.detail == "differs on one row in model.layers.2, token 2"
 
 
+@pytest.mark.parametrize("part", ["mlp.down_proj", "self_attn.o_proj"])
+def test_an_overflow_is_named_and_fails_only_inside_attention(llama, part):
+    llama.half().model.layers[2].get_submodule(part).weight.data *= 2e5
+    check = as_run(llama)
+    assert check.passed == ("mlp" in part)
+    assert ("outside attention, before model.layers.3" if check.passed else "in model.layers.2") in check.detail
+
+
 def test_that_fails_the_whole_report_and_no_other_row(llama):
     spoil(llama.bfloat16().model.layers[1].self_attn.v_proj, 15)
     report = ghostprefix.verify(llama)

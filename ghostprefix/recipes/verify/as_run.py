@@ -9,7 +9,7 @@ one by rounding alone, it takes the recorded one. What is left is the error of o
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Token:
     error: float
     limit: float
     place: str
+    overflow: str = ""  # the first layer that the model itself gave an input that is not finite
 
     @property
     def passed(self) -> bool:
@@ -58,8 +59,12 @@ def worst_token(
     replay = _Replay(model, n)
     replay.record(run, with_scores=backend == "eager")
     replay.repeat(run, reference)
-    tokens = []
+    tokens: list[Token] = []
+    overflow = ""
     for layer in layers_of(model):
+        if tokens and not replay.overflowed.isdisjoint(layer.attentions.values()):
+            overflow = layer.name
+            break
         for attention in (each for each in layer.attentions.values() if each in replay.expected):
             actual, expected = (torch.cat(calls[attention], 1) for calls in (replay.outputs, replay.expected))
             errors = _errors(actual.cpu().double(), expected.cpu(), mask)
@@ -69,7 +74,7 @@ def worst_token(
             precision = 0 if backend == "eager" else 2.0**-23 if reference == "sdpa" else _precision(actual)
             rounding = _precision(actual) * (1 + _log_n(n[attention]) / MARGIN) + precision * replay.peaks[attention]
             tokens.append(Token(errors.max().item(), MARGIN * rounding, place))
-    return max(tokens, key=lambda token: token.nearness)
+    return replace(max(tokens, key=lambda token: token.nearness), overflow=overflow)
 
 
 def _errors(actual: Tensor, expected: Tensor, mask: Tensor | None) -> Tensor:
@@ -116,6 +121,7 @@ class _Replay(Float64):
         self.scores: Recorded = {}
         self.expected: Recorded = {}
         self.peaks: dict[nn.Module, float] = {}  # each attention's largest score that has any weight
+        self.overflowed: set[nn.Module] = set()
         self.attention: nn.Module | None = None  # that is running
         self.is_projecting = self.has_scores = False
 
@@ -145,8 +151,10 @@ class _Replay(Float64):
             run()
 
     def _enter(self, attention: nn.Module, states: Tensor) -> Tensor:
-        self.attention = attention
-        return self.inputs[attention].pop(0).to(states.device)
+        self.attention, recorded = attention, self.inputs[attention].pop(0)
+        if not recorded.isfinite().all():
+            self.overflowed.add(attention)
+        return recorded.to(states.device)
 
     def _projected(self, linear: nn.Module, output: Tensor) -> Tensor:
         self.is_projecting = False

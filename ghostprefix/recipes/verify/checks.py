@@ -183,8 +183,11 @@ class Checker:
                 f"without the ghost, this model's {self.own_backend} is not its eager attention."
             )
         name, token = max(compared.items(), key=lambda item: item[1].nearness)
-        left_out = ", ".join(name for name in tokens if name not in compared)
-        detail = f"not on {left_out}, where the stock model's back ends disagree" if left_out else ""
+        notes = [f"not on {case}, where the stock back ends disagree" for case in tokens if case not in compared]
+        notes += [
+            f"{case} overflows outside attention, before {t.overflow}" for case, t in compared.items() if t.overflow
+        ]
+        detail = notes[0] if notes else ""
         if not token.passed:
             detail = f"differs on {name} in {token.place}"
         return Check(self._as_run_name(), token.error, token.limit, token.passed, detail)
