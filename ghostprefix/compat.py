@@ -134,6 +134,11 @@ def use_one_gpu(arguments: Any, device: torch.device) -> None:
     torch.cuda.set_device(device)
 
 
+def forget_adapter(model: nn.Module) -> None:
+    """transformers notes that a model has an adapter before it adds one, and could not save it after a refusal."""
+    vars(model).pop("_hf_peft_config_loaded", None)
+
+
 def commit_of(config: Any) -> str | None:
     """The hub commit that a config was loaded from."""
     return vars(config).get("_commit_hash")

@@ -23,10 +23,21 @@ HANDOVER_OF_HUGE_SCORES = replace(HANDOVER, lr=5e-6, lora_lr=2e-5)
 EXPERIMENT = Training(steps=200, seq_len=128, batch_size=8, lr=3e-3, eval_tokens=4096)
 EXPERIMENT_FROM_WEIGHTS = replace(EXPERIMENT, lr=1e-4)
 
-REFIT_TOKENS = 8192  # before fine-tuning, which mends the rest
+LEAST_REFIT_TOKENS, REFIT_TOKENS = 2048, 8192  # before fine-tuning: half of what the run trains on, within these
+WORTH_A_REFIT = 0.03  # of perplexity. If wrapping costs less, the refit's own error is as large.
+ENOUGH_SCORED_TOKENS = 512
+
+# An option -> the fields of TrainingArguments through which `--set` says the same.
+SET_BY = {
+    "steps": ("max_steps", "num_train_epochs"),
+    "lr": ("learning_rate",),
+    "batch_size": ("per_device_train_batch_size",),
+    "seed": ("seed",),
+}
 
 SEED = 0
 DTYPE = "auto"
+LEAST_TOKENS_READ, TOKENS_READ_FOR_EACH_USED = 2**19, 16  # under --steps
 HELD_OUT_SHARE = 0.05
 LORA = {"task_type": "CAUSAL_LM", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 

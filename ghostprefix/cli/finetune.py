@@ -1,8 +1,11 @@
+import shlex
+from pathlib import Path
 from typing import Any
 
 import click
 
 from .. import defaults
+from ..output.tables import table
 from . import options, terminal
 
 
@@ -29,9 +32,30 @@ def finetune(model: str, as_json: bool, **arguments: Any) -> None:
     """
     recipe = options.recipe("finetune")
     result = recipe.finetune(model, **arguments)
-    saved = f"\nSaved in {arguments['output_dir']}"
-    text = _preview(result) if arguments["dry_run"] else recipe.scores_table(result) + saved
+    if arguments["dry_run"]:
+        text = _preview(result)
+    else:
+        text = f"{recipe.scores_table(result)}\n{next_steps(arguments['output_dir'])}"
     terminal.show(result, text, as_json)
+
+
+def next_steps(folder: str) -> str:
+    """Return the commands that try, score and export a run's result."""
+    out = Path(folder).resolve() if not Path(folder).name else Path(folder)
+    is_adapter, has_ghost = (
+        (out / "adapter_config.json").exists(),
+        "needs ghostprefix" in (out / "README.md").read_text("utf-8"),
+    )
+    whole, stock = (out.with_name(f"{out.name}-{kind}") for kind in ("merged", "stock"))
+    scored, trust = f"pretrained={whole if is_adapter else out}", ["--trust_remote_code"] * has_ghost
+    chats = (out / "chat_template.jinja").exists()
+    steps: list[tuple[str, list[Any]]] = [
+        ("To chat:" if chats else "To try it:", ["ghostprefix", "generate", out, *["Once upon a"] * (not chats)]),
+        *[("To merge it:", ["ghostprefix", "export", out, "-o", whole, "--merge"])] * is_adapter,
+        ("To score it:", ["lm_eval", "--model", "hf", "--model_args", scored, *trust, "--tasks", "hellaswag"]),
+        *[("To export it:", ["ghostprefix", "export", out, "-o", stock, "--sinks"])] * has_ghost,
+    ]
+    return f"Saved in {folder}\n{table([(label, shlex.join(map(str, words))) for label, words in steps], 'll')}"
 
 
 def _preview(result: dict[str, Any]) -> str:

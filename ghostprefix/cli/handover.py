@@ -4,6 +4,7 @@ import click
 
 from .. import defaults
 from . import options, terminal
+from .finetune import next_steps
 from .outliers import overview
 
 
@@ -25,7 +26,7 @@ def handover(model: str, as_json: bool, **arguments: Any) -> None:
     DATA is as for finetune; without it, MODEL writes its own.
     """
     result = options.recipe("handover").handover(model, **arguments)
-    text = f"{overview([result['before'], result['after']])}\nSaved in {arguments['output_dir']}"
+    text = f"{overview([result['before'], result['after']])}\n{next_steps(arguments['output_dir'])}"
     terminal.show(result, text, as_json)
     for warning in result["warnings"]:
         terminal.echo(warning, err=True)

@@ -1,5 +1,6 @@
 """Options that commands share. Each has the name of its recipe's argument."""
 
+import functools
 import json
 from collections.abc import Callable
 from importlib import import_module
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from .. import defaults
 from . import terminal
-from .config import read_config
+from .config import SET, read_config
 
 Command = Callable[..., Any]
 COUNT = click.IntRange(min=1)
@@ -110,7 +112,6 @@ def training(usual: defaults.Training, other: defaults.Training, when: str) -> C
             "overrides",
             metavar="KEY=VALUE",
             multiple=True,
-            callback=_parse_overrides,
             help="Set any other field of TrainingArguments. You may repeat this.",
         ),
         reading,
@@ -123,15 +124,34 @@ def training(usual: defaults.Training, other: defaults.Training, when: str) -> C
             help="Take options from this YAML or JSON file.",
         ),
         seed,
+        _with_overrides,
     )
 
 
-def _parse_overrides(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+def _with_overrides(command: Command) -> Command:
+    """Join `--set` with the config file's settings. Whichever way each says a thing, the command line wins."""
+
+    @functools.wraps(command)
+    def run(overrides: tuple[str, ...], **arguments: Any) -> Any:
+        context = click.get_current_context()
+        typed, filed = _parsed(overrides), _parsed(context.meta.get(SET, ()))
+        for name, fields in defaults.SET_BY.items():
+            is_typed = context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+            if is_typed or typed.keys() & fields:
+                filed = {key: value for key, value in filed.items() if key not in fields}
+            if not is_typed and typed.keys() & fields:
+                arguments[name] = defaults.SEED if name == "seed" else None
+        return command(overrides=filed | typed, **arguments)
+
+    return run
+
+
+def _parsed(pairs: tuple[str, ...]) -> dict[str, Any]:
     overrides = {}
-    for pair in (*ctx.meta.get("set", ()), *pairs):
+    for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
-            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.", param_hint="--set")
         try:
             overrides[key.replace("-", "_")] = json.loads(value.lower() if value in ("True", "False") else value)
         except ValueError:

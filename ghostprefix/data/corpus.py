@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..defaults import HELD_OUT_SHARE
 from ..errors import InputError
 from ..output.files import write_error
+from ..output.progress import progress
 from .encoding import Encoder
 from .options import DataOptions
 from .reader import Data, Reader
@@ -78,25 +78,40 @@ class Corpus:
         part.rows, part._owner = self.rows[start:stop], self  # which keeps the files
         return part
 
-    def split(self, max_tokens: int, share: float = HELD_OUT_SHARE) -> tuple["Corpus", "Corpus"]:
-        """Hold out the end, and not random sequences, whose neighbours would be trained on."""
+    @property
+    def scored_tokens(self) -> int:
+        """Those that have a loss, which in a chat may be few of them."""
+        return sum(map(self._scored_in, range(len(self))))
+
+    def split(self, max_tokens: int, share: float = HELD_OUT_SHARE, *, scored: int = 0) -> tuple["Corpus", "Corpus"]:
+        """Hold out the end, and not random sequences, whose neighbours would be trained on.
+
+        It grows to a fifth of the data, if it takes that to hold `scored` tokens with a loss.
+        """
         if len(self) < 2:
             raise InputError("the data fills one sequence, so none can be held out. Add data, or lower --seq-len.")
         count = max(1, int(len(self) * min(share, max_tokens / self.tokens)))
         whole = min(self.seq_len, self.tokens / len(self))  # the last sequence may be a stub
         if not self.options.as_format_1 and self.part(-count, None).tokens < whole:
             count += count + 1 < len(self)
-            if (tokens := self.part(-count, None).tokens) < whole / 2:
-                log.warning("Only %d tokens are held out, so their perplexity says little. Give --eval-data.", tokens)
+        found = self.part(-count, None).scored_tokens if scored else 0
+        while found < scored and count < len(self) // 5:
+            count += 1
+            found += self._scored_in(-count)
+        if found < scored / 2 or self.part(-count, None).tokens < whole / 2:
+            log.warning("Only %d held-out tokens are scored, so their perplexity says little. Give --eval-data.", found)
         return self.part(None, -count), self.part(-count, None)
 
     def require_vocabulary(self, size: int) -> None:
         if self.largest_id >= size:
             raise InputError(f"the tokenizer gave id {self.largest_id}, and the model has {size} tokens.")
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        for start in range(0, len(self), size):
-            yield collate([self[index] for index in range(start, min(start + size, len(self)))])
+    def batches(self, size: int, doing: str | None = None) -> Iterator[Batch]:
+        """`doing` names the work, to show its progress."""
+        with progress(doing or "", len(self), "sequences", shown=bool(doing)) as advance:
+            for start in range(0, len(self), size):
+                yield collate(rows := [self[index] for index in range(start, min(start + size, len(self)))])
+                advance(len(rows))
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -127,7 +142,7 @@ class Corpus:
         with (
             open(self.folder / "tokens", "wb") as tokens,
             open(self.folder / "ends", "wb") as ends,
-            tqdm(desc="read", unit=" tokens", unit_scale=True, leave=False, delay=2, disable=None) as bar,
+            progress("reading", max_tokens, "tokens") as advance,
         ):
             for sequence in (np.array(ids, np.int32) for ids in cutter.sequences(documents)):
                 if not (sequence[1:] >= 0).any():
@@ -138,11 +153,14 @@ class Corpus:
                 for file, content in ((tokens, sequence.tobytes()), (ends, np.int64(total).tobytes())):
                     file.write(content)
                     digest.update(content)
-                bar.update(len(sequence))
+                advance(len(sequence))
                 if max_tokens is not None and total >= max_tokens:
                     self.is_partial = True
                     break
         self.rows, self.digest = range(count), digest.hexdigest()
+
+    def _scored_in(self, index: int) -> int:
+        return int((self[index]["labels"][1:] != IGNORED).sum())
 
     def _offset(self, row: int) -> int:
         return int(np.fromfile(self.folder / "ends", np.int64, 1, offset=8 * (row - 1))[0]) if row else 0

@@ -22,7 +22,7 @@ _FIRST_LAYOUTS = (
 )
 _LAYOUTS = (("chosen",), *_FIRST_LAYOUTS, ("question", "answer"))
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_OPTIONAL = "system system_prompt input context history tools functions label kto_tag weight".split()
+_OPTIONAL = "system system_prompt input context history tools functions label kto_tag weight loss_weight".split()
 _KNOWN = {*(column for layout in _LAYOUTS for column in layout), *_OPTIONAL, *_MEDIA}
 _JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _NO_QUESTION = {"role": "user", "content": ""}
@@ -184,7 +184,7 @@ class _Row:
                 f"{self.place}: 'label' is {label}, which may mark a bad answer, or be a class. Write true and false "
                 "for good and bad answers, or rename the column."
             )
-        names = ["kto_tag", "weight", *["label"] * (label in ("true", "false", "1"))]
+        names = ["kto_tag", "weight", "loss_weight", *["label"] * (label in ("true", "false", "1"))]
         marks = [switch_of(self.place, name, value) for name in names if (value := self._newer(name)) is not None]
         return not all(marks)
 

@@ -1,5 +1,6 @@
 """Bring chat messages and tools, in OpenAI's and ShareGPT's forms, into the one form that chat templates take."""
 
+import re
 from typing import Any
 
 from ..errors import InputError
@@ -15,8 +16,10 @@ _ROLE_NAMES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
     "tool_call": _CALL,
 }
-# OpenAI's, ms-swift's, Axolotl's and torchtune's marks, and the value of each that means "learn this".
-_SWITCHES = {"weight": True, "loss": True, "loss_mask": True, "train": True, "training": True, "masked": False}
+# The marks of OpenAI, ms-swift, Axolotl, torchtune and others, and the value of each that means "learn this".
+_SWITCHES = dict.fromkeys("weight loss loss_mask loss_weight loss_scale train training trainable".split(), True)
+_SWITCHES["masked"] = False
+_LIKE_A_SWITCH = re.compile("loss|weight|mask|train|learn|ignore|skip")
 
 
 def messages_in(place: str, column: str, value: Any, *, as_written: bool = False) -> Messages:
@@ -70,6 +73,12 @@ def _interpreted(place: str, message: dict[str, Any]) -> dict[str, Any]:
     for name in _SWITCHES.keys() & message.keys():
         if switch_of(place, name, message.pop(name)) != _SWITCHES[name]:
             message[LEARNED] = False
+    for name in message.keys() - {LEARNED}:
+        if _LIKE_A_SWITCH.search(name) and not isinstance(message[name], str) and not is_empty(message[name]):
+            raise InputError(
+                f"{place}: a message's {name!r} may say whether to learn it. Rename it to 'weight', with 1 for the "
+                "turns to learn and 0 for the others, or remove it."
+            )
     for name in ("tool_calls", _CALL):
         if not is_empty(written := message.pop(name, None)) and (calls := _named_objects(place, name, written)):
             message["tool_calls"] = [_with_parsed_arguments(place, _as_function(call)) for call in calls]

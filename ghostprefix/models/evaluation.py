@@ -14,9 +14,17 @@ from ..data.corpus import IGNORED, Batch
 from ..ghost import is_encoder, transformers_models_in
 
 
+def keep_4_bit_weights_trainable(model: nn.Module) -> None:
+    """On a CPU with AVX512-BF16, bitsandbytes repacks them once they are scored, and later gradients are wrong."""
+    for module in model.modules():
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """In eval mode for the block, and free of the caller's autocast and compilation."""
+    keep_4_bit_weights_trainable(model)
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.random.fork_rng(devices=[]))

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from os import PathLike
 from typing import Any
 
@@ -13,7 +14,9 @@ from .. import defaults
 from ..errors import InputError, first_line, require_extra
 from ..ghost import N, check_n, check_support, checked_n, find_backbones
 from ..options import Options
+from ..output.progress import progress
 from ..saved.generation import keep_saveable
+from .evaluation import keep_4_bit_weights_trainable
 from .memory import require_memory
 from .source import Source
 
@@ -90,17 +93,24 @@ class LoadOptions(Options):
         dtype = self.dtype_or(default_dtype) or source.config.dtype or torch.float32
         is_quantized = hasattr(source.config, "quantization_config")
         if not is_quantized:
-            size = source.skeleton().num_parameters() * (0.6 if self.load_in_4bit else dtype.itemsize)
-            require_memory(int(size), self.target, advice="Try --dtype bfloat16, or another --device.")
-        load = source.model_to_wrap if n else source.stock_model
+            advice = "Try another --device" + (", or --dtype bfloat16." if dtype.itemsize > 2 else ".")
+            require_memory(self.weight_bytes(source, dtype.itemsize), self.target, advice=advice)
+        options: dict[str, Any] = {"dtype": dtype}
         if self.load_in_4bit and not is_quantized:
             nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-            quantization = BitsAndBytesConfig(load_in_4bit=True, **nf4)
-            model = load(dtype=dtype, quantization_config=quantization, device_map={"": self.target})
-        else:
-            model = load(dtype=dtype).to(self.target)
+            options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+        # Straight to its device, and not whole through the host's memory. transformers needs accelerate for that.
+        if self.load_in_4bit or (self.target.type != "cpu" and find_spec("accelerate")):
+            options["device_map"] = {"": self.target}
+        with progress("loading"):
+            model = (source.model_to_wrap if n else source.stock_model)(**options)
+        model = model if "device_map" in options else model.to(self.target)
+        keep_4_bit_weights_trainable(model)
         keep_saveable(model)
         return self.wrap(source, model, n) if n else model
+
+    def weight_bytes(self, source: Source, itemsize: int) -> int:
+        return int(source.skeleton().num_parameters() * (0.6 if self.load_in_4bit else itemsize))
 
     def wrap(self, source: Source, model: Any, n: N) -> Any:
         return source.wrap(model, n=n, learn_n=self.learn_n, allow_untested=self.allow_untested, by_hooks=True)

@@ -53,14 +53,14 @@ def merging(model: nn.Module) -> Iterator[nn.Module]:
     with ExitStack() as undo:
         for parent, name, adapted in list(_adapted_modules(model)):
             with suppress(NotImplementedError):  # some adapters are no change of weights
-                setattr(parent, name, _plain(copy.deepcopy(adapted)))
+                setattr(parent, name, _plain(adapted if adapted.disable_adapters else copy.deepcopy(adapted)))
                 undo.callback(setattr, parent, name, adapted)
         holder: Any = model
         is_in_the_weights = hasattr(holder, "get_base_model") and not holder.active_peft_config.is_prompt_learning
         yield holder.get_base_model() if is_in_the_weights else model
 
 
-def _adapted_modules(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
+def _adapted_modules(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
     for name, child in parent.named_children():
         yield from [(parent, name, child)] if hasattr(child, "base_layer") else _adapted_modules(child)
 

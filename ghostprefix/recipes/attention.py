@@ -15,6 +15,7 @@ from ..ghost import Asked, context_of, ghost_count, transformers_models_in, unpa
 from ..models.evaluation import evaluating
 from ..models.loading import LoadOptions
 from ..output import figures
+from ..output.progress import progress
 from ..reference.swap import explicit_softmax
 from ..saved.token_export import without_ghosts
 from ..saved.wrapping import ghost_attached, requested_record
@@ -88,7 +89,7 @@ def _shares(model: nn.Module, ids: list[int]) -> list[dict[str, Any]]:
             by_head = weights.flatten(0, -3)[:, -len(ids) :, : slots[name]].float().sum(-1)  # [H, T]
             found.append({"name": name, "ghost": by_head.tolist()})
 
-    with evaluating(model), torch.no_grad(), explicit_softmax(model, 0, keep):
+    with progress("reading the prompt"), evaluating(model), torch.no_grad(), explicit_softmax(model, 0, keep):
         model(input_ids=torch.tensor([ids], device=next(model.parameters()).device))
     return found
 

@@ -15,15 +15,13 @@ from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
 from ..processes import on_first_process
-from ..saved.wrapping import stock_softmax
 from ..training import sharding
 from ..training.card import write_card
 from ..training.job import Job
-from ..training.models import trainable_model
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
-from ..training.refit import set_aside
-from .refit import held_out_perplexity, try_refit
+from ..training.refit import UndoDecay, set_aside
+from .refit import stock_and_wrapped, try_refit
 
 log = logging.getLogger(__name__)
 
@@ -82,35 +80,36 @@ def _train(job: Job) -> dict[str, Any]:
     model, start = sharding.load_once(lambda loading: _starting_point(job, loading), job.loading, job.arguments)
     penalty = job.options.penalty
     run = job.trainer(model, penalised(_next_token_loss, model, penalty) if penalty else None)
+    if start["rank_is_doubled"]:
+        run.add_callback(UndoDecay())
     on_first_process(lambda: job.folder.note(start=start))
     run.train_or_resume()
     scores = {"stock": start["stock"], "before": start["before"], "after": run.held_out_perplexity()}
     run.require_finite(scores["after"], "held-out perplexity")
     run.stage()
     result = {"n": job.identity["n"], "steps": run.state.global_step, "held_out_tokens": job.held_out.tokens}
-    result |= {"perplexity": scores, "refit": start["refit"]}
+    result |= {"scored_tokens": job.held_out.scored_tokens, "perplexity": scores, "refit": start["refit"]}
     return job.publish(result, lambda folder: write_card(folder, job, scores_table(result)))
 
 
 def _starting_point(job: Job, loading: LoadOptions) -> tuple[Any, dict[str, Any]]:
     """The model to train, and its scores so far. A checkpoint holds the refit already."""
-    model, is_resuming = trainable_model(job.source, loading, job.options), job.folder.checkpoints.latest()
+    model, is_resuming = job.model(loading), job.folder.checkpoints.latest()
     start = job.folder.state.get("start") if is_resuming else None
     start = start or _scored(job, model, refits=job.identity["refit"] and not is_resuming)
-    if job.options.lora and start["refit"] and start["refit"]["kept"]:
+    if is_doubled := bool(job.options.lora and start["refit"] and start["refit"]["kept"] and set_aside(model)):
         log.info("The adapter's rank is doubled: one half keeps the refit, and the other trains.")
-        set_aside(model)
-    return model, start
+    return model, start | {"rank_is_doubled": is_doubled}
 
 
 def _scored(job: Job, model: Any, *, refits: bool) -> dict[str, Any]:
-    log.info("Scoring %s held-out tokens before training", f"{job.held_out.tokens:,}")
+    log.info("Scoring %s held-out tokens before training", f"{job.held_out.scored_tokens:,}")
+    tokens = min(max(job.tokens_to_train_on // 2, defaults.LEAST_REFIT_TOKENS), defaults.REFIT_TOKENS)
     with sharding.streamed(model, job.loading.target):
-        with stock_softmax(model):
-            stock = held_out_perplexity(model, job.held_out)
-        before, refit = held_out_perplexity(model, job.held_out) if job.identity["n"] else stock, None
+        (stock, before), refit = stock_and_wrapped(model, job.held_out), None
         if refits:
-            refit = try_refit(model, job.tokenizer, job.data, job.held_out, before=before, scratch=job.scratch())
+            texts = job.data, job.held_out
+            refit = try_refit(model, job.tokenizer, *texts, (stock, before), tokens=tokens, scratch=job.scratch())
     return {"stock": stock, "before": before, "refit": refit}
 
 
@@ -121,7 +120,7 @@ def scores_table(result: dict[str, Any]) -> str:
         rows[f"{kind}, refitted{'' if refit['kept'] else ' (undone)'}"] = refit["perplexity"]
     rows[f"{kind}, after {result['steps']} steps"] = scores["after"]
     cells = [(label, number(value)) for label, value in rows.items()]
-    return f"Perplexity on {result['held_out_tokens']:,} held-out tokens\n{table(cells)}"
+    return f"Perplexity on {result.get('scored_tokens', result['held_out_tokens']):,} held-out tokens\n{table(cells)}"
 
 
 def _next_token_loss(model: Any, batch: Batch) -> Tensor:

@@ -11,14 +11,14 @@ import torch
 from huggingface_hub import metadata_load
 from transformers import GenerationConfig
 
-from ..compat import find_file
+from ..compat import find_file, forget_adapter
 from ..errors import InputError
 from ..ghost import ghost_count, learned_in, transformers_models_in
 from . import mark, patches
 from .checkpoints import given_weights, saving
 from .generation import add_end_tokens, end_tokens
 from .patches import Method
-from .record import KEY, Record, fields_in_tags, is_by_loading, record_of
+from .record import KEY, UNSAVED, Record, fields_in_tags, is_by_loading, record_of
 from .weights import origin_digest
 from .wrapping import make_room_for_learned_n, wrap_as_saved
 
@@ -108,6 +108,12 @@ def _restore_learned_n(model: Any, base: Any, fields: dict[str, Any], name: str)
 
 def add_adapter(original: Method, tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """PEFT freezes all but its own weights, and a learned n trains with them."""
+    if any(UNSAVED in vars(inner) for inner in transformers_models_in(model)):
+        forget_adapter(model)
+        raise InputError(
+            "this model was refitted in memory, and an adapter would be reloaded on the weights from before that. Call "
+            "`model.save_pretrained(folder)` first, and keep that folder. Or add the adapter, and then call `refit`."
+        )
     result = original(tuner, model, *args, **kwargs)
     for log_n in learned_in(model).values():
         log_n.requires_grad_()

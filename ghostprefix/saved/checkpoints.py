@@ -16,7 +16,7 @@ from ..output import cards
 from ..processes import is_first_process
 from . import mark, patches
 from .patches import Method
-from .record import KEY, record_of, record_of_config
+from .record import KEY, UNSAVED, record_of, record_of_config
 from .wrapping import is_wrapped, make_room_for_learned_n, wrap_as_saved
 
 # The model whose `save_pretrained` is running, which knows better than its config whether it has the ghost.
@@ -136,6 +136,8 @@ def save_model(original: Method, model: Any, /, save_directory: Any, *args: Any,
         patches.require(patches.saving_of(model))
     with setting(saving, model), setting(given_weights, kwargs.get("state_dict")):
         result = original(model, save_directory, *args, **kwargs)
+    if vars(model).pop(UNSAVED, None):  # PEFT and TRL reload a model from its name
+        model.name_or_path = model.config.name_or_path = str(Path(save_directory).resolve())
     if kwargs.get("is_main_process", True) and is_first_process() and Path(save_directory).is_dir():
         cards.set_note(Path(save_directory), needs_ghost=bool(record and record.needs_hooks))
     return result

@@ -14,6 +14,7 @@ from ..ghost import N, checked_n, transformers_models_in
 KEY = "ghostprefix"
 FORMAT = 3  # the newest. A record is written as format 2 unless it needs more, so that older releases can read it.
 HOLDER = "_ghostprefix_record"
+UNSAVED = "_ghostprefix_unsaved_refit"  # on a model whose weights are no longer those at its `name_or_path`
 _TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
 
 

@@ -11,7 +11,7 @@ from ..ghost import ghost_count, transformers_models_in
 from . import patches
 from .checkpoints import on_load, setting
 from .patches import Method
-from .record import record_of
+from .record import UNSAVED, record_of
 from .wrapping import unwrap, wrap
 
 _IS_RELOADED = "_ghostprefix_is_reloaded"
@@ -25,7 +25,7 @@ def build(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def build_in_trl(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Give the model's ghost to the reference that TRL loads from the model's path."""
+    """Give the model's ghost, and an unsaved refit, to the reference that TRL loads from the model's path."""
     with setting(on_load, partial(_match_if_reloaded, trainer)):
         original(trainer, *args, **kwargs)
 
@@ -62,6 +62,10 @@ def _match(companion: nn.Module, model: nn.Module) -> None:
         unwrap(companion)
         if n:
             wrap(companion, n=n, allow_untested=True)  # it is of the model's own type
+    ours, theirs = transformers_models_in(model)[0], transformers_models_in(companion)[0]
+    if (refit := vars(ours).get(UNSAVED)) and vars(theirs).get(UNSAVED) != refit:
+        theirs.load_state_dict(ours.state_dict(), strict=False)
+        vars(theirs)[UNSAVED] = refit
 
 
 def _require_support(trainer: Any) -> None:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +31,10 @@ def training_arguments(
     _require_fields(TrainingArguments, overrides)
     if reserved := [key for key in _RESERVED if key in overrides]:
         raise InputError(f"--set cannot change {reserved[0]}, which safe resuming depends on.")
+    if overrides.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise InputError("DeepSpeed is not supported. To shard the model, start `finetune` with --set fsdp=true.")
+    if overrides.get("fsdp"):
+        overrides["fsdp_config"] = _fsdp_config(overrides.get("fsdp_config") or {})
     on_gpu = device.type == "cuda"
     chooses_precision = "bf16" in overrides or "fp16" in overrides
     usual = {
@@ -62,6 +68,15 @@ def training_arguments(
     if on_gpu and arguments.world_size == 1:
         compat.use_one_gpu(arguments, device)
     return arguments
+
+
+def _fsdp_config(config: Any) -> dict[str, Any]:
+    """Complete a dictionary or a file, so that one process reads the weights and sends the others their shards."""
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2:
+        raise InputError("--set fsdp shards over several processes. Start it with torchrun.")
+    with _blamed_on("bad fsdp_config"):
+        config = json.loads(Path(config).read_bytes()) if isinstance(config, str) else config
+        return {"version": 2, **config, "cpu_ram_efficient_loading": True}
 
 
 def has_bfloat16(device: torch.device) -> bool:

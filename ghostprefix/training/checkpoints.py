@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -17,6 +18,9 @@ _NEEDED = ("optimizer*", "scheduler.pt", "trainer_state.json", "rng_state*")
 class Checkpoints:
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def every(self) -> list[Path]:
+        return list(self.path.glob("checkpoint-*"))
 
     def complete(self) -> list[Path]:
         """Oldest first."""
@@ -37,8 +41,15 @@ class Checkpoints:
         (self.path / f"checkpoint-{step}" / _COMPLETE).unlink(missing_ok=True)
 
     def remove_incomplete(self) -> None:
-        for checkpoint in set(self.path.glob("checkpoint-*")) - set(self.complete()):
+        for checkpoint in set(self.every()) - set(self.complete()):
             shutil.rmtree(checkpoint)
+
+    def remove_all(self) -> None:
+        """Their folder goes too, unless a logger such as TensorBoard has written to it."""
+        for checkpoint in self.every():
+            shutil.rmtree(checkpoint, ignore_errors=True)
+        with suppress(OSError):
+            self.path.rmdir()
 
     def require_whole(self) -> None:
         if (latest := self.latest()) is None:

@@ -27,7 +27,7 @@ class RunFolder:
             self.state = self._read_state()
         elif has_run:
             raise InputError(f"{path} already holds a run. Pass --resume to continue it, or choose another folder.")
-        elif self._contents() - {self.staging.name}:
+        elif self._contents() - {self.staging.name, self.checkpoints.path.name} or self.checkpoints.every():
             raise InputError(f"{path} is not empty, and holds no run to resume. Choose another folder.")
 
     @property
@@ -66,7 +66,11 @@ class RunFolder:
                 os.replace(file, self.path / file.name)
         self.note(result=result, files=sizes)
         shutil.rmtree(self.staging, ignore_errors=True)
-        shutil.rmtree(self.checkpoints.path, ignore_errors=True)
+        self.checkpoints.remove_all()
+        for log in self.checkpoints.path.glob("*"):  # what else the Trainer's loggers wrote there
+            if not (self.path / log.name).exists():
+                os.replace(log, self.path / log.name)
+        self.checkpoints.remove_all()
 
     def require_published(self) -> None:
         """People edit cards and configs, and drop what they do not need. The weights and the results must be whole."""
@@ -86,8 +90,8 @@ class RunFolder:
         """A run that failed before it had anything to keep must not stand in the way of a corrected one."""
         kept = self._contents() - {RUN_FILE, self.staging.name, self.checkpoints.path.name}
         if self.result is None and not kept and not self.checkpoints.complete():
-            for folder in (self.staging, self.checkpoints.path):
-                shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(self.staging, ignore_errors=True)
+            self.checkpoints.remove_all()
             (self.path / RUN_FILE).unlink(missing_ok=True)
 
     def _contents(self) -> set[str]:

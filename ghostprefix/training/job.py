@@ -19,11 +19,12 @@ from ..models.loading import LoadOptions, sequence_length
 from ..models.source import Source
 from ..output.files import writing
 from ..output.folders import claimed
+from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
 from ..saved import weights
-from .arguments import rehearse, step_count, training_arguments, usual_schedule
+from .arguments import rehearse, sequences_a_step, step_count, training_arguments, usual_schedule
 from .folder import RunFolder
-from .models import training_dtype
+from .models import require_full_precision, trainable_model, training_dtype
 from .options import TrainOptions
 from .sharding import is_sharded, on_the_cpu
 from .trainer import Objective, Run
@@ -50,6 +51,7 @@ class Job:
         self.advice = "Pass --resume with a lower --lr."
         self.description = ""  # of all the data that was read
         self._read: dict[str, Corpus] = {}
+        self._reader = folder.begun.get("reader", 3)  # the version of reading and splitting that the run began with
 
     @classmethod
     @contextmanager
@@ -88,10 +90,15 @@ class Job:
         usual_length = self.folder.begun.get("seq_len", usual.seq_len)
         self.seq_len = sequence_length(self.asked.seq_len, usual_length, source.context)
         self.plan(usual, schedule)
+        if is_sharded(self.arguments) and self.command != "finetune":
+            raise InputError(f"{self.command} cannot shard its model. Leave out FSDP, and each process holds a copy.")
+        if not self.folder.begun:  # a run that an earlier release began goes on as it did
+            self.asked.require_no_clash()
+            require_full_precision(self.loading, self.options, self.arguments)
         if self.asked.eval_data is not None:
             self.held_out = self._read["held-out data"] = self.read(self.asked.eval_data, self.asked.eval_tokens)
         if self.asked.data is not None or reads_built_in_text:
-            self.use(self.read(self.asked.data))
+            self.use(self.read(self.asked.data, self._tokens_to_read()))
             self._read = {"data": self.data, "held-out data": self.held_out}
             self.plan(usual, schedule)
 
@@ -111,7 +118,7 @@ class Job:
     def read(self, data: str | PathLike[str] | None, max_tokens: int | None = None, *, as_given: bool = True) -> Corpus:
         """`as_given` is false for data that the recipe brings, which the user's way of reading must not touch."""
         options = self.asked.reading if as_given else DataOptions()
-        options = replace(options, as_format_1=self.folder.begun.get("reader") == 1)
+        options = replace(options, as_format_1=self._reader == 1)
         corpus = Corpus.read(data, self.tokenizer, self.seq_len, options, max_tokens=max_tokens)
         corpus.require_vocabulary(self.source.vocab_size)
         log.info("%s", corpus.describe())
@@ -121,7 +128,8 @@ class Job:
     def use(self, corpus: Corpus) -> None:
         """Train on this, but for its end if there is nothing else to score on."""
         if self.asked.eval_data is None:
-            corpus, self.held_out = corpus.split(self.asked.eval_tokens)
+            enough = min(defaults.ENOUGH_SCORED_TOKENS, self.asked.eval_tokens // 2) if self._reader >= 3 else 0
+            corpus, self.held_out = corpus.split(self.asked.eval_tokens, scored=enough)
         self.data = corpus
 
     def earlier_result(self, **own_settings: Any) -> dict[str, Any] | None:
@@ -129,7 +137,8 @@ class Job:
 
         Settings that only one side knows are left alone, so that a later release can resume this run.
         """
-        self.identity = json.loads(json.dumps(self._settings() | own_settings))
+        with progress("hashing the weights"):
+            self.identity = json.loads(json.dumps(self._settings() | own_settings))
         before, now = ({**s, **self._in_effect(s)} for s in (self.folder.begun, self.identity))
         if self.folder.state.get("diverged"):
             del before["lr"]
@@ -149,6 +158,19 @@ class Job:
 
     def start(self) -> None:
         on_first_process(lambda: self.folder.start(self.identity, self._schedule))
+
+    def model(self, loading: LoadOptions) -> Any:
+        """Load the model to train. A sharded one needs no room for training where it is loaded."""
+        batch = 0 if is_sharded(self.arguments) else self.arguments.per_device_train_batch_size
+        return trainable_model(self.source, loading, self.options, batch * self._mean_length)
+
+    @property
+    def tokens_to_train_on(self) -> int:
+        return step_count(self.arguments, len(self.data)) * sequences_a_step(self.arguments) * self._mean_length
+
+    @property
+    def _mean_length(self) -> int:
+        return self.data.tokens // len(self.data) if self._read.get("data") else self.seq_len
 
     def scratch(self) -> Path:
         """A folder for large temporary files, on the disk that has room for the result. `start` empties it."""
@@ -176,6 +198,13 @@ class Job:
         on_first_process(finish)
         return result
 
+    def _tokens_to_read(self) -> int | None:
+        """A run of few steps draws them from the start of a large file, which is many times what it needs."""
+        if self.folder.begun or self.arguments.max_steps <= 0:
+            return self.folder.begun.get("tokens_to_read")
+        needed = self.arguments.max_steps * sequences_a_step(self.arguments) * self.seq_len + self.asked.eval_tokens
+        return max(defaults.LEAST_TOKENS_READ, defaults.TOKENS_READ_FOR_EACH_USED * needed)
+
     def _arguments(self, schedule: dict[str, Any]) -> Any:
         return training_arguments(self.options, self.folder.checkpoints.path, self.loading.target, schedule)
 
@@ -193,11 +222,12 @@ class Job:
             "overrides": options.overrides or {},
             "learn_n": self.loading.learns(source),
             "load_in_4bit": self.loading.load_in_4bit,
-            "reader": self.folder.begun.get("reader", 2),
+            "reader": self._reader,
             "assistant_only": options.assistant_only,
             "seq_len": self.seq_len,
             "eval_tokens": options.eval_tokens,
             **{name: self._read[name].digest if name in self._read else None for name in ("data", "held-out data")},
+            "tokens_to_read": self._tokens_to_read(),
             "sequences": len(self._read.get("data", ())),
             "processes": self.arguments.world_size,
         }

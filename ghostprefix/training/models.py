@@ -9,23 +9,68 @@ from transformers import set_seed
 from ..errors import InputError, first_line
 from ..ghost import find_backbones, towers_of
 from ..models.loading import LoadOptions
+from ..models.memory import require_memory
 from ..models.merging import merged
 from ..models.source import Source
 from ..saved.wrapping import unwrap
 from .arguments import has_bfloat16, lora_config
 from .options import TrainOptions
 
+_OUTSIDE_THE_ADAPTER = ("lora.modules_to_save", "lora.bias", "lora.trainable_token_indices")
+
+
+def _trains_own_weights(options: TrainOptions) -> bool:
+    """PEFT keeps an adapter's matrices in float32, and any other weight as it was loaded."""
+    overrides = options.overrides or {}
+    return not options.lora or any(overrides.get(key) not in (None, "none") for key in _OUTSIDE_THE_ADAPTER)
+
 
 def training_dtype(loading: LoadOptions, options: TrainOptions) -> torch.dtype:
-    """Updates are lost to rounding in half precision, so weights that train are float32."""
-    return loading.dtype_or(torch.bfloat16 if options.lora and has_bfloat16(loading.target) else torch.float32)
+    may_be_half = has_bfloat16(loading.target) and not _trains_own_weights(options)
+    return loading.dtype_or(torch.bfloat16 if may_be_half else torch.float32)
 
 
-def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions) -> Any:
-    """An adapter that came with the model goes on training under LoRA, and is merged otherwise."""
+def require_full_precision(loading: LoadOptions, options: TrainOptions, arguments: Any) -> None:
+    """A bfloat16 weight has 8 bits, and ignores an update of under 0.2% of it. Most updates are far smaller."""
+    dtype = str(training_dtype(loading, options)).removeprefix("torch.")
+    compensates = arguments.optim == "stable_adamw" and dtype == "bfloat16"  # by Kahan summation
+    if dtype in ("bfloat16", "float16") and _trains_own_weights(options) and not compensates:
+        raise InputError(
+            f"weights that train in {dtype} lose most of their updates to rounding. Leave --dtype out: a GPU then "
+            "computes in half precision and keeps float32 weights. To save memory, use plain --lora or --load-in-4bit."
+        )
+
+
+def _require_room(source: Source, loading: LoadOptions, options: TrainOptions, tokens: int) -> None:
+    """A lower bound: the weights, gradients and Adam's moments, and the activations that backward needs."""
+    config, size = source.config.get_text_config(), training_dtype(loading, options).itemsize
+    count, layers = source.skeleton().num_parameters(), config.num_hidden_layers
+    keeps_moments = "adam" in str((options.overrides or {}).get("optim", "adam")) and "8bit" not in str(
+        options.overrides
+    )
+    weights = loading.weight_bytes(source, size) + (0 if options.lora else count * size * (1 + 2 * keeps_moments))
+    kept_layers = layers / 16 + 1 if options.gradient_checkpointing else layers  # a layer keeps about 16 of its inputs
+    activations = tokens * (size * 16 * kept_layers * config.hidden_size + 8 * config.vocab_size)
+    remedies = {
+        "--lora": not options.lora,
+        "--load-in-4bit": options.lora and not loading.load_in_4bit,
+        "--gradient-checkpointing": not options.gradient_checkpointing,
+        "a smaller --batch-size or --seq-len": True,
+    }
+    advice = f"Try {', or '.join(remedy for remedy, applies in remedies.items() if applies)}."
+    require_memory(int(weights + activations), loading.target, advice=advice)
+
+
+def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions, step_tokens: int = 0) -> Any:
+    """Load the model to train, if there is room for it and for steps of `step_tokens`.
+
+    An adapter that came with the model goes on training under LoRA, and is merged otherwise.
+    """
     lora, n = lora_config(options), loading.ghosts(source)
     if not n and (source.is_export or (lora and source.record)):
         raise InputError(f"{source.name} needs the ghost, so this cannot be a --no-ghost control.")
+    if step_tokens and not hasattr(source.config, "quantization_config"):
+        _require_room(source, loading, options, step_tokens)
     set_seed(options.seed)
     model = loading.model(source, n=n, default_dtype=training_dtype(loading, options))
     if source.adapter is not None and lora:

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import defaults
 from ..data.options import DataOptions
+from ..errors import InputError
 from ..options import Options, require_finite, require_whole
 
 
@@ -39,6 +40,12 @@ class TrainOptions(Options):
     @property
     def reading(self) -> DataOptions:
         return DataOptions.among(vars(self))
+
+    def require_no_clash(self) -> None:
+        for name, fields in defaults.SET_BY.items():
+            for field in set(fields).intersection(self.overrides or {}):
+                if getattr(self, name) not in (getattr(TrainOptions, name), (self.overrides or {})[field]):
+                    raise InputError(f"--{name.replace('_', '-')} and --set {field} contradict each other. Give one.")
 
     def settled(self, usual: defaults.Training, begun: dict[str, Any]) -> "TrainOptions":
         """A run that has `begun` goes on as it did, whatever the defaults have become since."""

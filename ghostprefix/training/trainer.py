@@ -3,16 +3,17 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from ..data.corpus import Batch, Corpus, collate
 from ..errors import InputError, TrainingError
 from ..models.evaluation import perplexity
 from ..output.files import write_error, writing
+from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
 from .checkpoints import Checkpoints
 from .folder import RunFolder
@@ -45,13 +46,15 @@ class Run(Trainer):
         self.remove_callback(PrinterCallback)
         self.keeper = _Keeper(folder.checkpoints)
         self.add_callback(self.keeper)
-        self.add_callback(_Progress())
+        self.progress = _Progress()
+        self.add_callback(self.progress)
 
     def train_or_resume(self) -> None:
         if checkpoint := self.folder.checkpoints.latest():
             log.info("Resuming from %s", checkpoint)
         try:
-            self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            with self.progress.shown:
+                self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         except Exception as error:
             if self.keeper.is_saving and not isinstance(error, InputError):
                 raise write_error(self.folder.checkpoints.path, error) from error
@@ -60,13 +63,15 @@ class Run(Trainer):
     def held_out_perplexity(self) -> float:
         """Every process scores all of it, because a sharded model needs them in step."""
         with self.accelerator.autocast():
-            return perplexity(self.model_wrapped.eval(), self.held_out.batches(self.args.per_device_train_batch_size))
+            return perplexity(
+                self.model_wrapped.eval(), self.held_out.batches(self.args.per_device_train_batch_size, "scoring")
+            )
 
     def stage(self) -> None:
         """Save the model, out of sight until `publish`."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-        with writing(self.folder.path):
+        with writing(self.folder.path), progress("saving"):
             self.save_model(str(self.folder.staging))
             if is_first_process():
                 write_history(self.state.log_history, self.folder.staging)
@@ -118,22 +123,16 @@ class _Keeper(TrainerCallback):
 
 
 class _Progress(TrainerCallback):
-    """A bar on a terminal, and a line now and then in a log file."""
+    def __init__(self) -> None:
+        self.shown = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        hidden = None if state.is_world_process_zero else True
-        self.bar = tqdm(desc="train", total=state.max_steps, initial=state.global_step, unit="step", disable=hidden)
+        self.advance = self.shown.enter_context(progress("training", state.max_steps - state.global_step, "steps"))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.bar.update()
+        self.advance()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "eval_loss" in logs:
-            log.info("step %d/%d  evaluation loss %.4f", state.global_step, state.max_steps, logs["eval_loss"])
-        elif "loss" in logs and self.bar.disable:
-            log.info("step %d/%d  loss %.4f", state.global_step, state.max_steps, logs["loss"])
-        elif "loss" in logs:
-            self.bar.set_postfix(loss=f"{logs['loss']:.4f}")
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.bar.close()
+        for key, name in (("loss", "loss"), ("eval_loss", "evaluation loss")):
+            if key in logs:
+                log.info("step %d/%d  %s %.4f", state.global_step, state.max_steps, name, logs[key])

@@ -6,6 +6,7 @@ import pytest
 
 from ghostprefix.data.chat import CUT_BY_TEMPLATE
 from ghostprefix.data.corpus import Corpus
+from ghostprefix.data.messages import messages_in
 from ghostprefix.data.options import DataOptions
 from ghostprefix.errors import InputError
 from tests import zoo
@@ -76,7 +77,9 @@ def test_an_answer_that_repeats_the_question_is_still_told_from_it(read):
     assert (row["labels"] >= 0).tolist() == sorted((row["labels"] >= 0).tolist()) and row["labels"][-2] >= 0
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"train": False}, {"masked": True}])
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"loss": False}, {"train": False}, {"masked": True}, {"loss_weight": 0}]
+)
 def test_an_answer_marked_as_bad_is_read_but_not_learned(read, mark):
     _, whole, learned = read({"messages": [user("Legs?"), assistant("Three.", **mark), *TWO_TURNS[2:]]})
     assert "Three." in whole and learned == "Two.</s>"
@@ -182,3 +185,10 @@ def test_every_column_and_field_that_is_not_used_is_named(read):
     parts = [{"type": "text", "value": "Legs?"}]
     corpus, whole, _ = read({"id": 7, "label": "sea", "empty": "", "messages": [user(parts, name="Ada"), TWO_TURNS[1]]})
     assert "Legs?" in whole and "not used: id, label, name (in messages)" in corpus.describe()
+
+
+def test_an_unknown_mark_on_a_turn_is_refused_and_a_note_is_not():
+    turn = {"role": "assistant", "content": "Hi"}
+    assert messages_in("row 1", "messages", [turn | {"training_set": "web"}])
+    with pytest.raises(InputError, match="'train_on_turn' may say whether to learn it"):
+        messages_in("row 1", "messages", [turn | {"train_on_turn": False}])

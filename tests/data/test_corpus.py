@@ -3,6 +3,7 @@ import tracemalloc
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from ghostprefix.data.corpus import Corpus, collate
 from ghostprefix.data.options import DataOptions
@@ -89,6 +90,14 @@ def test_a_long_chat_learns_each_answer_once_and_after_its_question(read, tokeni
         [row] = [row for row, text in zip(corpus, learned, strict=True) if f"a{index}</s>" in text]
         assert f"u{index}" in tokenizer.decode(row["input_ids"]) and len(row["input_ids"]) <= 64
     assert len(corpus) > 1
+
+
+def test_what_is_held_out_grows_until_enough_of_it_is_scored(folder, caplog):
+    rows = [{"prompt": "Is the name bound? " * 3, "completion": "no" if i >= 90 else "It is, " * 9} for i in range(100)]
+    corpus = Corpus.read(rows, AutoTokenizer.from_pretrained(folder), 256)
+    assert corpus.split(999)[1].scored_tokens < 30 < 100 <= corpus.split(999, scored=100)[1].scored_tokens
+    assert "says little" not in caplog.text
+    assert len(corpus.split(999, scored=9999)[1]) == 20 and "says little" in caplog.text
 
 
 def test_a_stub_of_a_sequence_is_not_all_that_is_scored(read, caplog):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 import ghostprefix
 from ghostprefix.models.source import Source
 from tests import zoo
-from tests.oracle import error, explicit
+from tests.oracle import error, explicit, tokens
 
 pytest.importorskip("peft")
 SHORT = ("--no-refit", "--steps", 6, "--seq-len", 32, "--lr", 1e-2, "--set", "save_steps=2", "--json")
@@ -131,6 +131,9 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(fine
         (("--set", "gradient_accumulation_steps=0"), "must be more than 0"),
         (("--set", "lr_scheduler_type=cosine", "--set", 'lr_scheduler_kwargs={"turns": 2}'), "turns"),
         (("--set", "report_to=swanlab"), "swanlab"),
+        (("--set", "max_steps=3"), "--steps and --set max_steps contradict"),
+        (("--set", "fsdp=true"), "shards over several processes"),
+        (("--set", "deepspeed=ds.json"), "DeepSpeed is not supported"),
         (("--lr", "nan"), "must be a positive number"),
     ],
 )
@@ -154,11 +157,12 @@ def test_dry_run(cli, folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_processes_match_one(finetune, folder, text_file, tmp_path):
+@pytest.mark.parametrize("sharding", [(), ("--set", "fsdp=true")])
+def test_two_processes_match_one(finetune, folder, text_file, tmp_path, sharding):
     sgd = ("--set", "optim=sgd", "--lr", 1, "--set", "dataloader_drop_last=true")
     expected = json.loads(finetune(*sgd, into="one").stdout)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = ["-m", "ghostprefix", "finetune", folder, text_file, "-o", tmp_path / "two", *SHORT, *sgd]
+    command = ["-m", "ghostprefix", "finetune", folder, text_file, "-o", tmp_path / "two", *SHORT, *sgd, *sharding]
     arguments = map(str, [sys.executable, *torchrun, *command, "--batch-size", 2, "--device", "cpu"])
     output = subprocess.run(list(arguments), stdout=subprocess.PIPE, check=True, timeout=300, text=True).stdout
     assert json.loads(output[output.index("{") :])["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-4)
@@ -210,12 +214,23 @@ def test_an_adapter_keeps_its_refit_while_the_rank_that_was_asked_for_trains(fin
         64,
     )
     finetune(*options, "--steps", 1, into="short", model=sunk)
-    after = json.loads(finetune(*options, model=sunk).stdout)["perplexity"]["after"]
+    after = json.loads(finetune(*options, "--set", "weight_decay=1", model=sunk).stdout)["perplexity"]["after"]
     short, long = (weights(tmp_path / name) for name in ("short", "out"))
     for name in (name for name in long if "lora_A" in name):
         assert short[name][:4].equal(long[name][:4]) and not short[name][4:].equal(long[name][4:])
+        assert short[other := name.replace("lora_A", "lora_B")][:, :4].equal(long[other][:, :4])
     reloaded = ghostprefix.outliers(tmp_path / "out", data=text_file, seq_len=16, tokens=64)
     assert reloaded["perplexity"] == pytest.approx(after, rel=1e-4)
+
+
+def test_a_refit_is_not_begun_where_it_cannot_pay_or_be_judged(finetune, sunk, monkeypatch):
+    monkeypatch.setattr("ghostprefix.recipes.refit.refit_if_better", lambda *_, **__: pytest.fail("it was begun"))
+    assert (
+        "nothing to gain"
+        in json.loads(finetune("--refit", "--steps", 1, "--n", 0.001, model=sunk).stdout)["refit"]["reason"]
+    )
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(sunk), AutoTokenizer.from_pretrained(sunk)
+    assert "too little text" in ghostprefix.refit(model, tokenizer, [zoo.TEXT[:600]], seq_len=16, n=40)["reason"]
 
 
 def test_no_refit_a_control_and_a_model_that_has_the_ghost_are_not_refitted(finetune, sunk, tmp_path):
@@ -263,8 +278,38 @@ def test_the_folder_keeps_the_history_a_curve_and_a_card(cli, folder, tmp_path):
         "3 steps",
     ]
     assert [text for text in [*expected, "needs ghostprefix"] if text not in card] == []
-    config.write_text("step: 3")
-    assert "Did you mean steps?" in cli("finetune", "--config", config, status=2).stderr
+
+
+def test_what_a_logger_wrote_survives(finetune, tmp_path):
+    pytest.importorskip("tensorboard")
+    finetune("--set", "report_to=tensorboard", "--steps", 1)
+    assert len(list(tmp_path.glob("out/runs/*/events.*"))) == 1 and not (tmp_path / "out/checkpoints").exists()
+
+
+def test_a_few_steps_read_only_the_start_of_a_large_file(finetune, monkeypatch):
+    monkeypatch.setattr("ghostprefix.defaults.LEAST_TOKENS_READ", 0)
+    said = finetune("--steps", 1, "--batch-size", 1, "--eval-tokens", 32).stderr
+    assert "tokens: 1,024, sequences: 32 (stopped at the budget)" in said
+
+
+def refitted_in_memory(path):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
+    assert ghostprefix.refit(model, tokenizer, [zoo.TEXT], seq_len=16, n=40)["kept"]
+    return model
+
+
+def test_a_refit_in_memory_reaches_dpos_reference_and_must_be_saved_before_an_adapter(sunk, tmp_path):
+    peft, trl, datasets = (pytest.importorskip(name) for name in ("peft", "trl", "datasets"))
+    model, ids, lora = refitted_in_memory(sunk), tokens(1, 7), peft.LoraConfig(task_type="CAUSAL_LM")
+    expected, pairs = model(ids).logits, datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    settings = trl.DPOConfig(tmp_path, use_cpu=True, bf16=False, report_to="none")
+    assert error(trl.DPOTrainer(model, args=settings, train_dataset=pairs).ref_model(ids).logits, expected) < 1e-5
+    for add in (lambda: peft.get_peft_model(model, lora), lambda: model.add_adapter(lora)):
+        with pytest.raises(ValueError, match=r"refitted in memory.*save_pretrained"):
+            add()
+    model.save_pretrained(tmp_path / "base")
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+    assert error(ghostprefix.load(tmp_path / "adapter")(ids).logits, expected) < 1e-5
 
 
 def launch(processes, *command, **options):
@@ -307,6 +352,7 @@ main()
 @pytest.mark.parametrize("options", [(), ("--lora", "--gradient-checkpointing")])
 def test_fsdp2_shards_loads_once_resumes_and_matches_one_process(finetune, sunk, text_file, tmp_path, options):
     options = (*options, "--refit", "--n", 40, "--seq-len", 16, "--lr", 1e-3, "--set", "adam_epsilon=1e-3")
+    options += ("--set", "weight_decay=1")
     expected = json.loads(finetune(*options, into="one", model=sunk).stdout)
     (script := tmp_path / "watched.py").write_text(WATCHED)
     command = [script, "finetune", sunk, text_file, "-o", tmp_path / "two", *SHORT, *options, "--batch-size", 2]

@@ -56,6 +56,19 @@ def test_each_layout_comes_closer_to_the_stock_model_and_stays_exact(corpus, mod
     assert ghostprefix.verify(model).passed
 
 
+@torch.no_grad()
+def test_chats_are_refitted_to_the_stock_model_on_those_very_chats(folder):
+    """Their opening token is their sink, though the tokenizer adds no BOS."""
+    lines = [line for line in zoo.TEXT.splitlines() if len(line) > 60][:64]
+    chats = Corpus.read(
+        [{"instruction": x[:20], "output": x[20:]} for x in lines], AutoTokenizer.from_pretrained(folder), 24
+    )
+    stock, ids = tiny("llama"), next(chats.batches(32))["input_ids"]
+    model = refitted(ghostprefix.wrap(copy.deepcopy(stock)), chats)
+    as_run = (model.model(ids)[0] - stock.model(ids)[0]).norm(dim=-1).median()
+    assert not chats.start and as_run < distance(model, stock, torch.cat([ids[:, -1:], ids], 1))
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_under_lora_only_the_adapter_changes(corpus, model_type):

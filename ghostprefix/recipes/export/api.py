@@ -21,6 +21,7 @@ from ...options import Options
 from ...output.cards import write_card
 from ...output.files import writing
 from ...output.folders import drafted, require_free
+from ...output.progress import progress
 from ...saved.generation import keep_saveable
 from ...saved.record import KEY, Record
 from ...saved.wrapping import unwrap
@@ -30,6 +31,7 @@ from . import llama_cpp, token
 from . import sinks as own_sinks
 from .card import card_sections
 from .expected import Expected, varied_ids
+from .merge import write_merged
 from .tokenizer import save_tokenizer
 
 log = logging.getLogger(__name__)
@@ -37,11 +39,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Layout(Options):
+    merge: bool
     sinks: bool
     for_llama_cpp: bool
     bos_in_prompts: bool
 
     def __post_init__(self) -> None:
+        if self.merge and (self.sinks or self.for_llama_cpp):
+            raise InputError("--merge keeps the model's own architecture and ghost. The other exports merge as well.")
         if self.sinks and self.for_llama_cpp:
             raise InputError("--for-llama-cpp lays out a ghost token, and --sinks has none. Convert --sinks as it is.")
         if self.bos_in_prompts and not self.for_llama_cpp:
@@ -53,6 +58,7 @@ def export(
     output_dir: str | PathLike[str],
     *,
     n: Asked = None,
+    merge: bool = False,
     sinks: bool = False,
     for_llama_cpp: bool = False,
     bos_in_prompts: bool = False,
@@ -66,7 +72,8 @@ def export(
 
     The ghost becomes a token, or with `sinks`, the attention sinks of an architecture that has them.
     `for_llama_cpp` lays the token out for llama.cpp's converter instead of for transformers; a model that has a BOS
-    then needs `bos_in_prompts`, the promise to start raw prompts with it.
+    then needs `bos_in_prompts`, the promise to start raw prompts with it. `merge` only folds the adapter in, and
+    writes a checkpoint that needs ghostprefix as its source did.
 
     Returns the checks that the folder passed. If it cannot equal its source, raises `UnsupportedModelError` and
     writes nothing.
@@ -76,26 +83,35 @@ def export(
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     require_free(destination, source.location)
     source.require_decoder("export")
+    with drafted(destination) as draft, progress("exporting"):
+        if merge and not source.is_export:
+            report = write_merged(source, loading, draft)
+        else:
+            report = _write_stock(source, loading, layout, draft)
+        if not report.passed:
+            raise UnsupportedModelError(f"the export failed its own check, so nothing was written.\n{report}")
+        require_free(destination, source.location)
+    return replace(report, model=str(output_dir))
+
+
+def _write_stock(source: Source, loading: LoadOptions, layout: _Layout, folder: Path) -> Report:
     loading.require_support(source)
     tokenizer = source.tokenizer()
     record = _record(source, tokenizer, loading, layout)
-    with drafted(destination) as draft:
-        expected = _write(source, tokenizer, loading, record, draft)
-        written = Source.open(draft, trust_remote_code=trust_remote_code)
-        model, its_tokenizer = written.stock_model(dtype="auto").to(loading.target), written.tokenizer()
-        ids = varied_ids(its_tokenizer)
-        if record.ghost_is_bos:
-            start: Any = [record.token_id, *Encoder(tokenizer).start]
-            ids = [start + row for row in llama_cpp.plain_ids(draft, its_tokenizer)]
-        checks = (*verify_export(model, its_tokenizer, record).checks, *expected.checks(model, ids, record))
-        if not (report := Report(str(output_dir), record.n, checks, record.learn_n)).passed:
-            raise UnsupportedModelError(f"the export failed its own check, so nothing was written.\n{report}")
+    expected = _write(source, tokenizer, loading, record, folder)
+    written = Source.open(folder, trust_remote_code=loading.trust_remote_code)
+    model, its_tokenizer = written.stock_model(dtype="auto").to(loading.target), written.tokenizer()
+    ids = varied_ids(its_tokenizer)
+    if record.ghost_is_bos:
+        start: Any = [record.token_id, *Encoder(tokenizer).start]
+        ids = [start + row for row in llama_cpp.plain_ids(folder, its_tokenizer)]
+    checks = (*verify_export(model, its_tokenizer, record).checks, *expected.checks(model, ids, record))
+    if report := Report(source.name, record.n, checks, record.learn_n):
         sections = card_sections(source.name, model, tokenizer, record)
-        with writing(destination):
-            write_card(draft, f"A stock model with {record.formula}", sections, library_name="transformers")
-        require_free(destination, source.location)
-    if record.sinks and (caveats := own_sinks.caveats(model.config)):
-        log.warning("It uses %s, which an engine may ignore. Try the probe in its README.md.", " and ".join(caveats))
+        with writing(folder):
+            write_card(folder, f"A stock model with {record.formula}", sections, library_name="transformers")
+        if record.sinks and (caveats := " and ".join(own_sinks.caveats(model.config))):
+            log.warning("It uses %s, which an engine may ignore. Try the probe in its README.md.", caveats)
     return report
 
 
@@ -126,15 +142,9 @@ def _record(source: Source, tokenizer: Any, loading: LoadOptions, layout: _Layou
 
 
 def _write(source: Source, tokenizer: Any, loading: LoadOptions, record: Record, folder: Path) -> Expected:
-    """Returns what the source gives."""
-    # Half precision would round away much of what an adapter learned, so that takes a --dtype that asks for it.
+    """Write the folder, and return what the source gives."""
     computes = source.adapter is not None or (record.sinks and own_sinks.has_offset_norms(source.skeleton()))
-    model = loading.model(source, n=record.n, default_dtype=torch.float32 if computes else None)
-    if source.adapter is not None and not hasattr(model.base_model, "merge_and_unload"):
-        raise UnsupportedModelError(f"the adapter in {source.name} cannot be merged into the weights.")
-    if model.get_output_embeddings() is None or hasattr(model.config, "quantization_config"):
-        raise UnsupportedModelError(f"cannot export {model.config.model_type}: {token.why_not(model)}.")
-    expected = Expected.of(model, tokenizer, record.fixed_n, is_rounded=computes and model.dtype.itemsize < 4)
+    model, expected = Expected.with_its_model(source, loading, record.n, in_float32=computes)
     logits = own_sinks.sink_logits(model, record)
     model = _converted(merged(unwrap(model), may_add_biases=True), record, logits, expected)
     setattr(model.config, KEY, record.to_dict())

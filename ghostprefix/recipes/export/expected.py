@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from ...data.chat import render_chat
+from ...errors import UnsupportedModelError
 from ...ghost import N
 from ...models.evaluation import evaluating
+from ...models.loading import LoadOptions
+from ...models.source import Source
 from ...reference.swap import implementation
 from ...saved.generation import end_tokens
 from ...saved.record import Record
@@ -69,23 +72,34 @@ class Expected:
     tolerance: float
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any, n: N | None, *, is_rounded: bool) -> "Expected":
-        """`model` is wrapped, and its adapter is not merged.
+    def with_its_model(cls, source: Source, loading: LoadOptions, n: N, *, in_float32: bool) -> tuple[Any, "Expected"]:
+        """Load the source, wrapped and with its adapter unmerged, and run it.
 
-        `is_rounded` says that weights will be computed in half precision. They may then round as the source does.
+        `in_float32` says that new weights will be computed. Half precision would round away much of what an adapter
+        learned, so that takes a --dtype that asks for it, and the export may then round as the source does.
         """
+        model, tokenizer = (
+            loading.model(source, n=n, default_dtype=torch.float32 if in_float32 else None),
+            source.tokenizer(),
+        )
+        if source.adapter is not None and not hasattr(model.base_model, "merge_and_unload"):
+            raise UnsupportedModelError(f"the adapter in {source.name} cannot be merged into the weights.")
+        if model.get_output_embeddings() is None:
+            raise UnsupportedModelError(f"cannot export {source.name}: it has no language model head.")
+        if hasattr(model.config, "quantization_config"):
+            raise UnsupportedModelError(f"{source.name} is quantized. Export the original, and quantize the export.")
         ids, tolerance = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist()), TOLERANCE
         require_room(model, len(ids), model.device)
-        with sinks_at(model, n):
+        with sinks_at(model, None if loading.learns(source) else n):
             logits = logits_in_float64(model, ids)
             with _narrow_window(model):
                 narrow = logits_in_float64(model, ids) if getattr(model.config, "sliding_window", None) else logits
-        if is_rounded:
+        if in_float32 and model.dtype.itemsize < 4:
             with evaluating(model):
                 as_run = runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
             tolerance = ROUNDING_MARGIN * relative_error(as_run, logits)
         varied = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
-        return cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance)
+        return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance)
 
     @property
     def has_window(self) -> bool:

@@ -35,10 +35,6 @@ def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expecte
     """A new model that shares `model`'s weights, and gives what is `expected`. Structure suggests; numbers decide."""
     if _DENSE not in transformers.CONFIG_MAPPING:
         raise UnsupportedModelError(f"transformers {transformers.__version__} has no {_DENSE}")
-    if model.get_output_embeddings() is None:
-        raise UnsupportedModelError("it has no language model head")
-    if hasattr(model.config, "quantization_config"):
-        raise UnsupportedModelError("its weights are quantized; export the original, and quantize the export")
     if towers := towers_of(model.config):
         raise UnsupportedModelError(f"LLaMA's layout has no place for its {towers[0]} tower")
     layers = layers_of(model)

@@ -16,12 +16,8 @@ _HARMLESS_BIAS = re.compile(r"(q_proj|router|gate)\.")
 
 def why_not(model: Any) -> str | None:
     config = model.config.get_text_config()
-    if model.get_output_embeddings() is None:
-        return "it has no language model head"
     if towers := towers_of(model.config):
         return f"it has a {towers[0]} tower, and a ghost token has been checked on text alone"
-    if hasattr(model.config, "quantization_config"):
-        return "its weights are quantized; export the original, and quantize the export"
     if any(re.search(r"wpe|embed_positions|position_embed", name) for name, _ in model.named_modules()):
         return "it adds learned or fixed positions to the embeddings, the ghost's too"
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}

@@ -14,6 +14,7 @@ from ...errors import InputError
 from ...ghost import Asked, context_of
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
+from ...models.merging import merged
 from ...output.tables import table
 from ...output.text import number
 from ...processes import on_first_process
@@ -23,7 +24,6 @@ from ...training import refit as refitting
 from ...training.arguments import sequences_a_step
 from ...training.card import write_card
 from ...training.job import Job
-from ...training.models import trainable_model
 from ...training.options import TrainOptions
 from ...training.penalty import penalised
 from ...training.trainer import Objective
@@ -97,7 +97,7 @@ def _schedule(steps: int) -> dict[str, Any]:
 
 
 def _hand_over(job: Job) -> dict[str, Any]:
-    model = trainable_model(job.source, job.loading, job.options)
+    model = job.model(job.loading)
     for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
         embeddings.requires_grad_(False)  # a short run sees few of the tokens
     _without_dropout(model)
@@ -124,6 +124,8 @@ def _hand_over(job: Job) -> dict[str, Any]:
     run.train_or_resume()
     run.stage()
     model = run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)
+    if job.options.lora:  # it is saved by now, and to measure it unmerged would copy every layer
+        model = merged(model, may_add_biases=True)
     after = _scores(model, job, real_text)
     run.require_finite(after["perplexity"], "held-out perplexity")
     named = {"before": {**before, "name": "before"}, "after": {**after, "name": "after"}}

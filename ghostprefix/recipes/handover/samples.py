@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 from transformers import GenerationConfig, set_seed
 
 from ...data.encoding import Encoder
 from ...errors import InputError
 from ...ghost import transformers_models_in
 from ...output.files import write_json
+from ...output.progress import progress
 
 SAMPLES_FILE = "samples.json"
 _SAMPLES_A_BATCH = 128
@@ -30,16 +30,13 @@ def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length
     settings.min_new_tokens = settings.max_new_tokens = length - len(start)
     samples: list[list[int]] = []
     count = -(-tokens // settings.max_new_tokens)
-    with (
-        _generating_with(model, settings),
-        tqdm(desc="sample", total=count, unit="text", leave=False, disable=None) as bar,
-    ):
+    with _generating_with(model, settings), progress("sampling", count, "texts") as advance:
         set_seed(seed)
         while len(samples) < count:
             prompts = torch.tensor([start] * min(_SAMPLES_A_BATCH, count - len(samples)), device=model.device)
             ids = model.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts))
             samples += ids[:, len(start) :].tolist()
-            bar.update(len(ids))
+            advance(len(ids))
     texts = tokenizer.batch_decode(_with_boundaries(samples, encoder.end + encoder.start, seed))
     # As exchanges, each starts a sequence of its own. Joined, half of all tokens would follow an end of text.
     write_json(path, [{"prompt": "", "completion": text} for text in texts])

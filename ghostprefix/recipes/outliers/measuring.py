@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ...data.corpus import Batch, Corpus
 from ...errors import InputError, UnsupportedModelError
@@ -16,6 +15,7 @@ from ...ghost import Backbone, Layer, find_backbones, hooks_in, is_encoder, tran
 from ...models.evaluation import evaluating, perplexity
 from ...models.merging import merging
 from ...output.files import json_ready
+from ...output.progress import progress as shown_progress
 from ...reference.swap import explicit_softmax
 from . import attention, quantization
 from .activations import BLOCK, FINAL, Activations, kurtosis
@@ -50,7 +50,6 @@ def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, other: Corpus | N
     calibration, elsewhere = (quantization.Calibration(matrices, set(slots.values()), layers) for _ in range(2))
     heads = attention.Attention(slots, may_have_virtual_tokens=hasattr(model, "peft_config"))
     total = 3 * len(corpus) + (3 * len(corpus) + len(other) if other else 0)
-    bar = tqdm(desc="measure", total=total, unit="seq", leave=False, disable=None if progress else True)
 
     def batches(text: Corpus, size: int) -> Iterator[Batch]:
         for batch in text.batches(size):
@@ -58,13 +57,13 @@ def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, other: Corpus | N
             activations.ids = batch["input_ids"][0]
             heads.length = calibration.length = elsewhere.length = len(activations.ids)
             yield batch
-            bar.update(len(batch["input_ids"]))
+            advance(len(batch["input_ids"]))
 
     def quantized(mode: Any) -> float:
         with mode if matrices else nullcontext():
             return perplexity(model, batches(corpus, math.ceil(_TOKENS_A_BATCH * len(corpus) / corpus.tokens)))
 
-    with bar, evaluating(model), torch.no_grad():
+    with shown_progress("measuring", total, "sequences", shown=progress) as advance, evaluating(model):
         with activations.watching(backbone), explicit_softmax(model, 0, heads), calibration:
             scores = {"perplexity": perplexity(model, batches(corpus, 1))}
         scores["perplexity_w8a8"] = quantized(quantization.W8A8(matrices, calibration))

@@ -28,6 +28,7 @@ from ...models.structure import Structure, untie
 from ...options import Options, require_whole
 from ...output.files import json_ready, write_json, writing
 from ...output.folders import drafted, require_free
+from ...output.progress import progress
 from ...saved.generation import keep_saveable
 from ...saved.wrapping import unwrap
 from ..handover.samples import SAMPLES_FILE, write_samples
@@ -87,9 +88,7 @@ def quantize(
     for package in ("onnx", "onnxruntime", "onnxscript"):
         require_extra(package, "int8", "quantize")
     if version_of(transformers) < (5,) or version_of(torch) < (2, 9):
-        raise InputError(
-            "quantize needs transformers 5 and torch 2.9, whose exports take a cache of any length."
-        )
+        raise InputError("quantize needs transformers 5 and torch 2.9, whose exports take a cache of any length.")
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     source.require_decoder("quantize")
     if source.is_export or towers_of(source.config) or hasattr(source.config, "quantization_config"):
@@ -121,16 +120,20 @@ class _Run:
     def write(self, folder: Path) -> dict[str, Any]:
         from . import graph  # which needs the extra
 
-        is_rotated, scheme = self._condition(), self.scheme
-        log.info("Exporting to ONNX")
-        graph.export_float(self.model, wide := self.scratch / engine.MODEL_FILE)
-        scores, shapes = self._checked_and_measured(wide)
+        with progress("rotating and smoothing"):
+            is_rotated, scheme = self._condition(), self.scheme
+        with progress("exporting to ONNX"):
+            graph.export_float(self.model, wide := self.scratch / engine.MODEL_FILE)
+        with progress("scoring the float graph"):
+            scores, shapes = self._checked_and_measured(wide)
         log.info("Calibrating on %s tokens, and quantizing", f"{self.calibration.tokens:,}")
         narrow = folder / engine.MODEL_FILE
         options = {"everything": scheme.activations == "all", "symmetric": scheme.symmetric}
         feeds = (engine.feed_for(batch["input_ids"], shapes) for batch in self.calibration.batches(1))
-        graph.quantize_graph(self.model, wide, narrow, feeds, **options)
-        scores["int8"] = report.measured(engine.Engine(narrow, is_signed=scheme.symmetric), narrow, self.held_out)
+        with progress("quantizing"):
+            graph.quantize_graph(self.model, wide, narrow, feeds, **options)
+        with progress("scoring the int8 graph"):
+            scores["int8"] = report.measured(engine.Engine(narrow, is_signed=scheme.symmetric), narrow, self.held_out)
         result = {
             "format": engine.FORMAT,
             "model": self.source.name,
@@ -185,7 +188,6 @@ class _Run:
 
     def _condition(self) -> bool:
         """Returns whether the model was rotated. Its structure suggests whether it can be, and its logits decide."""
-        log.info("Rotating and smoothing the weights")
         if not (reason := rotation.why_not(self.model, structure := Structure.of(self.model))):
             few = self.calibration.part(None, max(1, _TOKENS_FOR_A_MEAN // self.seq_len))
             rotation.rotate(self.model, structure, few.batches(1))

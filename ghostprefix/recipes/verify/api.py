@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ... import defaults
 from ...errors import InputError
@@ -17,6 +16,7 @@ from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
 from ...models.precision import where_float64_is
 from ...models.source import Source
+from ...output.progress import progress as shown_progress
 from ...saved.record import KEY, Record, record_of
 from ...saved.wrapping import ghost_attached, requested_record
 from . import builtin
@@ -83,17 +83,17 @@ def _verify(model: nn.Module, tokenizer: Any, text: str | None, loading: LoadOpt
         if tokenizer is None and text is None and record.token_id is not None:
             with suppress(InputError):
                 tokenizer = Source.open(outermost.config.name_or_path).find_tokenizer()
-        with where_float64_is(model):
+        with where_float64_is(model), shown_progress("verifying", shown=progress):
             return verify_export(model, tokenizer, record, text)
     inputs = inputs_for(outermost, tokenizer, text)
     require_room(model, token_count(outermost, inputs), outermost.device)
     with (
-        tqdm(total=Checker.PASSES, desc="verify", unit="pass", leave=False, disable=None if progress else True) as bar,
+        shown_progress("verifying", Checker.PASSES, "passes", shown=progress) as advance,
         evaluating(model),
         unpaused(),
         ghost_attached(model, record),
     ):
-        checks = Checker(_token_level(model), inputs, record, bar.update).all_checks()
+        checks = Checker(_token_level(model), inputs, record, advance).all_checks()
     return Report(outermost.config.name_or_path or outermost.config.model_type, record.n, tuple(checks), record.learn_n)
 
 

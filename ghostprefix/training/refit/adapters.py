@@ -1,11 +1,14 @@
 """Store a refitted layer in its LoRA adapter, so that the weights under it stay the teacher's."""
 
+import re
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import TrainerCallback
 
 from ...errors import UnsupportedModelError
 from ...ghost import Layer
@@ -43,13 +46,13 @@ def write(layer: Layer, block: Block) -> None:
 
 
 @torch.no_grad()
-def set_aside(model: Any) -> None:
-    """Freeze what the adapter holds, and give it as many new ranks to train.
+def set_aside(model: Any) -> bool:
+    """Freeze what the adapter holds, give it as many new ranks to train, and return whether that was possible.
 
     The refit fills the ranks, and with directions in which small steps undo it.
     """
     if any(getattr(module, "lora_embedding_A", None) for module in model.modules()):
-        return  # an embedding's adapter would keep the old rank, which the config could not say
+        return False  # an embedding's adapter would keep the old rank, which the config could not say
     config = model.peft_config[_NAME]
     growth = 2**0.5 if config.use_rslora else 2  # of alpha, which keeps the scale
     config.r, config.lora_alpha = 2 * config.r, growth * config.lora_alpha
@@ -64,6 +67,26 @@ def set_aside(model: Any) -> None:
         module.lora_alpha[_NAME] *= growth
         first.register_forward_hook(partial(_with_first_half_frozen, 0))
         second.register_forward_hook(partial(_with_first_half_frozen, 1))
+    return True
+
+
+class UndoDecay(TrainerCallback):
+    """The frozen ranks get no gradient, but they share a parameter with the others, and so its weight decay."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        self.kept = []
+        for name, weight in model.named_parameters() if args.weight_decay else ():
+            if matrix := re.search(rf"lora_([AB])\.{_NAME}\.weight$", name):
+                is_frozen = torch.zeros(weight.shape, dtype=torch.bool, device=weight.device)
+                is_frozen.chunk(2, "AB".index(matrix[1]))[0].fill_(True)
+                if isinstance(weight, DTensor):
+                    is_frozen = distribute_tensor(is_frozen, weight.device_mesh, weight.placements)
+                self.kept.append((weight, is_frozen, weight.detach().clone()))
+
+    @torch.no_grad()
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        for weight, is_frozen, original in self.kept:
+            weight.copy_(original.where(is_frozen, weight))
 
 
 def _with_first_half_frozen(axis: int, linear: Any, args: Any, output: Tensor) -> Tensor:

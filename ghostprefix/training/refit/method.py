@@ -4,8 +4,9 @@ Let the sink token have key kₛ and value vₛ. Softmax ignores a shift of all 
 
     softmax(q [kₛ, K]ᵀ) [vₛ, V]  =  softmax₁(q (K - kₛ)ᵀ) (V - vₛ) + vₛ
 
-The teacher is the stock model, reading one more token in front to spend as its sink. The student has the ghost. In
-one layer after another, on the student's own hidden states, so that each layer also mends those before it:
+The teacher is the stock model. Unless all sequences start alike, it reads one more token in front to spend as its
+sink. The student has the ghost. In one layer after another, on the student's own hidden states, so that each layer
+also mends those before it:
 
 1. A later sink, such as an end of text, that has lost its massive activations gets an ordinary key.
 2. Find offsets δₖ ≈ -kₛ and δᵥ ≈ -vₛ that minimize the variance of the error in attention's output (offsets.py).
@@ -35,13 +36,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from ...data.corpus import Corpus, collate
 from ...errors import UnsupportedModelError
 from ...ghost import Layer, context_of, find_backbones, layers_of
 from ...models.evaluation import evaluating
 from ...models.structure import weight_of
+from ...output.progress import progress
 from ...saved.wrapping import disabled
 from ..penalty import ALLOWANCE
 from . import adapters, neurons
@@ -50,8 +51,7 @@ from .offsets import Offsets, Roles, by_reader, causal_scores, find_offsets
 from .regression import Editor, Sample
 
 TOKENS = 16_384
-_PADDED = 1.1  # times `tokens` at most, with padding, which costs as much time as text
-_OFFSET_TOKENS = 1024
+_OFFSET_TOKENS = 1024  # or an eighth of all, if that is less
 _OUTSIZED_IMPORTANCE = 0.3
 
 
@@ -83,7 +83,10 @@ def refit(
     layers = layers_of(model)
     device = model.get_input_embeddings().weight.device
     ids, is_real = (tensor.to(device) for tensor in _calibration(model, corpus, tokens, special_ids))
-    teacher_ids = ids[:, 1:] if corpus.start else ids
+    # A first token that is always the same, as a chat's opening is, counts as a BOS. To put another in front of it
+    # would teach a model that nobody runs.
+    has_bos = bool(corpus.start) or (len(ids) > 2 and bool((ids[:, 1] == ids[0, 1]).all()))
+    teacher_ids = ids[:, 1:] if has_bos else ids
     with evaluating(model), torch.no_grad():
         torch.manual_seed(0)
         state = _Refit(
@@ -93,23 +96,26 @@ def refit(
             is_special=torch.isin(ids[:, 1:], ids.new_tensor(special_ids)),
             rank=adapters.rank_in(layers),
             teacher_has_ghost=teacher_has_ghost,
-            has_bos=bool(corpus.start),
+            has_bos=has_bos,
             before_writing=before_writing,
         )
-        if corpus.start:
+        if has_bos:
             state.taught = _first_twice(state.states)
         steps = zip(layers, extras_for(model, layers, teacher_ids), extras_for(model, layers, ids[:, 1:]), strict=True)
-        for step in tqdm(steps, desc="refit", total=len(layers), unit="layer", leave=False, disable=None):
-            state.advance(*step)
+        with progress("refitting", len(layers), "layers") as advance:
+            for step in steps:
+                state.advance(*step)
+                advance()
         state.write_previous()
 
 
 def _calibration(model: Any, corpus: Corpus, tokens: int, special_ids: list[int]) -> tuple[Tensor, Tensor]:
     """Return sequences from all over the corpus, each behind the token that precedes it, and their padding mask."""
     rows = random.Random(0).sample(range(len(corpus)), min(len(corpus), tokens * len(corpus) // corpus.tokens + 1))
-    longest = max(len(corpus[row]["input_ids"]) for row in rows)
-    del rows[math.ceil(_PADDED * tokens / longest) :]
-    batch = collate([corpus[row] for row in rows])
+    # Padding costs as much time as text, so the longest quarter is cut.
+    width = sorted(len(corpus[row]["input_ids"]) for row in rows)[3 * len(rows) // 4]
+    del rows[math.ceil(tokens / width) :]
+    batch = {name: tensor[:, :width] for name, tensor in collate([corpus[row] for row in rows]).items()}
     preceding = torch.stack([_last_ordinary(corpus[row - 1]["input_ids"], special_ids) for row in rows])
     ids = torch.cat([preceding, batch["input_ids"]], 1)[:, : context_of(find_backbones(model)[0].module.config)]
     is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
@@ -140,7 +146,8 @@ class _Refit:
 
     def __post_init__(self) -> None:
         self.is_ordinary = self.is_real  # the tokens on which the two should agree
-        self.few = slice(max(1, _OFFSET_TOKENS * len(self.states) // int(self.is_real.sum())))  # sequences
+        share = min(_OFFSET_TOKENS / int(self.is_real.sum()), 1 / 8)
+        self.few = slice(max(1, round(share * len(self.states))))  # sequences
         self.previous: tuple[Layer, Block, Editor] | None = None
 
     def advance(self, layer: Layer, teacher_extras: Extras, extras: Extras) -> None:

@@ -20,6 +20,7 @@ class Sample:
 
     def __init__(self, inputs: Tensor, importance: Tensor) -> None:
         self.inputs, self.importance = inputs, importance
+        self._roots: dict[float, Tensor] = {}
 
     def mean(self, values: Tensor) -> Tensor:
         return values[self.importance == 1].mean(0)
@@ -30,10 +31,13 @@ class Sample:
         return torch.cholesky_solve(in_double(moments), self.root(ridge)).T.float().to(moments.device)
 
     def root(self, ridge: float) -> Tensor:
-        gram = in_double(self._gram)
-        # The second term keeps it positive definite, in spite of rounding and of dead inputs.
-        gram.diagonal().add_(ridge * gram.diagonal().median() + 1e-5 * gram.diagonal() + 1e-12)
-        return torch.linalg.cholesky(gram)
+        """Return the Cholesky factor of Xᵀ X + λ I."""
+        if ridge not in self._roots:
+            gram = in_double(self._gram)
+            # The second term keeps it positive definite, in spite of rounding and of dead inputs.
+            gram.diagonal().add_(ridge * gram.diagonal().median() + 1e-5 * gram.diagonal() + 1e-12)
+            self._roots[ridge] = torch.linalg.cholesky(gram)
+        return self._roots[ridge]
 
     @cached_property
     def unit(self) -> Tensor:
