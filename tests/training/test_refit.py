@@ -10,7 +10,7 @@ from tests import zoo
 from tests.oracle import TOLERANCE, error
 
 peft = pytest.importorskip("peft")
-from ghostprefix.training.refit import neurons  # noqa: E402
+from ghostprefix.training.refit import method, neurons  # noqa: E402
 from ghostprefix.training.refit.method import obstacle, refit  # noqa: E402
 from ghostprefix.training.refit.regression import Sample  # noqa: E402
 
@@ -56,17 +56,20 @@ def test_each_layout_comes_closer_to_the_stock_model_and_stays_exact(corpus, mod
     assert ghostprefix.verify(model).passed
 
 
-@torch.no_grad()
-def test_chats_are_refitted_to_the_stock_model_on_those_very_chats(folder):
-    """Their opening token is their sink, though the tokenizer adds no BOS."""
-    lines = [line for line in zoo.TEXT.splitlines() if len(line) > 60][:64]
-    chats = Corpus.read(
-        [{"instruction": x[:20], "output": x[20:]} for x in lines], AutoTokenizer.from_pretrained(folder), 24
-    )
-    stock, ids = tiny("llama"), next(chats.batches(32))["input_ids"]
-    model = refitted(ghostprefix.wrap(copy.deepcopy(stock)), chats)
-    as_run = (model.model(ids)[0] - stock.model(ids)[0]).norm(dim=-1).median()
-    assert not chats.start and as_run < distance(model, stock, torch.cat([ids[:, -1:], ids], 1))
+def test_the_teacher_reads_a_chat_as_it_is_and_plain_text_behind_one_more_token(folder, corpus, monkeypatch):
+    """A chat's opening token is its sink, though the tokenizer adds no BOS."""
+
+    def depends_on_the_token_in_front(text):
+        heads = []
+        for token in (5, 6):
+            monkeypatch.setattr(method, "_last_ordinary", lambda *_, token=token: torch.tensor([token]))
+            model = refitted(ghostprefix.wrap(tiny("llama", num_hidden_layers=1)), text.part(None, 12))
+            heads.append(model.model.layers[0].self_attn.o_proj.weight)
+        return not heads[0].equal(heads[1])
+
+    rows = [{"instruction": line[:20], "output": line[20:]} for line in zoo.TEXT.splitlines() if len(line) > 60]
+    chats = Corpus.read(rows, AutoTokenizer.from_pretrained(folder), 256)
+    assert not chats.start and not depends_on_the_token_in_front(chats) and depends_on_the_token_in_front(corpus)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
