@@ -106,11 +106,16 @@ class Corpus:
         if self.largest_id >= size:
             raise InputError(f"the tokenizer gave id {self.largest_id}, and the model has {size} tokens.")
 
-    def batches(self, size: int, doing: str | None = None) -> Iterator[Batch]:
-        """`doing` names the work, to show its progress."""
-        with progress(doing or "", len(self), "sequences", shown=bool(doing)) as advance:
+    def batches(self, size: int) -> Iterator[Batch]:
+        for start in range(0, len(self), size):
+            yield collate([self[index] for index in range(start, min(start + size, len(self)))])
+
+    def batches_to_score(self, size: int) -> Iterator[Batch]:
+        """Yield batches of like lengths, which need little padding, and show the progress."""
+        order = sorted(range(len(self)), key=lambda index: self.part(index, index + 1).tokens)
+        with progress("scoring", len(self), "sequences") as advance:
             for start in range(0, len(self), size):
-                yield collate(rows := [self[index] for index in range(start, min(start + size, len(self)))])
+                yield collate(rows := [self[index] for index in order[start : start + size]])
                 advance(len(rows))
 
     def summary(self) -> dict[str, Any]:

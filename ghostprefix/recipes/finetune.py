@@ -20,7 +20,7 @@ from ..training.card import write_card
 from ..training.job import Job
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
-from ..training.refit import UndoDecay, set_aside
+from ..training.refit import UndoDecay, first_matrices, set_aside
 from .refit import stock_and_wrapped, try_refit
 
 log = logging.getLogger(__name__)
@@ -95,9 +95,9 @@ def _train(job: Job) -> dict[str, Any]:
 def _starting_point(job: Job, loading: LoadOptions) -> tuple[Any, dict[str, Any]]:
     """The model to train, and its scores so far. A checkpoint holds the refit already."""
     model, is_resuming = job.model(loading), job.folder.checkpoints.latest()
-    start = job.folder.state.get("start") if is_resuming else None
+    start, fresh = job.folder.state.get("start") if is_resuming else None, first_matrices(model)
     start = start or _scored(job, model, refits=job.identity["refit"] and not is_resuming)
-    if is_doubled := bool(job.options.lora and start["refit"] and start["refit"]["kept"] and set_aside(model)):
+    if is_doubled := bool(job.options.lora and start["refit"] and start["refit"]["kept"] and set_aside(model, fresh)):
         log.info("The adapter's rank is doubled: one half keeps the refit, and the other trains.")
     return model, start | {"rank_is_doubled": is_doubled}
 

@@ -61,7 +61,7 @@ def refit(
 
 def held_out_perplexity(model: nn.Module, held_out: Corpus) -> float:
     with evaluating(model):
-        return perplexity(model, held_out.batches(defaults.FINETUNE.batch_size, "scoring"))
+        return perplexity(model, held_out.batches_to_score(defaults.FINETUNE.batch_size))
 
 
 def stock_and_wrapped(model: nn.Module, held_out: Corpus) -> tuple[float, float]:

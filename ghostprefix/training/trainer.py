@@ -63,9 +63,8 @@ class Run(Trainer):
     def held_out_perplexity(self) -> float:
         """Every process scores all of it, because a sharded model needs them in step."""
         with self.accelerator.autocast():
-            return perplexity(
-                self.model_wrapped.eval(), self.held_out.batches(self.args.per_device_train_batch_size, "scoring")
-            )
+            batches = self.held_out.batches_to_score(self.args.per_device_train_batch_size)
+            return perplexity(self.model_wrapped.eval(), batches)
 
     def stage(self) -> None:
         """Save the model, out of sight until `publish`."""

@@ -45,11 +45,18 @@ def write(layer: Layer, block: Block) -> None:
             module.lora_B[_NAME].weight[:, :rank] = left * sizes / (_ROW_NORM * module.scaling[_NAME])
 
 
+def first_matrices(model: Any) -> dict[nn.Module, Tensor]:
+    """Return a copy of each adapted module's A."""
+    adapted = (module for module in model.modules() if _NAME in getattr(module, "lora_A", ()))
+    return {module: module.lora_A[_NAME].weight.detach().clone() for module in adapted}
+
+
 @torch.no_grad()
-def set_aside(model: Any) -> bool:
+def set_aside(model: Any, fresh: dict[nn.Module, Tensor]) -> bool:
     """Freeze what the adapter holds, give it as many new ranks to train, and return whether that was possible.
 
-    The refit fills the ranks, and with directions in which small steps undo it.
+    The refit fills the ranks, and with directions in which small steps undo it. The new ranks start from `fresh`,
+    the `first_matrices` from before the refit, and so as those of a control with the same seed do.
     """
     if any(getattr(module, "lora_embedding_A", None) for module in model.modules()):
         return False  # an embedding's adapter would keep the old rank, which the config could not say
@@ -58,10 +65,10 @@ def set_aside(model: Any) -> bool:
     config.r, config.lora_alpha = 2 * config.r, growth * config.lora_alpha
     config.rank_pattern = {name: 2 * rank for name, rank in config.rank_pattern.items()}
     config.alpha_pattern = {name: growth * alpha for name, alpha in config.alpha_pattern.items()}
-    for module in (module for module in model.modules() if _NAME in getattr(module, "lora_A", ())):
+    module: Any
+    for module, new in fresh.items():
         first, second, rank = module.lora_A[_NAME], module.lora_B[_NAME], module.r[_NAME]
-        new = nn.Linear(first.in_features, rank, bias=False).weight.to(first.weight)  # as PEFT starts one
-        first.weight = nn.Parameter(torch.cat([first.weight, new]))
+        first.weight = nn.Parameter(torch.cat([first.weight, new.to(first.weight)]))
         second.weight = nn.Parameter(torch.cat([second.weight, torch.zeros_like(second.weight)], 1))
         first.out_features = second.in_features = module.r[_NAME] = 2 * rank
         module.lora_alpha[_NAME] *= growth
