@@ -24,8 +24,8 @@ from ..verify.checks import relative_error
 from ..verify.float64 import in_float64
 from ..verify.inputs import input_ids, require_room
 
-TOLERANCE = 1e-5  # of the largest logit, in float64. Weights that were merged or derived are rounded to float32.
-ROUNDING_MARGIN = 4  # times the source's own rounding, where the export is rounded to half precision
+TOLERANCE = 1e-5  # of the largest logit, in float64
+ROUNDING_MARGIN = 4  # times the source's own rounding, where the export has new weights: a model magnifies both alike
 PLAIN_TEXTS = (
     "The keeper wrote: 112 steps.\n\nNothing else.",
     "Unquestionably, the harbourmaster's weatherproofing outlasted 1987's thunderstorms.",
@@ -75,8 +75,8 @@ class Expected:
     def with_its_model(cls, source: Source, loading: LoadOptions, n: N, *, in_float32: bool) -> tuple[Any, "Expected"]:
         """Load the source, wrapped and with its adapter unmerged, and run it.
 
-        `in_float32` says that new weights will be computed. Half precision would round away much of what an adapter
-        learned, so that takes a --dtype that asks for it, and the export may then round as the source does.
+        `in_float32` says that new weights will be computed, and so rounded. Half precision would round away much of
+        what an adapter learned, so that takes a --dtype that asks for it.
         """
         model, tokenizer = (
             loading.model(source, n=n, default_dtype=torch.float32 if in_float32 else None),
@@ -94,10 +94,10 @@ class Expected:
             logits = logits_in_float64(model, ids)
             with _narrow_window(model):
                 narrow = logits_in_float64(model, ids) if getattr(model.config, "sliding_window", None) else logits
-        if in_float32 and model.dtype.itemsize < 4:
+        if in_float32:
             with evaluating(model):
                 as_run = runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
-            tolerance = ROUNDING_MARGIN * relative_error(as_run, logits)
+            tolerance = max(tolerance, ROUNDING_MARGIN * relative_error(as_run, logits))
         varied = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
         return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance)
 

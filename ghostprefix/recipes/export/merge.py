@@ -37,7 +37,7 @@ def write_merged(source: Source, loading: LoadOptions, folder: Path) -> Report:
     is_same = written.record == record
     checks = [Check("as the source: record", float(not is_same), 0.0, is_same)]
     checks += expected.checks(_as_saved(written, loading.target), varied_ids(written.tokenizer()), record or Record())
-    return Report(str(folder), n, tuple(checks), bool(record and record.learn_n))
+    return Report(source.name, n, tuple(checks), bool(record and record.learn_n))
 
 
 def _as_saved(source: Source, device: torch.device) -> Any:
