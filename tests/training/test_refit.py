@@ -110,6 +110,24 @@ def test_every_type_is_refitted_or_turned_down_as_expected(corpus, model_type):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("tokens", [10, 40])
+def test_the_regression_is_the_same_with_fewer_tokens_than_inputs_or_more(tokens):
+    torch.manual_seed(0)
+    inputs, targets, change, counts = (
+        torch.randn(tokens, 24),
+        torch.randn(tokens, 3),
+        torch.randn(3, 24),
+        torch.rand(tokens),
+    )
+    gram = inputs.T @ (inputs * counts[:, None] ** 2)
+    gram += torch.diag(0.5 * gram.diag().median() + 1e-5 * gram.diag())
+    sample, expected = Sample(inputs[None], counts[None]), (targets * counts[:, None] ** 2).T @ inputs @ gram.inverse()
+    torch.testing.assert_close(sample.solve(targets[None], 0.5), expected)
+    torch.testing.assert_close(
+        (effect := sample.effect(change, 0.5)) @ effect.T, change @ gram @ change.T, rtol=1e-4, atol=0
+    )
+
+
 def test_balancing_lowers_the_peak_and_keeps_the_function(llama):
     mlp, x = llama.model.layers[0].mlp, torch.randn(50, 64, dtype=torch.float64)
     mlp.up_proj.weight[3] *= 100

@@ -26,28 +26,53 @@ class Sample:
         return values[self.importance == 1].mean(0)
 
     def solve(self, targets: Tensor, ridge: float) -> Tensor:
-        """The matrix [outputs, inputs] that best takes the inputs to `targets`."""
-        moments = self.inputs.flatten(0, 1).T @ (targets * self.importance[..., None].square()).flatten(0, 1)
-        return torch.cholesky_solve(in_double(moments), self.root(ridge)).T.float().to(moments.device)
+        """Return the matrix [outputs, inputs] that best takes the inputs X to `targets` Y: Yᵀ X (Xᵀ X + Λ)⁻¹."""
+        targets, rows = (targets * self.importance[..., None]).flatten(0, 1), self._rows
+        if self._is_wide:  # the same, as Yᵀ (X Λ⁻¹ Xᵀ + I)⁻¹ X Λ⁻¹
+            mix = torch.cholesky_solve(in_double(targets), self._root(ridge))
+            return (mix.T @ in_double(rows) / self._ridges(ridge)).float().to(rows.device)
+        return torch.cholesky_solve(in_double(rows.T @ targets), self._root(ridge)).T.float().to(rows.device)
 
-    def root(self, ridge: float) -> Tensor:
-        """Return the Cholesky factor of Xᵀ X + λ I."""
-        if ridge not in self._roots:
-            gram = in_double(self._gram)
-            # The second term keeps it positive definite, in spite of rounding and of dead inputs.
-            gram.diagonal().add_(ridge * gram.diagonal().median() + 1e-5 * gram.diagonal() + 1e-12)
-            self._roots[ridge] = torch.linalg.cholesky(gram)
-        return self._roots[ridge]
+    def effect(self, change: Tensor, ridge: float) -> Tensor:
+        """Return an E with E Eᵀ = C (Xᵀ X + Λ) Cᵀ, whose singular vectors are where the change C matters most."""
+        if self._is_wide:
+            return torch.cat([change @ self._rows.T, change * self._ridges(ridge).sqrt().to(change)], 1)
+        return change @ self._root(ridge).to(change)
 
     @cached_property
     def unit(self) -> Tensor:
         """A row whose product with any input is close to 1, which stands in for a bias."""
         return self.solve(torch.ones_like(self.inputs[..., :1]), _CONSTANT_RIDGE)[0]
 
+    def _ridges(self, ridge: float) -> Tensor:
+        """Return Λ. The second term keeps the matrix positive definite, in spite of rounding and of dead inputs."""
+        squares = in_double(self._rows.square().sum(0))
+        return ridge * squares.median() + 1e-5 * squares + 1e-12
+
+    def _root(self, ridge: float) -> Tensor:
+        """Return the Cholesky factor of the matrix that `solve` inverts."""
+        if ridge not in self._roots:
+            if self._is_wide:
+                scaled = in_double(self._rows) * self._ridges(ridge).rsqrt()
+                matrix = scaled @ scaled.T
+            else:
+                matrix = in_double(self._gram)
+            matrix.diagonal().add_(1 if self._is_wide else self._ridges(ridge))
+            self._roots[ridge] = torch.linalg.cholesky(matrix)
+        return self._roots[ridge]
+
+    @property
+    def _is_wide(self) -> bool:
+        """Whether there are fewer tokens than inputs, as in a large model's MLP. Their matrix is then the smaller."""
+        return self.importance.numel() < self.inputs.shape[-1]
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        return (self.inputs * self.importance[..., None]).flatten(0, 1)
+
     @cached_property
     def _gram(self) -> Tensor:
-        rows = (self.inputs * self.importance[..., None]).flatten(0, 1)
-        return rows.T @ rows
+        return self._rows.T @ self._rows
 
 
 class Editor:
@@ -73,7 +98,7 @@ class Editor:
             weight += constant[:, None] * self.sample.unit
         if self.original is not None and self.rank is not None:
             delta = weight - self.original
-            effect = delta @ self.sample.root(_CONSTANT_RIDGE).float().to(delta.device)
+            effect = self.sample.effect(delta, _CONSTANT_RIDGE)
             basis = torch.svd_lowrank(effect, min(2 * self.rank, *effect.shape), niter=4)[0][:, : self.rank]
             weight.copy_(self.original + basis @ (basis.T @ delta))
 
