@@ -48,10 +48,7 @@ def _value(key: str, node: Any, option: Any, flag: str) -> Any:
     if _is(node, "seq") and option.name != "n":
         raise click.BadParameter(f"{key!r} takes one value.")
     word = _word(key, node)
-    if getattr(option, "is_flag", False):
-        is_negative = flag in option.secondary_opts or option.flag_value is False
-        return click.BOOL(word, option) != is_negative
-    return word
+    return not click.BOOL(word, option) if flag in option.secondary_opts else word
 
 
 def _word(key: str, node: Any) -> str:

@@ -61,7 +61,9 @@ reading = together(
     click.option("--encoding", metavar="NAME", help="Read text files in this encoding, such as cp1252."),
 )
 allow_untested = flag("--allow-untested", help="Accept an untested model type. Run `verify` on it first.")
-no_ghost = flag("--no-ghost", "ghost", flag_value=False, default=True, help="Train a control with stock softmax.")
+no_ghost = flag(
+    "--no-ghost", "ghost", callback=lambda *given: not given[-1], help="Train a control with stock softmax."
+)
 revision = click.option("--revision", help="Load this branch, tag or commit from the hub.")
 trust_remote_code = flag("--trust-remote-code", help="Run Python code that comes with the model.")
 _DTYPES = click.Choice(["auto", "float32", "bfloat16", "float16"])
