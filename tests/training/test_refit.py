@@ -109,7 +109,6 @@ def test_every_type_is_refitted_or_turned_down_as_expected(corpus, model_type):
     assert refitted(model, few)(few[0]["input_ids"][None]).logits.isfinite().all()
 
 
-@torch.no_grad()
 @pytest.mark.parametrize("tokens", [10, 40])
 def test_the_regression_is_the_same_with_fewer_tokens_than_inputs_or_more(tokens):
     torch.manual_seed(0)
@@ -128,6 +127,7 @@ def test_the_regression_is_the_same_with_fewer_tokens_than_inputs_or_more(tokens
     )
 
 
+@torch.no_grad()
 def test_balancing_lowers_the_peak_and_keeps_the_function(llama):
     mlp, x = llama.model.layers[0].mlp, torch.randn(50, 64, dtype=torch.float64)
     mlp.up_proj.weight[3] *= 100
