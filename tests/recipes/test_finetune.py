@@ -349,7 +349,7 @@ main()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [(), ("--lora", "--gradient-checkpointing")])
+@pytest.mark.parametrize("options", zoo.few(1, [("--lora", "--gradient-checkpointing"), ()], pytest.mark.sweep))
 def test_fsdp2_shards_loads_once_resumes_and_matches_one_process(finetune, sunk, text_file, tmp_path, options):
     options = (*options, "--refit", "--n", 40, "--seq-len", 16, "--lr", 1e-3, "--set", "adam_epsilon=1e-3")
     options += ("--set", "weight_decay=1")
