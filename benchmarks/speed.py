@@ -131,7 +131,7 @@ CASES = {
 }
 
 
-def variants(model):
+def variants(model, with_others):
     """Copies that share their weights, so that none is luckier in memory than another."""
 
     def twin(implementation="sdpa"):
@@ -139,13 +139,16 @@ def variants(model):
         other.config._attn_implementation = implementation
         return other
 
+    own = {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin())}
+    if not with_others:
+        return own
     # A hair from 1, so that they take the path of any n and still give the same output.
     weighted = {
         "n not whole": ghostprefix.wrap(twin(), n=1 + 1e-9),
         "n learned": ghostprefix.wrap(twin(), learn_n=True),
     }
     others = {label: twin(name) for label, name in baselines.register().items()}
-    return {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin()), **weighted, **others}
+    return own | weighted | others
 
 
 def seconds(step, device):
@@ -227,13 +230,14 @@ def draw(results, names, path):
 @click.option("--layers", default=2, help="For training and prefill. Decoding runs them all.")
 @click.option("--rounds", default=8, help="For the slowest case. Quicker ones get more.")
 @click.option("--only", default="", help="Run the cases whose names hold this.")
+@click.option("--others/--no-others", default=True, help="Also run the other n and the baselines, which are slow.")
 @click.option("--plot", type=Path)
-def main(name, device, dtype, layers, rounds, only, plot):
+def main(name, device, dtype, layers, rounds, only, others, plot):
     whole = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
     short = copy.deepcopy(whole)
     short.model.layers, short.config.num_hidden_layers = short.model.layers[:layers], layers
     kinds = {"whole": whole, "short": short, "deep": random_llama(32, 32, 4), "static": random_llama(576, 3, 9)}
-    models, results = {kind: variants(model.to(device, whole.dtype)) for kind, model in kinds.items()}, {}
+    models, results = {kind: variants(model.to(device, whole.dtype), others) for kind, model in kinds.items()}, {}
     for case, (prepare, kind, multiple) in CASES.items():
         if only in case:
             click.echo(case, err=True)

@@ -34,7 +34,9 @@ def backend_field(kind: str) -> str:
 
 
 def attention_backend(config: Any) -> Any:
-    return config._attn_implementation_internal
+    # A config's own attribute lookup is slow enough to show in decoding, but the compiler can trace no other.
+    lookup: Any = getattr if torch.compiler.is_dynamo_compiling() else object.__getattribute__
+    return lookup(config, "_attn_implementation_internal")
 
 
 def supports_sdpa(model: Any) -> bool:

@@ -26,10 +26,11 @@ class CopyFreeCache(GhostCache):
 
     def _grow(self, layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """One copy, as in stock decoding."""
-        keys, values = (
-            torch.cat((new.new_zeros((*new.shape[:-2], self.keys, new.shape[-1])), past, new), -2)
-            for past, new in ((layer.keys, keys), (layer.values, values))
-        )
+        zeros = keys.new_zeros((*keys.shape[:-2], self.keys, keys.shape[-1]))
+        keys = torch.cat((zeros, layer.keys, keys), -2)
+        if values.shape[-1] != zeros.shape[-1] or values.shape[1] != zeros.shape[1]:  # as in latent attention
+            zeros = values.new_zeros((*values.shape[:-2], self.keys, values.shape[-1]))
+        values = torch.cat((zeros, layer.values, values), -2)
         layer.keys, layer.values = keys[..., self.keys :, :], values[..., self.keys :, :]
         return keys, values
 
