@@ -105,3 +105,10 @@ def pytest_runtest_setup(item):
     gc.freeze()  # or each full collection, which every Trainer asks for, walks all that has been imported
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:  # marked here, because the files that pin a release are never rewritten
+        if item.originalname == "test_all_that_was_offered_still_is":
+            item.add_marker(pytest.mark.slow)

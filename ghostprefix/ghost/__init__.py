@@ -23,3 +23,9 @@ from .support import check_n, check_support
 
 for _names in (globals(), vars(projections), vars(slot)):
     _names["__getattr__"] = partial(moved.find, _names["__name__"])
+# What `from ghostprefix.ghost import *` has always given. moved.py finds those that now live in saved/.
+__all__ = """CACHE_NAMES KEY LEARNED TOKEN Asked Backbone Layer N Record attach by_attention cache_name_of check_n
+check_support checked_n context_of disabled drop_record fields_in_tags find_backbones formula ghost_attached ghost_count
+hooks_in is_by_loading is_encoder is_wrapped layers_of learned_in lost_record make_room_for_learned_n mark paused
+record_in record_of record_of_config requested_record sink_error sink_limit sink_logit sinks_at stock_softmax towers_of
+transformers_models_in unpaused unwrap without_ghosts wrap wrap_as_saved zero_tokens_in""".split()

@@ -43,7 +43,7 @@ def signature(name, function):
 def library():
     for module in (import_module(f"ghostprefix{name}") for name in MODULES):
         # The subpackages' other names serve the package itself.
-        yield from (f"{module.__name__}.{n}" for n in (*ghostprefix.__all__, "Check", "Report") if hasattr(module, n))
+        yield from (f"{module.__name__}.{n}" for n in module.__all__ if n in (*ghostprefix.__all__, "Check", "Report"))
     verification = import_module("ghostprefix.verification")
     public = {name: getattr(ghostprefix, name) for name in ghostprefix.__all__}
     for name, value in (public | {"Check": verification.Check, "Report": verification.Report}).items():
@@ -79,14 +79,14 @@ def keys(value, path=""):
                 yield from keys(item, f"{path}.{key}")
 
 
-def printed_json(scratch):
+def printed_json(scratch, left_out):
     for name, command in PRINTING_JSON.items():
-        if command.split()[0] not in main.commands:
+        if name in left_out or command.split()[0] not in main.commands:
             continue
         printed = json.loads(run(*(word.format(scratch) for word in command.split()), "--json"))
         yield from (f"`{name}` prints {key}" for key in keys(printed))
 
 
-def surface(scratch):
+def surface(scratch, left_out=()):
     """The working directory must hold `base` and `data`."""
-    return sorted({*library(), *command_line(), *printed_json(scratch)})
+    return sorted({*library(), *command_line(), *printed_json(scratch, left_out)})

@@ -44,3 +44,8 @@ def test_every_module_imports_with_all_that_it_exported():
 def test_the_stub_in_saved_folders_finds_its_class():
     exec(PINNED["stub"], names := {})
     assert names["GhostConfig"].from_pretrained(ROOT.with_name("format-3") / "checkpoint").model_type == "llama"
+
+
+def test_every_export_is_still_in_all():
+    for module, names in PINNED["exports"].items():
+        assert set(names) <= set(getattr(import_module(module), "__all__", ())), module

@@ -8,22 +8,17 @@ import transformers
 from safetensors.torch import load_file
 
 import ghostprefix
-from tests import zoo
 from tests.oracle import TOLERANCE, error
 from tests.released import surface
 
 pytest.importorskip("peft")
 pytest.importorskip("matplotlib")
-RUNS = ["finetune", "lora", "handover", "experiment"]
-FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 
 
-@pytest.fixture(params=FORMATS, ids=lambda path: path.name)
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
 def pinned(request, tmp_path, monkeypatch):
     """Works in a copy of the release's folder."""
-    name = request.node.callspec.params.get("name", "")
-    unused = [f"{run}{end}" for run in RUNS for end in ("", "-interrupted") if run != name]
-    root = shutil.copytree(request.param, tmp_path / "released", ignore=shutil.ignore_patterns(*unused))
+    root = shutil.copytree(request.param, tmp_path / "released")
     for file in (file for file in root.rglob("*") if file.suffix in (".json", ".md")):
         text = file.read_text(encoding="utf-8")
         if "<ROOT>" in text:
@@ -74,7 +69,7 @@ def test_a_pickle_runs_and_saves(pinned, name):
     assert not ghostprefix.is_wrapped(ghostprefix.unwrap(model))
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["finetune", "lora", "handover", "experiment"])
 def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
     require_its_transformers(pinned)
     before = {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
@@ -83,8 +78,7 @@ def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
     assert {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()} == before
 
 
-@pytest.mark.parametrize("pinned", zoo.few(1, FORMATS), indirect=True, ids=lambda path: path.name)
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["finetune", "lora", "handover", "experiment"])
 def test_an_interrupted_run_resumes_to_the_weights_that_its_release_reached(pinned, cli, name):
     require_its_transformers(pinned)
     assert "Resuming from" in cli(*pinned["runs"][name].split(), "-o", f"{name}-interrupted", "--resume").stderr
@@ -100,13 +94,9 @@ def test_an_int8_folder_writes_what_it_did(pinned):
     assert ghostprefix.generate("int8", "The tide", max_new_tokens=2) == Path("int8.txt").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("pinned", FORMATS[-1:], indirect=True)
-@pytest.mark.parametrize("part", ["names", pytest.param("JSON keys", marks=pytest.mark.slow)])
-def test_all_that_was_offered_still_is(pinned, part):
+def test_all_that_was_offered_still_is(pinned):
     require_its_transformers(pinned)
-    facts = {fact for folder in FORMATS for fact in json.loads((folder / "pinned.json").read_text())["surface"]}
-    printed = {fact for fact in facts if "` prints " in fact}
-    if part == "names":
-        assert sorted(facts - printed - {*surface.library(), *surface.command_line()}) == []
-    else:
-        assert sorted(printed - set(surface.printed_json("scratch"))) == []
+    newer = [
+        name for name in surface.PRINTING_JSON if not any(f"`{name}` prints" in fact for fact in pinned["surface"])
+    ]
+    assert sorted(set(pinned["surface"]) - set(surface.surface("scratch", left_out=newer))) == []
