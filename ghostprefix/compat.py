@@ -4,18 +4,22 @@ import ctypes
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo.utils
 import transformers
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only  # nested arguments; there is no public name
 
 from .errors import UnsupportedModelError
 
 # Leaves a TorchFunctionMode for one block, from code that the mode did not call.
 without_function_modes = torch._C.DisableTorchFunction
+_despite_checkpoint: Any = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
 
 
 def version_of(library: Any) -> tuple[int, ...]:
@@ -83,6 +87,11 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def compiled_module(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` was given, if it made this module."""
+    return module._modules.get("_orig_mod")
+
+
 def mark_for_compiler(module: nn.Module, *, has_hooks: bool) -> None:
     """torch.compile does not notice new hooks, and would reuse a graph traced from this or any other stock model.
 
@@ -106,6 +115,47 @@ def run_while_tracing(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     untraced = torch.compiler.disable(function)
     by_address = torch.compiler.assume_constant_result(lambda at: untraced(ctypes.cast(at, ctypes.py_object).value))
     return lambda module: by_address(id(module))
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def pass_on(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call what a mode was given. The compiler cannot trace the `super()` in this one method."""
+    if torch.compiler.is_dynamo_compiling() and func is Tensor.unflatten:
+        return torch.unflatten(*args, **kwargs)
+    return func(*args, **kwargs)
+
+
+def allow_modes_in_checkpoints() -> None:
+    """The compiler lets no checkpoint be the first to enter a mode."""
+    if torch.compiler.is_dynamo_compiling():
+        with torch.overrides.BaseTorchFunctionMode():
+            pass
+
+
+def assign(owner: Any, name: str, value: Any) -> None:
+    """`setattr` that the compiler allows within a checkpoint. Only for what a second run need not do again."""
+    if torch.compiler.is_dynamo_compiling() and _despite_checkpoint is not None:
+        _despite_checkpoint(_set, owner, name, value)
+    else:
+        setattr(owner, name, value)
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    setattr(owner, name, value)
+
+
+def is_in_autograd_function() -> bool:
+    """As in the first run of a reentrant checkpoint. Nothing else but inference mode turns forward-mode AD off."""
+    return not (torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def tensors_in(output: Any) -> list[Tensor]:
+    """Those in nested containers, and in the fields of a dataclass."""
+    found = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) or is_dataclass(leaf)]
+    return [x for leaf in found for x in ([leaf] if isinstance(leaf, Tensor) else tensors_in(vars(leaf)))]
 
 
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -235,7 +235,8 @@ def fingerprint(model: torch.nn.Module) -> Any:
         (name, t.dtype, t.shape, hash(tuple(t.flatten().tolist())), t.grad is None, t.requires_grad)
         for name, t in (*model.named_parameters(), *model.named_buffers())
     ]
-    return modules, tensors, model.config.to_dict(), model.config._attn_implementation
+    config = getattr(model, "config", None)
+    return modules, tensors, config and config.to_dict(), config and config._attn_implementation
 
 
 def sentencepiece_tokenizer(folder: Path) -> Any:

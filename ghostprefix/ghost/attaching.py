@@ -4,11 +4,14 @@ import torch
 from torch import nn
 
 from .. import compat
+from . import subclass
 from .anatomy import Layer, cache_name_of, find_backbones, layers_of, parameters_of, transformers_models_in
 from .attention import AttentionHooks
 from .counts import N, add_learned, by_attention
 from .guard import ATTENTION_PATHS, Guard, HeadGuard
 from .hooks import Hooks, hooks_in, is_hooked, remove_hooks
+from .learned import LEARNED
+from .own import OwnHooks
 from .projections import CachelessAttentionHooks
 
 
@@ -49,6 +52,8 @@ def detach(model: nn.Module) -> None:
         for hooks in _attention_hooks(module, recurse=False):
             _resize_causal_buffer(module, -hooks.n)
         vars(module).pop(ATTENTION_PATHS, None)
+        if not hasattr(module, LEARNED):
+            subclass.restore(module)
     remove_hooks(model)
 
 
@@ -64,7 +69,7 @@ def is_damaged(model: nn.Module) -> bool:
 
 def has_zero_tokens(model: nn.Module) -> bool:
     """Whether hooks supply the ghost. An export's own token or sinks do not count."""
-    return bool(_attention_hooks(model))
+    return any(isinstance(hooks, AttentionHooks | OwnHooks) for hooks in hooks_in(model))
 
 
 def learns_n(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The hooks that `wrap` puts on attention: slot.py, for any n and any back end, with the shortcuts in fast/."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 
 from ..errors import UnsupportedModelError
-from . import weighting
+from . import subclass, weighting
 from .backends import backend_of, kind_of
 from .counts import LEARNED
 from .fast import flash, flex
@@ -34,7 +35,37 @@ class AttentionHooks(ZeroToken, Hooks):
     def before(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         if len(args) > 1:
             args, kwargs = args[:1], dict(zip(list(self.positions)[1:], args[1:], strict=False), **kwargs)
+        if self.enters_at_the_kernel(attention, args, kwargs):
+            return args, kwargs
         return super().before(attention, args, kwargs)
+
+    def attach(self, attention: nn.Module) -> None:
+        super().attach(attention)
+        if self.log_n is not None:
+            subclass.extend(attention)
+
+    def enters_at_the_kernel(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        """A lone token's mask is small, and spares it a wider copy of the whole cache."""
+        if self.log_n is None or backend_of(attention) != "sdpa" or kwargs.get("output_attentions"):
+            return False
+        is_lone = bool(self.cache_name) and (args[0] if args else kwargs["hidden_states"]).shape[1] == 1
+        return not is_lone and subclass.is_extended(attention)
+
+    def around(self, attention: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        is_on = method.__name__ == "forward" and not (self.pauses and self.is_paused())
+        if not is_on or not self.enters_at_the_kernel(attention, args, kwargs):
+            return method(attention, *args, **kwargs)
+        mode = weighting.AtTheKernel(self.log_n_in(attention))
+        with mode:
+            output = method(attention, *args, **kwargs)
+        if not mode.was_reached:
+            raise UnsupportedModelError(
+                f"{type(attention).__name__} did not call SDPA, where this n goes in. Use attn_implementation='eager'."
+            )
+        return output
+
+    def log_n_in(self, attention: nn.Module) -> Any:
+        return getattr(attention, LEARNED) if self.learns else self.log_n
 
     def reveal(self, attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache) -> None:
         if "Paged" in type(ghost.cache).__name__:
@@ -65,11 +96,12 @@ class AttentionHooks(ZeroToken, Hooks):
         if needs_filler:
             mask[..., 0] = torch.finfo(mask.dtype).min if mask.is_floating_point() else 0
         if self.log_n is not None:
-            log_n = getattr(attention, LEARNED) if self.learns else self.log_n
-            kwargs["attention_mask"] = weighting.weighted(mask, log_n, ghost.keys - 1)
+            kwargs["attention_mask"] = weighting.weighted(mask, self.log_n_in(attention), ghost.keys - 1)
 
     def after(self, attention: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         if not isinstance(ghost := kwargs.get(self.cache_name), GhostCache):
+            if self.enters_at_the_kernel(attention, args, kwargs):
+                return None
             raise UnsupportedModelError("attention lost one of its hooks. Call `ghostprefix.wrap` again.")
         weights = None if isinstance(output, Tensor) or len(output) < 2 else output[1]
         if weights is not None and not torch.compiler.is_compiling():

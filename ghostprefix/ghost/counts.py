@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..errors import InputError, UnsupportedModelError
 from .anatomy import Layer
+from .learned import LEARNED as LEARNED
+from .learned import add_learned_to
+from .learned import learned_in as learned_in
 
 N = int | float | tuple[int | float, ...]
 Asked = float | Sequence[float] | None
-LEARNED = "ghost_log_n"  # a parameter of each attention, [heads]
 
 
 def checked_n(n: Any) -> N:
@@ -39,23 +40,10 @@ def by_attention(layers: list[Layer], n: N) -> dict[nn.Module, int | float]:
     return counts
 
 
-def learned_in(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in model.named_parameters() if name.rpartition(".")[2] == LEARNED}
-
-
 def add_learned(layers: list[Layer], n: N) -> None:
-    """An attention that has its parameter keeps it. Half precision would round its updates away."""
     for attention, start in by_attention(layers, n).items():
-        if start and not hasattr(attention, LEARNED):
-            weight = next(attention.parameters())
-            dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
-            log_n = torch.full([_heads_of(attention)], math.log(start), dtype=dtype, device=weight.device)
-            attention.register_parameter(LEARNED, nn.Parameter(log_n))
-
-
-def remove_learned(model: nn.Module) -> None:
-    for name in learned_in(model):
-        delattr(model.get_submodule(name.rpartition(".")[0]), LEARNED)
+        if start:
+            add_learned_to(attention, _heads_of(attention), start, like=next(attention.parameters()))
 
 
 def _heads_of(attention: nn.Module) -> int:

@@ -4,9 +4,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..compat import attention_backend, children, is_checkpointing, make_compiler_notice_hooks, run_while_tracing
+from ..compat import (
+    allow_modes_in_checkpoints,
+    attention_backend,
+    children,
+    is_checkpointing,
+    make_compiler_notice_hooks,
+    run_while_tracing,
+)
 from ..errors import UnsupportedModelError
 from . import bypass
 from .anatomy import Backbone
@@ -51,6 +58,7 @@ class Guard(Hooks):
         if fault := _inspect(module):
             raise UnsupportedModelError(fault)
         set_remembering(True)
+        allow_modes_in_checkpoints()
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         set_remembering(False)
@@ -61,15 +69,11 @@ class Guard(Hooks):
         return output
 
     def _after(self, module: Any, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        """Also while paused: checkpointing runs the layers again during backward."""
+        """Also while paused."""
         may_rerun = module.training and not torch.compiler.is_compiling() and output[0].requires_grad
         if may_rerun and is_checkpointing(module):
-            output[0].register_hook(partial(self._require_same_side, self.is_paused()))
+            output[0].register_hook(partial(self.require_same_side, self.is_paused()))
         return super()._after(module, args, kwargs, output)
-
-    def _require_same_side(self, was_paused: bool, gradient: Tensor) -> None:
-        if self.is_paused() != was_paused:
-            raise UnsupportedModelError("when checkpointing, run forward and backward on the same side of `disabled`.")
 
 
 def _trimmed(recorded: Any) -> Any:

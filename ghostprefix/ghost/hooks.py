@@ -1,16 +1,16 @@
 """A pair of forward hooks that can be paused, removed, copied and pickled with its module."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..compat import holds, mark_for_compiler, uncompiled_if_hooks_go_unnoticed
-from ..errors import InputError
+from ..errors import InputError, UnsupportedModelError
 from .slot import Args, Kwargs
 
 ATTRIBUTE = "_ghostprefix_hooks"
@@ -38,9 +38,16 @@ class Hooks:
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any, /) -> Any:
         return None
 
-    def attach(self, module: nn.Module) -> None:
+    def around(self, module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs, /) -> Any:
+        """Runs each method of a module that subclass.py has extended."""
+        return method(module, *args, **kwargs)
+
+    def register(self, module: nn.Module) -> None:
         vars(module).setdefault(ATTRIBUTE, []).append(self)
         mark_for_compiler(module, has_hooks=True)
+
+    def attach(self, module: nn.Module) -> None:
+        self.register(module)
         self.handles.append(module.register_forward_pre_hook(self._before, with_kwargs=True))
         # First in line, so that other hooks see outputs of the stock shape.
         self.handles.append(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
@@ -50,6 +57,11 @@ class Hooks:
 
     def is_paused(self) -> bool:
         return any([self is other for other in _this_thread.paused])  # an older compiler cannot trace a generator
+
+    def require_same_side(self, was_paused: bool, gradient: Tensor) -> None:
+        """A hook for an output's gradient: checkpointing runs the layers again during backward."""
+        if self.is_paused() != was_paused:
+            raise UnsupportedModelError("when checkpointing, run forward and backward on the same side of `disabled`.")
 
     def _before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         return None if self.pauses and self.is_paused() else self.before(module, args, kwargs)

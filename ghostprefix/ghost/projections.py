@@ -28,7 +28,7 @@ def projections_of(attention: nn.Module) -> list[nn.Module]:
 class CachelessAttentionHooks(AttentionHooks):
     def before(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         args, kwargs = super().before(attention, args, kwargs)
-        ghost = kwargs.pop(self.cache_name)
+        ghost = kwargs.pop(self.cache_name, None)
         if isinstance(ghost, FlashCache):
             batch, length = (args[0] if args else kwargs["hidden_states"]).shape[:2]
             ghost.require_ghost_in_window(length)
@@ -41,6 +41,8 @@ class CachelessAttentionHooks(AttentionHooks):
         super().reveal(attention, hidden, kwargs, ghost)
 
     def after(self, attention: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        if self.enters_at_the_kernel(attention, args, kwargs):
+            return None
         ghost = GhostCache(None, self.n, self.n)
         ghost.was_used = True
         return super().after(attention, args, {self.cache_name: ghost}, output)

@@ -1,15 +1,32 @@
-"""A ghost whose score is ln n counts as n ghosts, for any n. The score comes through a mask of floats."""
+"""A ghost whose score is ln n counts as n ghosts, for any n.
+
+Under SDPA it goes in at the kernel, by sdpa.py. For eager attention and a lone token, a mask of floats carries ln n.
+"""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from ..errors import UnsupportedModelError
+from . import sdpa
 from .backends import backend_of, kind_of
 from .slot import GhostCache, Kwargs
+
+
+class AtTheKernel(TorchFunctionMode):
+    def __init__(self, log_n: Tensor | float) -> None:
+        super().__init__()
+        self.log_n, self.was_reached = log_n, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return compat.pass_on(func, args, kwargs or {})
+        self.was_reached = True
+        return sdpa.attend(1, self.log_n, *args, **(kwargs or {}))
 
 
 def require_dense(attention: nn.Module) -> None:

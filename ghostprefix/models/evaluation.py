@@ -1,5 +1,7 @@
 """Run a model without changing it."""
 
+import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..compat import buffers
+from ..compat import buffers, tensors_in
 from ..data.corpus import IGNORED, Batch
-from ..ghost import is_encoder, transformers_models_in
+from ..ghost import is_encoder, is_own, transformers_models_in
 
 
 def keep_4_bit_weights_trainable(model: nn.Module) -> None:
@@ -40,8 +42,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def logits_for(model: Any, batch: Batch) -> Tensor:
     device = next(model.parameters()).device
     inputs: dict[str, Any] = {name: tensor.to(device) for name, tensor in batch.items() if name != "labels"}
+    if is_own(model):
+        return _own_logits(model, inputs["input_ids"])
     inputs |= {} if is_encoder(transformers_models_in(model)[0].config) else {"use_cache": False}
     return model(**inputs).logits[:, -batch["input_ids"].shape[1] :]  # prompt tuning adds rows
+
+
+def _own_logits(model: nn.Module, ids: Tensor) -> Tensor:
+    """NaN if it returns none for each token. Models in the style of nanoGPT do so only if they are given targets."""
+    output = model(ids, **{"targets": ids} if "targets" in inspect.signature(model.forward).parameters else {})
+    found = (x for x in tensors_in(output) if x.ndim == 3 and x.shape[:2] == ids.shape and x.shape[2] > ids.max())
+    return next(found, torch.full((), math.nan).expand(*ids.shape, int(ids.max()) + 1))
 
 
 @torch.no_grad()

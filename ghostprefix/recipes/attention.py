@@ -10,15 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from .. import defaults
+from ..data.ids import Ids
 from ..errors import InputError
-from ..ghost import Asked, context_of, ghost_count, transformers_models_in, unpaused, zero_tokens_by_name
+from ..ghost import Asked, context_of, ghost_count, inner_model, is_own, scratch_copy, transformers_models_in, unpaused
+from ..models.blocks import ghost_columns, observing
 from ..models.evaluation import evaluating
 from ..models.loading import LoadOptions
 from ..output import figures
 from ..output.progress import progress
-from ..reference.swap import explicit_softmax
+from ..saved.own_models import own_record
+from ..saved.record import Record
 from ..saved.token_export import without_ghosts
-from ..saved.wrapping import ghost_attached, requested_record
+from ..saved.wrapping import ghost_attached, requested_record, wrap
+from .outliers.measuring import name_of
 from .outliers.tokens import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -27,7 +31,7 @@ _LABELLED_TOKENS = 64
 
 def attention(
     model: nn.Module | str | PathLike[str],
-    prompt: str,
+    prompt: str | Tensor,
     *,
     tokenizer: Any = None,
     plot: str | PathLike[str] | None = None,
@@ -40,7 +44,8 @@ def attention(
 ) -> dict[str, Any]:
     """Return `{"name", "n", "tokens", "layers"}`. Each layer has a `name`, and its `ghost` shares by head and token.
 
-    A stock model gets the ghost for this call. A model in memory needs its `tokenizer`, and is left as it was.
+    A stock model gets the ghost for this call. A model in memory, your own too, is left as it was. It needs its
+    `tokenizer`, unless `prompt` is one row of ids.
     `plot` names a PNG, SVG or PDF file to draw.
     """
     loading = LoadOptions.among({**locals(), "ghost": True})
@@ -48,10 +53,9 @@ def attention(
         figures.require_figure_path(Path(plot))
     if isinstance(model, nn.Module):
         loading.require_unused("attention")
-        if not callable(tokenizer):
-            raise InputError(f"a model in memory needs its tokenizer, not {tokenizer!r}.")
-        name, had_ghost = transformers_models_in(model)[0].config.name_or_path, bool(ghost_count(model))
-        loaded = model
+        if not callable(tokenizer) and not isinstance(prompt, Tensor):
+            raise InputError(f"a model in memory needs its tokenizer, not {tokenizer!r}. Or give a tensor of ids.")
+        loaded, name, had_ghost = model, name_of(inner_model(model)), bool(ghost_count(model))
     else:
         source = loading.open(model)
         name, had_ghost, tokenizer = source.name, bool(source.saved_n), tokenizer or source.tokenizer()
@@ -59,8 +63,10 @@ def attention(
     if not had_ghost:
         log.info("%s was not trained with the ghost, and gets it as it is.", name)
     ids = _encoded(prompt, tokenizer, loaded)
-    record = requested_record(loaded, n)
-    has_ghost = record.needs_hooks and ghost_count(loaded) and n is None
+    if is_own(loaded):
+        loaded = wrap(scratch_copy(inner_model(loaded)), n=n, inputs=_row(ids, loaded))
+    record = (own_record(loaded) or Record()) if is_own(loaded) else requested_record(loaded, n)
+    has_ghost = is_own(loaded) or (record.needs_hooks and ghost_count(loaded) and n is None)
     with unpaused(), nullcontext() if has_ghost else ghost_attached(loaded, record):
         layers = _shares(loaded, ids)
     tokens = [*map(Vocabulary(tokenizer).text, ids)]
@@ -70,9 +76,16 @@ def attention(
     return result
 
 
-def _encoded(prompt: str, tokenizer: Any, model: nn.Module) -> list[int]:
+def _encoded(prompt: str | Tensor, tokenizer: Any, model: nn.Module) -> list[int]:
+    config = next((inner.config for inner in transformers_models_in(model)), None)
+    context = config and context_of(config)
+    if isinstance(prompt, Tensor):
+        if len(given := Ids(prompt, context)) > 1:
+            raise InputError(f"the prompt is one row of ids, and this has {len(given)}.")
+        if config:
+            given.require_vocabulary(config.get_text_config().vocab_size)
+        return given.rows[0].tolist()
     ids = without_ghosts(tokenizer, tokenizer(prompt)["input_ids"])
-    context = context_of(transformers_models_in(model)[0].config)
     if not ids or not prompt:
         raise InputError("the prompt is empty.")
     if len(ids) > (context or len(ids)):
@@ -81,7 +94,7 @@ def _encoded(prompt: str, tokenizer: Any, model: nn.Module) -> list[int]:
 
 
 def _shares(model: nn.Module, ids: list[int]) -> list[dict[str, Any]]:
-    slots = zero_tokens_by_name(model)
+    slots = ghost_columns(model)
     found: list[dict[str, Any]] = []
 
     def keep(name: str, scores: Tensor, weights: Tensor) -> None:
@@ -89,9 +102,13 @@ def _shares(model: nn.Module, ids: list[int]) -> list[dict[str, Any]]:
             by_head = weights.flatten(0, -3)[:, -len(ids) :, : slots[name]].float().sum(-1)  # [H, T]
             found.append({"name": name, "ghost": by_head.tolist()})
 
-    with progress("reading the prompt"), evaluating(model), torch.no_grad(), explicit_softmax(model, 0, keep):
-        model(input_ids=torch.tensor([ids], device=next(model.parameters()).device))
+    with progress("reading the prompt"), evaluating(model), torch.no_grad(), observing(model, keep):
+        model(_row(ids, model))
     return found
+
+
+def _row(ids: list[int], model: nn.Module) -> Tensor:
+    return torch.tensor([ids], device=next(model.parameters()).device)
 
 
 def _draw(result: dict[str, Any], path: Path) -> None:

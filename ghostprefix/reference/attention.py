@@ -7,16 +7,19 @@ from .softmax import softmax_one
 
 
 class QuietAttention(nn.Module):
-    """Multi-head attention with explicit softmax_1, for a model of your own.
+    """Multi-head attention with explicit softmax_n: a reference to read and to test against.
 
-    Called with one tensor, it is self-attention over `[batch, tokens, embed_dim]`. `causal` hides later tokens, and
-    `dropout` applies to the attention weights in training. Without `bias`, attending to nothing gives zero.
+    It builds the whole matrix of scores, and takes several times SDPA's time. To train, `wrap` your model instead.
+
+    Called with one tensor, it is self-attention over `[batch, tokens, embed_dim]`. It is not causal unless
+    `causal` is set. `dropout` applies to the weights in training. Without `bias`, attending to nothing gives zero.
 
     Called with a query, a key and a value, it follows `nn.MultiheadAttention`, and needs to be told `batch_first`.
     """
 
     _qkv_same_embed_dim = False  # keeps torch's transformer layers off their fused path, which would skip `forward`
     batch_first: bool | None = None
+    n: float = 1
 
     def __init__(
         self,
@@ -27,8 +30,12 @@ class QuietAttention(nn.Module):
         dropout: float = 0.0,
         bias: bool = True,
         batch_first: bool | None = None,
+        n: float = 1,
     ) -> None:
         super().__init__()
+        if not 0 < n < torch.inf:
+            raise ValueError(f"n must be a positive number, not {n!r}.")
+        self.n = n
         if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
             raise ValueError(f"embed_dim={embed_dim} must be a positive multiple of num_heads={num_heads}.")
         self.embed_dim, self.num_heads, self.causal, self.batch_first = embed_dim, num_heads, causal, batch_first
@@ -37,12 +44,12 @@ class QuietAttention(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     @classmethod
-    def like(cls, attention: nn.MultiheadAttention) -> "QuietAttention":
+    def like(cls, attention: nn.MultiheadAttention, *, n: float = 1) -> "QuietAttention":
         """One with the settings of `attention`, which shares its weights."""
         if attention.in_proj_weight is None or attention.bias_k is not None or attention.add_zero_attn:
             raise ValueError("QuietAttention has no `kdim`, `vdim`, `add_bias_kv` or `add_zero_attn`.")
         with torch.device("meta"):
-            quiet = cls(attention.embed_dim, attention.num_heads, dropout=attention.dropout)
+            quiet = cls(attention.embed_dim, attention.num_heads, dropout=attention.dropout, n=n)
         quiet.in_proj.weight, quiet.in_proj.bias = attention.in_proj_weight, attention.in_proj_bias
         quiet.out_proj, quiet.batch_first = attention.out_proj, attention.batch_first
         return quiet.train(attention.training)
@@ -110,7 +117,7 @@ class QuietAttention(nn.Module):
         if is_causal:
             later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
             scores = scores.masked_fill(later, -torch.inf)
-        weights = self.dropout(softmax_one(scores, -1))
+        weights = self.dropout(softmax_one(scores, -1, self.n))
         return self.out_proj((weights @ value).transpose(1, 2).flatten(2)), weights
 
 

@@ -39,7 +39,7 @@ class _Swap(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            return self._attend(*args, **kwargs)
+            return sdpa_written_out(lambda scores: self._softmax(scores, -1), *args, **kwargs)
         # Scores are [B, H, Q, K], or [B * H, Q, K] inside attention. Routers have fewer axes.
         if func not in SOFTMAXES or args[0].ndim < (3 if self.running else 4):
             return func(*args, **kwargs)
@@ -56,27 +56,32 @@ class _Swap(TorchFunctionMode):
             self.observer(self.running[-1] if self.running else "", scores, weights)
         return weights
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        """`F.scaled_dot_product_attention`, written out."""
-        if enable_gqa:
-            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-        if is_causal:
-            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        if attn_mask is not None:
-            scores = scores + attn_mask if attn_mask.is_floating_point() else scores.where(attn_mask, -torch.inf)
-        is_blind = scores.isneginf().all(-1, keepdim=True)  # the kernel gives such a row zeros
-        return F.dropout(self._softmax(scores, -1).masked_fill(is_blind, 0), dropout_p) @ value
+
+def sdpa_written_out(
+    softmax: Callable[[Tensor], Tensor],
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal or hasattr(attn_mask, "variant"):  # torch's CausalBias
+        ends_together = not is_causal and attn_mask.variant.name == "LOWER_RIGHT"
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device)
+        attn_mask = attn_mask.tril((key.shape[-2] - query.shape[-2]) * ends_together)
+    if attn_mask is not None:
+        scores = scores + attn_mask if attn_mask.is_floating_point() else scores.where(attn_mask, -torch.inf)
+    is_blind = scores.isneginf().all(-1, keepdim=True)  # the kernel gives such a row zeros
+    output = F.dropout(softmax(scores).masked_fill(is_blind, 0), dropout_p) @ value
+    # Callers `view` it as the kernel lays it out.
+    return torch.empty_like(query, dtype=output.dtype).copy_(output) if output.shape == query.shape else output
 
 
 @contextmanager

@@ -44,6 +44,7 @@ PATCHES = [
     Patch(TRAINING, "peft.tuners.tuners_utils", "BaseTuner.inject_adapter", "adapters.add_adapter"),
     Patch(TRAINING, "transformers.trainer", "Trainer.__init__", "trainers.build"),
     Patch(TRAINING, "transformers.trainer", "Trainer.train", "trainers.train"),
+    Patch(TRAINING, "transformers.trainer", "Trainer.get_decay_parameter_names", "trainers.names_to_decay"),
     *(
         Patch(REFERENCES, f"trl.{folder}.{name.lower()}_trainer", f"{name}Trainer.__init__", "trainers.build_in_trl")
         for folder, name in [

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import UnsupportedModelError
-from ..ghost import ghost_count, transformers_models_in
+from ..ghost import LEARNED, ghost_count, learned_in, transformers_models_in
 from . import patches
 from .checkpoints import on_load, setting
 from .patches import Method
@@ -49,6 +49,11 @@ def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return original(trainer, *args, **kwargs)
 
 
+def names_to_decay(original: Method, /, *args: Any, **kwargs: Any) -> list[str]:
+    """ln n is a bias on one score, and a Trainer decays no bias."""
+    return [name for name in original(*args, **kwargs) if not name.endswith(LEARNED)]
+
+
 def _match_if_reloaded(trainer: Any, loaded: Any) -> None:
     # Until `build` has run, TRL loads the model itself and its reward models.
     models = transformers_models_in(trainer.model) if hasattr(trainer, _GHOSTS_AT_FIRST) else []
@@ -58,10 +63,13 @@ def _match_if_reloaded(trainer: Any, loaded: Any) -> None:
 
 
 def _match(companion: nn.Module, model: nn.Module) -> None:
-    if ghost_count(companion) != (n := ghost_count(model)):
+    n, learned = ghost_count(model), learned_in(model)
+    if (ghost_count(companion), bool(learned_in(companion))) != (n, bool(learned)):
         unwrap(companion)
         if n:
-            wrap(companion, n=n, allow_untested=True)  # it is of the model's own type
+            wrap(companion, n=n, learn_n=bool(learned), allow_untested=True)  # it is of the model's own type
+        for copy, log_n in zip(learned_in(companion).values(), learned.values(), strict=False):
+            copy.requires_grad_(False).copy_(log_n.detach())
     ours, theirs = transformers_models_in(model)[0], transformers_models_in(companion)[0]
     if (refit := vars(ours).get(UNSAVED)) and vars(theirs).get(UNSAVED) != refit:
         theirs.load_state_dict(ours.state_dict(), strict=False)

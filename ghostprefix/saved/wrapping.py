@@ -13,17 +13,27 @@ from ..compat import run_while_tracing
 from ..errors import InputError, UnsupportedModelError
 from ..ghost.anatomy import find_backbones, layers_of, towers_of, transformers_models_in
 from ..ghost.attaching import attach, detach, ghost_count, guard_heads, has_zero_tokens, is_damaged, learns_n
-from ..ghost.counts import LEARNED, Asked, N, add_learned, checked_n, learned_in, remove_learned
+from ..ghost.counts import LEARNED, Asked, N, add_learned, checked_n, learned_in
 from ..ghost.hooks import Hooks, hooks_in, paused, remove_hooks
+from ..ghost.learned import remove_learned
+from ..ghost.own_attaching import Inputs, is_own, unreached_attention
 from ..ghost.support import check_n, check_support
 from . import mark, sink_export, token_export
+from .own_models import forget_own_record, wrap_own
 from .record import KEY, Record, is_by_loading, record_in, record_of, start_recording, stop_recording
 
 log = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def wrap(model: Model, *, n: Asked = None, learn_n: bool | None = None, allow_untested: bool = False) -> Model:
+def wrap(
+    model: Model,
+    *,
+    n: Asked = None,
+    learn_n: bool | None = None,
+    allow_untested: bool = False,
+    inputs: Inputs | None = None,
+) -> Model:
     """Make every attention head of `model` compute softmax_n, in place, and return the model.
 
     `n` is any positive number, or a list with one for each layer, where 0 leaves a layer stock. `learn_n` gives each
@@ -31,11 +41,19 @@ def wrap(model: Model, *, n: Asked = None, learn_n: bool | None = None, allow_un
     `allow_untested` accepts a model type or custom code that has not been tested; run `verify` on it first.
     Raises `UnsupportedModelError`, and changes nothing, if the result would not be exact.
     An export has its ghost among its tokens: it gets no second one, and becomes safe to train.
+
+    A model of your own must attend through `F.scaled_dot_product_attention` or `nn.MultiheadAttention`, which is
+    checked as it runs. `inputs`, a tuple or a dict of its arguments, has that done now. A list or `learn_n` needs it.
     """
+    if is_own(model):
+        wrap_own(model, n, learn_n, inputs)
+        return model
     record, is_new = requested_record(model, n, allow_untested, learn_n), not ghost_count(model)
     _wrap(model, record, by_loading=False)
     if is_new and (towers := towers_of(transformers_models_in(model)[0].config)):
         log.warning("The language decoder has the ghost. The %s tower keeps stock softmax.", " and ".join(towers))
+    if is_new and (others := unreached_attention(model)):
+        log.warning("The transformers model has the ghost. %s keeps stock softmax unless you wrap it too.", others[0])
     return model
 
 
@@ -106,6 +124,7 @@ def unwrap(model: Model) -> Model:
     detach(model)
     remove_learned(model)
     stop_recording(model)
+    forget_own_record(model)
     return model
 
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import attention, learned_in
+from ghostprefix.ghost import attention, learned_in, sdpa
 from tests import flash, zoo
 from tests.ghost.test_backends import CALLS, padded, plain, static_cache
 from tests.oracle import TOLERANCE, error, explicit, tokens
@@ -83,8 +83,8 @@ def test_verify_proves_it_and_leaves_nothing_behind(llama, monkeypatch):
     before = zoo.fingerprint(llama)
     assert ghostprefix.verify(llama, n=BY_LAYER, learn_n=True).passed and zoo.fingerprint(llama) == before
     assert ghostprefix.verify(learned(llama)).passed
-    weighted = ghostprefix.ghost.weighting.weighted
-    monkeypatch.setattr("ghostprefix.ghost.weighting.weighted", lambda m, n, column: weighted(m, n.detach(), column))
+    attend = sdpa.attend
+    monkeypatch.setattr(sdpa, "attend", lambda count, n, *args, **kwargs: attend(count, n.detach(), *args, **kwargs))
     [failed] = [check for check in ghostprefix.verify(llama).checks if not check.passed]
     assert failed.name == "gradients" and failed.detail.endswith("ghost_log_n")
     assert zoo.fingerprint(ghostprefix.unwrap(llama)) == before
@@ -152,3 +152,35 @@ def test_an_experiment_compares_several(cli, text_file, tmp_path):
     assert [arm["name"] for arm in json.loads(printed)["also"]] == ["softmax_0.5", "softmax_n, n learned from 1"]
     assert ghostprefix.verify(tmp_path / "seed-0-ghost2").n == 0.5
     assert learned_in(ghostprefix.load(tmp_path / "seed-0-ghost3"))
+
+
+@pytest.mark.parametrize("options", [{"n": 0.5}, {"learn_n": True}])
+def test_under_sdpa_it_takes_the_kernel_without_a_mask(llama, options):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ghostprefix.wrap(llama, **options)(tokens(1, 9))
+    calls = [event.input_shapes for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
+    assert [shapes[3] for shapes in calls] == [[]] * 4
+
+
+def test_a_learned_n_keeps_its_precision_through_casts_and_loading(llama, tmp_path):
+    values = [log_n.detach().float() + 1e-4 for log_n in learned_in(learned(llama.float())).values()]
+    for log_n, value in zip(learned_in(llama).values(), values, strict=True):
+        log_n.data = value.clone()
+    llama.bfloat16().save_pretrained(tmp_path)
+    for model in (llama, copy.deepcopy(llama).half(), AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")):
+        assert error(list(learned_in(model).values()), values) == 0
+
+
+def test_a_learned_n_starts_where_it_was_told_to_after_the_meta_device(llama):
+    with torch.device("meta"):
+        model = ghostprefix.wrap(AutoModelForCausalLM.from_config(llama.config), n=0.5, learn_n=True)
+    model.to_empty(device="cpu").init_weights()
+    assert torch.cat(list(learned_in(model).values())).exp().unique().tolist() == [0.5]
+
+
+def test_a_trainer_does_not_decay_a_learned_n(llama, tmp_path):
+    pytest.importorskip("accelerate")
+    trainer = Trainer(learned(llama), TrainingArguments(tmp_path, weight_decay=0.1, use_cpu=True, report_to=[]))
+    trainer.create_optimizer()
+    decay = {id(p): group["weight_decay"] for group in trainer.optimizer.param_groups for p in group["params"]}
+    assert [decay[id(p)] for p in (*learned_in(llama).values(), llama.lm_head.weight)] == [0, 0, 0, 0, 0.1]

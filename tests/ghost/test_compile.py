@@ -50,6 +50,23 @@ def test_compiled_gradients(shallow):
     assert_exact(shallow, run)
 
 
+@pytest.mark.slow
+def test_a_learned_n_under_checkpointing_in_one_graph(shallow, monkeypatch):
+    # Which stock attention needs too.
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+
+    def run(model):
+        model.train().activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+        torch.compiler.reset()
+        if ghostprefix.is_wrapped(model):
+            model = torch.compile(ghostprefix.wrap(model, learn_n=True), backend="aot_eager", fullgraph=True)
+        model(IDS, use_cache=False).logits.square().sum().backward()
+        return [gradient for name, gradient in gradients(model).items() if "ghost" not in name]
+
+    assert_exact(shallow, run, n=0.5)
+
+
 @pytest.mark.parametrize("in_place", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_wrap_and_unwrap_reach_a_model_that_was_already_compiled(shallow, in_place):
     expected, plain = logits(explicit(shallow)), logits(shallow)

@@ -36,7 +36,7 @@ def test_refused_with_a_reason_and_untouched_even_when_overridden(build, reason)
 
 
 def test_a_plain_module_is_refused():
-    with pytest.raises(UnsupportedModelError, match="not a transformers model"):
+    with pytest.raises(UnsupportedModelError, match="has no attention"):
         ghostprefix.wrap(torch.nn.Linear(2, 2))
 
 

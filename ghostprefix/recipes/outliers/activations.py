@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ghost import Backbone, Layer
+from ...ghost import Layer
 from ...models.activations import watching
 
 BLOCK = "block"
@@ -36,8 +36,8 @@ def watched_in(layer: Layer) -> dict[str, nn.Module]:
     return {BLOCK: layer.module, **layer.attentions, **parts}
 
 
-def _final_norm(backbone: Backbone) -> dict[str, nn.Module]:
-    decoder = backbone.module.get_submodule(next(iter(backbone.stacks)).rpartition(".")[0])
+def _final_norm(model: nn.Module, layers: list[Layer]) -> dict[str, nn.Module]:
+    decoder = model.get_submodule(".".join(layers[0].name.split(".")[:-2]))
     return dict([item for item in decoder.named_children() if "Norm" in type(item[1]).__name__][-1:])
 
 
@@ -52,8 +52,8 @@ class Activations:
         self.on_first: Counter[str] = Counter()
         self.on_token: dict[str, Counter[int]] = defaultdict(Counter)
 
-    def watching(self, backbone: Backbone) -> Any:
-        groups = {layer.name: watched_in(layer) for layer in backbone.layers} | {FINAL: _final_norm(backbone)}
+    def watching(self, model: nn.Module, layers: list[Layer]) -> Any:
+        groups = {layer.name: watched_in(layer) for layer in layers} | {FINAL: _final_norm(model, layers)}
         names = {module: (group, name) for group, modules in groups.items() for name, module in modules.items()}
         return watching(names, lambda module, states: self._see(*names[module], states))
 

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ... import defaults
 from ...data.corpus import Corpus
+from ...data.ids import Ids
 from ...data.options import DataOptions
 from ...errors import InputError
-from ...ghost import context_of
+from ...ghost import context_of, inner_model, is_own
 from ...models.loading import LoadOptions, sequence_length
 from ...options import Options, require_whole
 from ...output import figures
+from ...saved.record import Record
 from ...saved.wrapping import disabled, ghost_attached, requested_record
 from . import plot as plotting
 from .measuring import measure, only_backbone
@@ -53,9 +55,9 @@ class _Text(Options):
 def outliers(
     model: nn.Module | str | PathLike[str],
     tokenizer: Any = None,
-    data: str | PathLike[str] | None = None,
+    data: str | PathLike[str] | Tensor | None = None,
     *,
-    calibration_data: str | PathLike[str] | None = None,
+    calibration_data: str | PathLike[str] | Tensor | None = None,
     seq_len: int | None = None,
     tokens: int = defaults.OUTLIERS_TOKENS,
     text_column: str | None = None,
@@ -70,17 +72,31 @@ def outliers(
 
     `data` is what the commands read: a file, a folder or a hub data set. By default it is a built-in text.
     So is `calibration_data`, from which some of the figures take their ranges.
+    A model in memory, your own too, can be given a tensor of ids instead: `outliers(model, ids)`.
     Returns what `ghostprefix outliers --json` prints for one model. The model is left as it was.
     A hub name or a folder is loaded as it was saved, with its tokenizer, as the last four arguments ask.
     """
     arguments = dict(locals())
+    if isinstance(tokenizer, Tensor):
+        tokenizer, data = None, tokenizer
     if not isinstance(model, nn.Module):
+        if isinstance(data, Tensor):
+            raise InputError("ids are for a model in memory. `ghostprefix.load` opens one by its name.")
         return compare_outliers([model], **arguments)[0]
     LoadOptions.among(arguments).require_unused("outliers")
-    if not callable(tokenizer):
-        raise InputError(f"a model in memory needs its tokenizer, not {tokenizer!r}.")
-    corpus, other = _Text.among(arguments).read(tokenizer, context_of(only_backbone(model).module.config))
-    record = requested_record(model, None)
+    context = None if is_own(model) else context_of(only_backbone(model).module.config)
+    corpus: Corpus | Ids
+    other: Corpus | Ids | None
+    if isinstance(data, Tensor):
+        if not isinstance(calibration_data, Tensor | None):
+            raise InputError("beside a tensor of ids, `calibration_data` must be ids too.")
+        corpus, other = Ids(data, context), None if calibration_data is None else Ids(calibration_data, context)
+        require_whole(2, **{"the tokens in a row": data.shape[-1]})
+    elif callable(tokenizer):
+        corpus, other = _Text.among(arguments).read(tokenizer, context)
+    else:
+        raise InputError(f"a model in memory needs its tokenizer, or a tensor of ids. Not {tokenizer!r}.")
+    model, record = (inner_model(model), Record()) if is_own(model) else (model, requested_record(model, None))
     # An export's ghost token was left out of the corpus, so that it enters no statistic.
     with nullcontext() if record.needs_hooks else ghost_attached(model, record):
         return {**measure(model, tokenizer, corpus, other=other, progress=progress), "data": corpus.summary()}

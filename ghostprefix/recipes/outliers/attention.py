@@ -31,5 +31,5 @@ class Attention:
 
     def by_head(self, layer: str) -> dict[str, list[float]]:
         """Empty lists for a layer without attention."""
-        means = [sums / self._counts[name] for name, sums in self._sums.items() if name.startswith(f"{layer}.")]
+        means = [sums / self._counts[name] for name, sums in self._sums.items() if f"{name}.".startswith(f"{layer}.")]
         return dict(zip(FIELDS, torch.cat([torch.empty(3, 0), *means], 1).tolist(), strict=True))

@@ -10,24 +10,26 @@ import torch
 from torch import nn
 
 from ...data.corpus import Batch, Corpus
+from ...data.ids import Ids
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import Backbone, Layer, find_backbones, hooks_in, is_encoder, transformers_models_in, zero_tokens_by_name
+from ...ghost import Backbone, Layer, find_backbones, hooks_in, is_encoder, is_own, transformers_models_in
+from ...models.blocks import blocks_of, ghost_columns, observing
 from ...models.evaluation import evaluating, perplexity
 from ...models.merging import merging
 from ...output.files import json_ready
 from ...output.progress import progress as shown_progress
-from ...reference.swap import explicit_softmax
 from . import attention, quantization
 from .activations import BLOCK, FINAL, Activations, kurtosis
 from .masking import masked
 from .tokens import Vocabulary
 
+Text = Corpus | Ids
 _TOKENS_A_BATCH = 2048  # of the quantized passes, which round the weights again for each batch
 
 
 @torch.no_grad()
 def measure(
-    model: nn.Module, tokenizer: Any, corpus: Corpus, *, other: Corpus | None = None, progress: bool = False
+    model: nn.Module, tokenizer: Any, corpus: Text, *, other: Text | None = None, progress: bool = False
 ) -> dict[str, Any]:
     """An adapter counts as merged, which is how it would be quantized.
 
@@ -37,21 +39,24 @@ def measure(
         return _measure(plain, tokenizer, corpus, other, progress)
 
 
-def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, other: Corpus | None, progress: bool) -> dict[str, Any]:
-    backbone = only_backbone(model)
-    corpus.require_vocabulary(backbone.module.config.vocab_size)
+def _measure(model: nn.Module, tokenizer: Any, corpus: Text, other: Text | None, progress: bool) -> dict[str, Any]:
+    config = None if is_own(model) else only_backbone(model).module.config
+    if not (blocks := blocks_of(model)):
+        raise UnsupportedModelError(f"{type(model).__name__} has no blocks to measure. Keep them in an nn.ModuleList.")
+    for text in filter(None, (corpus, other)) if config else ():
+        text.require_vocabulary(config.vocab_size)
     n = next((hooks.n for hooks in hooks_in(model) if not hooks.is_paused()), 0)
-    slots = zero_tokens_by_name(model)
-    is_masked = is_encoder(backbone.module.config)
-    if is_masked and tokenizer.mask_token_id is None:
-        raise InputError("an encoder is scored on masked tokens, and this tokenizer has no mask token.")
-    matrices = quantization.matrices_in(backbone.layers)
-    activations, layers = Activations(), backbone.layers if other else []
+    slots = ghost_columns(model)
+    is_masked = config is not None and is_encoder(config)
+    if is_masked and getattr(tokenizer, "mask_token_id", None) is None:
+        raise InputError("an encoder is scored on masked tokens, which takes a tokenizer that has a mask token.")
+    matrices = quantization.matrices_in(blocks)
+    activations, layers = Activations(), blocks if other else []
     calibration, elsewhere = (quantization.Calibration(matrices, set(slots.values()), layers) for _ in range(2))
     heads = attention.Attention(slots, may_have_virtual_tokens=hasattr(model, "peft_config"))
     total = 3 * len(corpus) + (3 * len(corpus) + len(other) if other else 0)
 
-    def batches(text: Corpus, size: int) -> Iterator[Batch]:
+    def batches(text: Text, size: int) -> Iterator[Batch]:
         for batch in text.batches(size):
             batch = masked(batch, tokenizer) if is_masked else batch
             activations.ids = batch["input_ids"][0]
@@ -64,22 +69,26 @@ def _measure(model: nn.Module, tokenizer: Any, corpus: Corpus, other: Corpus | N
             return perplexity(model, batches(corpus, math.ceil(_TOKENS_A_BATCH * len(corpus) / corpus.tokens)))
 
     with shown_progress("measuring", total, "sequences", shown=progress) as advance, evaluating(model):
-        with activations.watching(backbone), explicit_softmax(model, 0, heads), calibration:
+        with activations.watching(model, blocks), observing(model, heads), calibration:
             scores = {"perplexity": perplexity(model, batches(corpus, 1))}
         scores["perplexity_w8a8"] = quantized(quantization.W8A8(matrices, calibration))
         scores["perplexity_w4"] = quantized(quantization.W4(matrices))
         if other:
-            other.require_vocabulary(backbone.module.config.vocab_size)
             with elsewhere:
                 perplexity(model, batches(other, 1))
             scores["perplexity_w8a8_unseen"] = quantized(quantization.W8A8(matrices, elsewhere))
             scores["perplexity_all8"] = quantized(quantization.W8A8(matrices, calibration, layers))
             scores["perplexity_all8_unseen"] = quantized(quantization.W8A8(matrices, elsewhere, layers))
-    decoder = [p for layer in backbone.layers for p in layer.module.parameters() if p.ndim > 1]
+    decoder = [p for layer in blocks for p in layer.module.parameters() if p.ndim > 1]
     scores["quantized_share"] = sum(m.numel() for m in matrices) / sum(p.numel() for p in decoder)
-    name = transformers_models_in(model)[0].config.name_or_path or type(model).__name__
-    statistics = _gather(backbone.layers, activations, heads, Vocabulary(tokenizer))
+    name = name_of(model)
+    statistics = _gather(blocks, activations, heads, Vocabulary(tokenizer))
     return {"name": name, "n": json_ready(n), "tokens": corpus.tokens, **scores, **statistics}
+
+
+def name_of(model: nn.Module) -> str:
+    names = (inner.config.name_or_path for inner in transformers_models_in(model))
+    return next(names, None) or type(model).__name__
 
 
 def only_backbone(model: nn.Module) -> Backbone:

@@ -24,7 +24,9 @@ def is_plain(weight: Tensor) -> bool:
 
 
 def matrices_in(layers: list[Layer]) -> list[Tensor]:
-    return [linear.weight for layer in layers for linear in linears_in(layer.module) if is_plain(linear.weight)]
+    linears = [linear for layer in layers for linear in linears_in(layer.module) if is_plain(linear.weight)]
+    # nn.MultiheadAttention's, whose product is out of sight.
+    return [x.weight for x in linears if not isinstance(x, nn.modules.linear.NonDynamicallyQuantizableLinear)]
 
 
 def _asymmetric(rows: Tensor, low: Tensor, high: Tensor, top: int) -> Tensor:

@@ -9,13 +9,17 @@ TOP = 5
 
 
 class Vocabulary:
+    """Without a tokenizer, a token's text is its id."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self.special = set(tokenizer.all_special_ids)
-        self.anchor = tokenizer("a", add_special_tokens=False)["input_ids"][-1:]
+        self.special = set() if tokenizer is None else set(tokenizer.all_special_ids)
+        self.anchor = [] if tokenizer is None else tokenizer("a", add_special_tokens=False)["input_ids"][-1:]
 
     def text(self, token: int) -> str:
         """Decoded after another token, because SentencePiece drops a space at the start."""
+        if self.tokenizer is None:
+            return str(token)
         decode = self.tokenizer.decode
         return decode([*self.anchor, token], clean_up_tokenization_spaces=False).removeprefix(decode(self.anchor))
 

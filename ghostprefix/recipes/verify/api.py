@@ -11,7 +11,7 @@ from torch import nn
 
 from ... import defaults
 from ...errors import InputError
-from ...ghost import Asked, check_support, find_backbones, transformers_models_in, unpaused
+from ...ghost import Asked, Inputs, check_support, find_backbones, is_own, transformers_models_in, unpaused
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
 from ...models.precision import where_float64_is
@@ -23,6 +23,7 @@ from . import builtin
 from .checks import Checker
 from .exported import verify_export
 from .inputs import inputs_for, require_plain_weights, require_room, token_count
+from .own import verify_own
 from .report import Report
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def verify(
     *,
     tokenizer: Any = None,
     text: str | None = None,
+    inputs: Inputs | None = None,
     n: Asked = None,
     learn_n: bool | None = None,
     progress: bool = False,
@@ -47,11 +49,19 @@ def verify(
     input is `text` or a built-in sentence; without one it is seeded random tokens. An image model gets
     random pixels. `n` and `learn_n` are as in `wrap`.
     An export is checked as a stock model, through the `tokenizer` or else the one in its folder.
+    A model of your own is called with `inputs`, a tuple or a dict of arguments.
 
     A hub name or a folder is loaded with its tokenizer, as the last four arguments ask. Without a model, small
     built-in ones are checked.
     """
     loading = LoadOptions.among({**locals(), "ghost": True, "allow_untested": True})
+    if isinstance(model, nn.Module) and is_own(model):
+        loading.require_unused("verify")
+        if text is not None:
+            raise InputError("a model of your own is verified on `inputs`, and not on `text`.")
+        return verify_own(model, inputs, n, learn_n)
+    if inputs is not None:
+        raise InputError("`inputs` is for a model of your own. A transformers model needs none, and takes a `text`.")
     if isinstance(model, nn.Module):
         loading.require_unused("verify")
         return _verify(model, tokenizer, text, loading, progress)

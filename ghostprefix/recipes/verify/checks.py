@@ -49,6 +49,13 @@ def compare(name: str, actual: Run, expected: Run) -> Check:
     return summarise(name, {**errors, "the output": relative_error(actual.output, expected.output)}, TOLERANCE)
 
 
+def compare_gradients(actual: Run, expected: Run) -> Check:
+    # A gradient that is zero in theory is rounding noise in practice, so it needs a scale from the others.
+    floor = 1e-4 * max(gradient.abs().max().item() for gradient in expected.gradients.values())
+    errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
+    return summarise("gradients", errors, TOLERANCE)
+
+
 def control(stock: Run, expected: Run) -> Check:
     distance = relative_error(stock.output, expected.output)
     return Check(CONTROL, distance, CONTROL_MARGIN * TOLERANCE, distance > CONTROL_MARGIN * TOLERANCE)
@@ -156,10 +163,7 @@ class Checker:
     def _forward_and_backward(self, expected: Run) -> list[Check]:
         with self._float64() as sketches:
             actual = runs.run(self.model, self.plain, sketches)
-        # A gradient that is zero in theory is rounding noise in practice, so it needs a scale from the others.
-        floor = 1e-4 * max(gradient.abs().max().item() for gradient in expected.gradients.values())
-        errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
-        return [compare("logits", actual, expected), summarise("gradients", errors, TOLERANCE)]
+        return [compare("logits", actual, expected), compare_gradients(actual, expected)]
 
     def _same_on(self, name: str, prefilled: Run) -> list[Check]:
         with self._float64():

@@ -38,8 +38,9 @@ class _Widen(torch.autograd.Function):
 class Float64(TorchFunctionMode):
     """Widens every operand, and overrides the casts to float32 that models make inside norms and softmax."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, in_blocks: bool = True) -> None:
         super().__init__()
+        self.in_blocks = in_blocks
         self.names = {id(p): name for name, p in model.named_parameters() if p.is_floating_point()}
         self.sketches = {name: torch.zeros(SKETCH).double().requires_grad_() for name in self.names.values()}
 
@@ -51,7 +52,7 @@ class Float64(TorchFunctionMode):
             return self._widen(args[0]).double()
         if func is torch.full and len(args) > 1 and isinstance(args[1], float):
             kwargs = {"dtype": torch.float64, **kwargs}
-        if func is F.linear and not kwargs:
+        if func is F.linear and not kwargs and self.in_blocks:
             return self._linear(*args)
         if func in _SELECTING and isinstance(table := args[func is F.embedding], nn.Parameter):
             with torch.no_grad():
@@ -107,8 +108,11 @@ def _unpack(packed: Any) -> Tensor:
 
 
 @contextmanager
-def in_float64(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Yields a tensor for each parameter. Its gradient is a sketch of that parameter's gradient."""
-    mode = Float64(model)
+def in_float64(model: nn.Module, *, in_blocks: bool = True) -> Iterator[dict[str, Tensor]]:
+    """Yields a tensor for each parameter. Its gradient is a sketch of that parameter's gradient.
+
+    `in_blocks` saves memory. Two runs' sketches then agree only if both give the same weights to `F.linear`.
+    """
+    mode = Float64(model, in_blocks=in_blocks)
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), mode:
         yield mode.sketches

@@ -1,0 +1,70 @@
+"""Give one module a subclass of its own class, as torch's `parametrize` does, so that its methods run in a block.
+
+A pair of hooks cannot do that safely: Ctrl-C skips the second, and a method that is called directly skips both.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .hooks import ATTRIBUTE
+
+STOCK = "_ghostprefix_stock_class"
+
+
+def extend(module: nn.Module, *mixins: type) -> None:
+    """From now on, the module's methods go through the `around` of its first hooks. It keeps its class's name."""
+    if not hasattr(type(module), STOCK) or not all(isinstance(module, mixin) for mixin in mixins):
+        restore(module)
+        module.__class__ = _subclass(type(module), mixins)
+
+
+def restore(module: nn.Module) -> None:
+    """If another library has put its own subclass on top, ours stays, and does nothing without hooks."""
+    if stock := vars(type(module)).get(STOCK):
+        module.__class__ = stock
+
+
+def is_extended(module: nn.Module) -> bool:
+    """A `forward` that is set on the module itself, as accelerate's for offloading is, may go round the subclass."""
+    return hasattr(type(module), STOCK) and "forward" not in module.__dict__
+
+
+def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
+    """Return the methods that a class has beyond those of any `nn.Module`."""
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    return {
+        name: member
+        for name, member in members.items()
+        if inspect.isfunction(member)
+        and member is not getattr(nn.Module, name, None)
+        and (name in ("forward", "__call__") or not (name.startswith("__") or hasattr(nn.Module, name)))
+    }
+
+
+@functools.cache
+def _subclass(stock: Any, mixins: tuple[type, ...]) -> Any:
+    def reduce(module: nn.Module, protocol: int) -> Any:
+        return _empty, (stock, mixins), *stock.__reduce_ex__(module, max(protocol, 2))[2:]
+
+    members = {name: _through_hooks(method) for name, method in methods_of(stock).items()}
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    return type(stock)(stock.__name__, (*mixins, stock), {**members, **names, "__reduce_ex__": reduce, STOCK: stock})
+
+
+def _empty(stock: Any, mixins: tuple[type, ...]) -> Any:
+    """Pickles call this by its name."""
+    return object.__new__(_subclass(stock, mixins))
+
+
+def _through_hooks(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if ATTRIBUTE not in self.__dict__:
+            return method(self, *args, **kwargs)
+        return getattr(self, ATTRIBUTE)[0].around(self, method, args, kwargs)
+
+    return run
