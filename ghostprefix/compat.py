@@ -19,7 +19,9 @@ from .errors import UnsupportedModelError
 
 # Leaves a TorchFunctionMode for one block, from code that the mode did not call.
 without_function_modes = torch._C.DisableTorchFunction
-_despite_checkpoint: Any = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+_despite_checkpoint: Any = getattr(
+    torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None
+)
 
 
 def version_of(library: Any) -> tuple[int, ...]:

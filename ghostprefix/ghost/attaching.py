@@ -67,9 +67,9 @@ def is_damaged(model: nn.Module) -> bool:
     return any(hooks_in(module, recurse=False) and not is_hooked(module) for module in model.modules())
 
 
-def has_zero_tokens(model: nn.Module) -> bool:
+def has_zero_tokens(model: nn.Module, *, recurse: bool = True) -> bool:
     """Whether hooks supply the ghost. An export's own token or sinks do not count."""
-    return any(isinstance(hooks, AttentionHooks | OwnHooks) for hooks in hooks_in(model))
+    return any(isinstance(hooks, AttentionHooks | OwnHooks) for hooks in hooks_in(model, recurse=recurse))
 
 
 def learns_n(model: nn.Module) -> bool:

@@ -65,7 +65,11 @@ class AttentionHooks(ZeroToken, Hooks):
         return output
 
     def log_n_in(self, attention: nn.Module) -> Any:
-        return getattr(attention, LEARNED) if self.learns else self.log_n
+        if not self.learns:
+            return self.log_n
+        own = getattr(attention, LEARNED)
+        frozen = None if self.softmaxes is None else self.softmaxes.frozen_log_n(self.index)
+        return own if frozen is None else frozen.to(own.device)
 
     def reveal(self, attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache) -> None:
         if "Paged" in type(ghost.cache).__name__:

@@ -27,6 +27,9 @@ _pausing = threading.Lock()
 class Hooks:
     """Runs `before` and `after` round a module's call. A copy of the module gets independent hooks."""
 
+    softmaxes: Any = None  # if a model's adapters differ in their softmax, this says what the active ones have
+    index = 0  # among the attentions that learn n
+
     def __init__(self, n: Any) -> None:
         self.n = n
         self.pauses = 0  # over all threads; spares the usual call a thread-local lookup
@@ -55,7 +58,13 @@ class Hooks:
     def is_on(self, module: nn.Module) -> bool:
         return holds(module, self.handles[0].id, self.handles[1].id)
 
+    def ask(self, softmaxes: Any) -> None:
+        _count_pause([self], (softmaxes is not None) - (self.softmaxes is not None))
+        self.softmaxes = softmaxes
+
     def is_paused(self) -> bool:
+        if self.softmaxes is not None and self.softmaxes.are_stock():
+            return True
         return any([self is other for other in _this_thread.paused])  # an older compiler cannot trace a generator
 
     def require_same_side(self, was_paused: bool, gradient: Tensor) -> None:

@@ -22,7 +22,7 @@ from ..saved.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
 from ..saved.generation import add_end_tokens
 from ..saved.record import KEY, Record, drop_record, record_in
 from ..saved.token_export import TOKEN, lost_record
-from ..saved.wrapping import requested_record, unwrap, wrap
+from ..saved.wrapping import note_as_saved, requested_record, unwrap, wrap
 from . import engine
 from .adapters import ADAPTER_OPTIONS, weight_names, with_adapter
 from .merging import merged
@@ -61,6 +61,7 @@ class Source:
     adapter: dict[str, Any] | None = None  # its config
     base: "Source | None" = None  # under the adapter
     is_saved: bool = True  # false for a model that is only a config so far
+    is_format_1: bool = False  # whose adapters may have lost their record
 
     @classmethod
     def open(cls, name_or_path: str | PathLike[str], **options: Any) -> "Source":
@@ -76,15 +77,16 @@ class Source:
                 record = record_in(config)
                 if record is None and _has_ghost_token(name, hub):
                     raise UnsupportedModelError(lost_record(name))
+                is_format_1 = record is not None and vars(config)[KEY]["format"] == 1
                 drop_record(config)  # what is built from it is stock
-                return cls(name, config, record, options)
+                return cls(name, config, record, options, is_format_1=is_format_1)
             adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
             if not adapter.get("base_model_name_or_path"):
                 raise InputError(f"the adapter in {name} does not name its base model.")
             shared = _only(options, options.keys() - {"revision", "subfolder", *ADAPTER_OPTIONS})
             base = cls.open(adapter["base_model_name_or_path"], revision=adapter.get("revision"), **shared)
             record = None if (fields := saved_record(name, **hub)) is None else Record.from_dict(fields)
-            record = base.record if base.is_export or record is None else record
+            record = base.record if base.is_export or (record is None and base.is_format_1) else record
             return cls(name, base.config, record, options, adapter, base)
 
     @property
@@ -173,7 +175,10 @@ class Source:
         if by_hooks and self.record and self.record.token_id is not None:
             asked = requested_record(model, **options)
             attach(model, asked.n, allow_untested=asked.allow_untested)
-        return wrap(model, **options)
+        wrap(model, **options)
+        if self.record and self.record.needs_hooks and options.get("n") in (None, self.record.n):
+            note_as_saved(model, base=self.base.record if self.base else self.record)
+        return model
 
     def tokenizer(self) -> Any:
         if (tokenizer := self.find_tokenizer()) is None:

@@ -1,30 +1,33 @@
-"""Mark an adapter as it is saved, and give its base the ghost as it is loaded."""
+"""Mark an adapter as it is saved, and pass its record to admitting.py wherever its weights enter a model."""
 
 import inspect
 import json
 import warnings
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import metadata_load
 from transformers import GenerationConfig
 
 from ..compat import find_file, forget_adapter
 from ..errors import InputError
-from ..ghost import ghost_count, learned_in, transformers_models_in
+from ..ghost import LEARNED, ghost_count, learned_in, transformers_models_in
 from . import mark, patches
-from .checkpoints import given_weights, saving
+from .admitting import admit_adapter, require_place, settle_on
+from .checkpoints import HUB_OPTIONS as HUB_OPTIONS
+from .checkpoints import given_weights, saving, setting
 from .generation import add_end_tokens, end_tokens
 from .patches import Method
-from .record import KEY, UNSAVED, Record, fields_in_tags, is_by_loading, record_of
+from .record import KEY, UNSAVED, fields_in_tags, is_imposed, record_of
+from .softmaxes import BASE, Softmaxes, learning_attentions, running_record
 from .weights import origin_digest
-from .wrapping import make_room_for_learned_n, wrap_as_saved
 
 CONFIG_FILE = "adapter_config.json"
-HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
 _LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
+_FOLDER = "ghostprefix_folder"  # on each tensor that PEFT reads, so that its record can be found when it is put to use
+_is_loading = ContextVar("is_loading_an_adapter", default=False)
 
 
 def saved_record(name: str, **hub: Any) -> dict[str, Any] | None:
@@ -52,69 +55,146 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
     if model is None:  # saved on its own, so the weights beside it stay what they were
         with suppress(OSError, ValueError):
             fields = json.loads(path.read_text(encoding="utf-8")).get(KEY)
-    elif record := record_of(model):
-        fields = record.to_dict() | {"base_digest": origin_digest(transformers_models_in(model)[0])}
-        if learned := learned_in(model):
-            fields[_LOG_N] = [(given_weights.get() or {}).get(name, own).tolist() for name, own in learned.items()]
+    elif record_of(model):
+        fields = _fields_to_save(model, config)
     original(config, save_directory, **kwargs)
     if fields:
         written = mark.marked_adapter(json.loads(path.read_text(encoding="utf-8")), fields)
         path.write_text(json.dumps(written, indent=2, sort_keys=True), encoding="utf-8")
 
 
+def _fields_to_save(model: Any, config: Any) -> dict[str, Any] | None:
+    known, base = Softmaxes.kept_on(model), transformers_models_in(model)[0]
+    name = next((name for name, each in getattr(model, "peft_config", {}).items() if each is config), "")
+    record = known.records[name] if known and running_record(model) and name in known.records else record_of(model)
+    if record is None:
+        return None
+    fields = record.to_dict() | {"base_digest": origin_digest(base)}
+    if known and record.learn_n and name != known.owner and name in known.log_n:
+        fields[_LOG_N] = [row.tolist() for row in known.log_n[name]]
+    elif learned := learned_in(model):
+        whole = {id(own): (given_weights.get() or {}).get(path, own) for path, own in learned.items()}
+        fields[_LOG_N] = [whole[id(getattr(attention, LEARNED))].tolist() for attention in learning_attentions(model)]
+    return fields
+
+
 def load_adapter(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Give the base the adapter's ghost. Every loader of PEFT and transformers passes through here."""
-    name = args[0] if args else kwargs.get(list(inspect.signature(original).parameters)[1])
-    downloads = getattr(kwargs.get("load_config"), "download_kwargs", None) or {}
-    given = {**downloads, **kwargs, **(kwargs.get("adapter_kwargs") or {})}
+    """Every loader of PEFT and transformers passes through here."""
+    given = dict(zip(list(inspect.signature(original).parameters)[1:], args, strict=False)) | kwargs
+    given |= (getattr(given.get("load_config"), "download_kwargs", None) or {}) | (given.get("adapter_kwargs") or {})
     hub = {key: value for key, value in given.items() if key in HUB_OPTIONS and value is not None}
-    fields = None if name is None else saved_record(str(name), **hub)
-    if fields is None:
+    place = given.get("model_id") or given.get("peft_model_id") or _folder_of(given.get("adapter_state_dict") or {})
+    if place is None or not transformers_models_in(model):
         return original(model, *args, **kwargs)
-    record, base, current = Record.from_dict(fields), transformers_models_in(model)[0], ghost_count(model)
-    differs = current != record.n or (record.needs_hooks and record.learn_n != bool(learned_in(model)))
-    if current not in (0, record.n) and not (is_by_loading(model) and len(getattr(model, "peft_config", ())) <= 1):
-        raise InputError(f"the adapter in {name} was trained with n={record.n}, and this model has n={current}.")
-    result = original(model, *args, **kwargs)
-    if (then := fields.get("base_digest")) and origin_digest(base) not in (None, then):
-        warnings.warn(
-            f"The weights of {base.name_or_path} are not those that the adapter in {name} was trained on.", stacklevel=2
-        )
-    if settings := find_file(str(name), "generation_config.json", **hub):
-        add_end_tokens(base, [*end_tokens(GenerationConfig.from_dict(json.loads(settings.read_bytes())))])
-    if record.needs_hooks and differs:
-        if len(model.peft_config) > 1 and fields["format"] > 1:
-            warnings.warn(
-                f"The adapter in {name} brings the ghost, which the other adapters now get too.", stacklevel=2
-            )
-        setattr(base.config, KEY, record.to_dict() | ({} if current else {"format": fields["format"]}))
-        wrap_as_saved(model)
-    if record.needs_hooks and record.learn_n:
-        _restore_learned_n(model, base, fields, str(name))
+    name, trains = given.get("adapter_name") or "default", bool(given.get("is_trainable"))
+    return _admitted(lambda: original(model, *args, **kwargs), model, name, str(place), trains=trains, **hub)
+
+
+def read_weights(original: Method, file: Any, /, *args: Any, **kwargs: Any) -> Any:
+    weights = original(file, *args, **kwargs)
+    for tensor in weights.values() if str(file).endswith((".safetensors", ".bin")) else ():
+        setattr(tensor, _FOLDER, str(Path(file).absolute().parent))
+    return weights
+
+
+def load_weights(original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """For weights that are put into an adapter which is already there."""
+    given = dict(zip(("model", "state_dict"), args, strict=False)) | kwargs
+    model, weights = given["model"], given.get("state_dict", {})
+    parts = {part for key, tensor in weights.items() if hasattr(tensor, _FOLDER) for part in key.split(".")}
+    name = next((name for name in getattr(model, "peft_config", ()) if name in parts), None)
+    if name is None or _is_loading.get() or not transformers_models_in(model):
+        return original(*args, **kwargs)
+    return _admitted(lambda: original(*args, **kwargs), model, name, str(_folder_of(weights)))
+
+
+def _folder_of(weights: dict[str, Any]) -> str | None:
+    return next((getattr(tensor, _FOLDER) for tensor in weights.values() if hasattr(tensor, _FOLDER)), None)
+
+
+def _admitted(load: Method, model: Any, name: str, place: str, *, trains: bool = False, **hub: Any) -> Any:
+    fields, source = saved_record(place, **hub), f"the adapter in {place}"
+    if fields is None and not record_of(model):
+        return load()
+    if (
+        Path(place).is_dir()
+        and not Path(place, hub.get("subfolder", ""), CONFIG_FILE).exists()
+        and not _may_lack(model)
+    ):
+        raise InputError(f"{source} has no {CONFIG_FILE}, which holds its softmax and any learned n. Put it back.")
+    require_place(model, fields, source, name)
+    with setting(_is_loading, True):
+        result = load()
+    if fields:
+        _honour_the_rest(transformers_models_in(model)[0], fields, place, hub)
+    if fields or running_record(model):
+        admit_adapter(model, name, fields, source, trains=trains)
     return result
 
 
-def _restore_learned_n(model: Any, base: Any, fields: dict[str, Any], name: str) -> None:
-    if not learned_in(model):  # the ghost was refused, which the caller may yet mend
-        make_room_for_learned_n(base)
-    own, saved = list(learned_in(model).values()), [torch.tensor(row) for row in fields.get(_LOG_N, ())]
-    if [len(row) for row in saved] != [len(row) for row in own]:
-        raise InputError(f"the learned n of the adapter in {name} does not fit this model's heads.")
-    for parameter, values in zip(own, saved, strict=True):
-        if len(model.peft_config) > 1 and not torch.allclose(parameter.detach().cpu().float(), values):
-            warnings.warn(f"The adapter in {name} brings its learned n, which the others now get too.", stacklevel=3)
-        parameter.data.copy_(values)
+def _may_lack(model: Any) -> bool:
+    """Whether the model's softmax is settled, whatever an adapter's config would have said."""
+    return not running_record(model) or (is_imposed(model) and not learned_in(model))
 
 
-def add_adapter(original: Method, tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """PEFT freezes all but its own weights, and a learned n trains with them."""
+def _honour_the_rest(base: Any, fields: dict[str, Any], place: str, hub: dict[str, Any]) -> None:
+    if (then := fields.get("base_digest")) and origin_digest(base) not in (None, then):
+        warnings.warn(
+            f"The weights of {base.name_or_path} are not those that the adapter in {place} was trained on.",
+            stacklevel=2,
+        )
+    if settings := find_file(place, "generation_config.json", **hub):
+        add_end_tokens(base, [*end_tokens(GenerationConfig.from_dict(json.loads(settings.read_bytes())))])
+
+
+def add_adapter(original: Method, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    """A new adapter has the softmax of the weights that are active. A learned n trains with the first one."""
+    known = Softmaxes.of(model) if transformers_models_in(model) and running_record(model) else None
+    try:
+        _require_addable(model, tuner.peft_config[adapter_name])
+        if known and not _is_loading.get():  # it may be about to be filled from any of them
+            known.formula_of([name for name in getattr(model, "peft_config", ()) if name in known.formulas] or [BASE])
+    except InputError:
+        if len(tuner.peft_config) == 1:
+            forget_adapter(model)
+        raise
+    result = original(tuner, model, adapter_name, *args, **kwargs)
+    if known:
+        others = [name for name in known.records if name in tuner.peft_config and name not in (adapter_name, BASE)]
+        parent = next((name for name in known.active() if name in others), next(iter(others), BASE))
+        known.freeze(model, [known.owner])
+        known.records[adapter_name] = known.records[parent]
+        known.log_n[adapter_name] = known.log_n.get(parent, [])
+        if known.owner not in others:
+            known.hand_over(model, adapter_name)
+        known.keep_on(model)
+    for log_n in learned_in(model).values():  # PEFT froze all but its own weights
+        log_n.requires_grad_()
+    return result
+
+
+def _require_addable(model: Any, config: Any) -> None:
     if any(UNSAVED in vars(inner) for inner in transformers_models_in(model)):
-        forget_adapter(model)
         raise InputError(
             "this model was refitted in memory, and an adapter would be reloaded on the weights from before that. Call "
             "`model.save_pretrained(folder)` first, and keep that folder. Or add the adapter, and then call `refit`."
         )
-    result = original(tuner, model, *args, **kwargs)
-    for log_n in learned_in(model).values():
-        log_n.requires_grad_()
-    return result
+    goes_by_layer = isinstance(ghost_count(model), tuple) or learned_in(model)
+    if getattr(config, "layer_replication", None) and goes_by_layer and is_imposed(model):
+        raise InputError("`layer_replication` would move the layers under their n. Add the adapter, and then `wrap`.")
+
+
+def unload(original: Method, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The base is left with the softmax of the weights that it now holds."""
+    if (known := Softmaxes.kept_on(tuner)) is None or not running_record(tuner):
+        return original(tuner, *args, **kwargs)
+    names = [name for module in tuner.modules() for name in vars(module).get("merged_adapters", ())]
+    if original.__name__ == "merge_and_unload":
+        asked = inspect.signature(original).bind(tuner, *args, **kwargs).arguments.get("adapter_names")
+        names += tuner.active_adapters if asked is None else asked
+    names = [*dict.fromkeys(names)] or [BASE]
+    if "learned" in known.formula_of(names) and len(names) > 1:
+        raise InputError(f"each of {names} has a learned n of its own, so they cannot be merged together.")
+    model = original(tuner, *args, **kwargs)
+    settle_on(model, known, names)
+    return model

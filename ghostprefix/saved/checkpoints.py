@@ -1,27 +1,31 @@
 """Mark a checkpoint as it is saved, and wrap it as it is loaded."""
 
+import copy
 import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from ..errors import UnsupportedModelError
+from ..compat import find_file
+from ..errors import InputError, UnsupportedModelError
+from ..ghost import LEARNED
 from ..output import cards
 from ..processes import is_first_process
 from . import mark, patches
 from .patches import Method
-from .record import KEY, UNSAVED, record_of, record_of_config
-from .wrapping import is_wrapped, make_room_for_learned_n, wrap_as_saved
+from .record import KEY, UNSAVED, Record, drop_record, record_in, record_of, record_of_config
+from .wrapping import is_wrapped, make_room_for_learned_n, require_whole, wrap_as_saved
 
 # The model whose `save_pretrained` is running, which knows better than its config whether it has the ghost.
 saving: ContextVar[Any] = ContextVar("saving", default=None)
 given_weights: ContextVar[Any] = ContextVar("given_weights", default=None)  # whole, where the model's own are sharded
+HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
 on_load: ContextVar[Callable[[Any], None] | None] = ContextVar("on_load", default=None)
 _is_loading = ContextVar("is_loading", default=False)
 # They take a config from transformers, and run the weights on attention of their own.
@@ -120,18 +124,42 @@ def build_model(original: Method, model: Any) -> None:
 
 
 def load_model(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name, config = args[0] if args else kwargs.get("pretrained_model_name_or_path"), kwargs.get("config")
+    if name is not None and config is not None:
+        kwargs["config"] = _with_own_record(config, str(name), cls, kwargs)
     with setting(_is_loading, True):
-        loaded = original(cls, *args, **kwargs)
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model, info = original(cls, *args, **kwargs | {"output_loading_info": True})
+    if any(key.endswith(LEARNED) for key in info["missing_keys"]) and not hasattr(model, "peft_config"):
+        raise InputError(f"{name} learned its n, and its weights lack {LEARNED}.")
     if KEY in vars(model.config) and not is_wrapped(model):
         patches.require(patches.LOADING)
         wrap_as_saved(model)
     if callback := on_load.get():
         callback(model)
-    return loaded
+    return (model, info) if kwargs.get("output_loading_info") else model
+
+
+def _with_own_record(config: Any, name: str, cls: Any, options: dict[str, Any]) -> Any:
+    """The record that lies beside the weights holds, whatever config was passed for them."""
+    given = config if hasattr(config, "to_dict") else cls.config_class.from_pretrained(config)
+    hub = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
+    saved = None
+    with suppress(OSError, ValueError):  # the loader says why
+        file = find_file(
+            name, "config.json", **hub | ({"local_files_only": True} if given.name_or_path == name else {})
+        )
+        saved = file and json.loads(file.read_text(encoding="utf-8"))
+    if not saved or (saved.get(KEY) and Record.from_dict(saved[KEY])) == record_in(given):
+        return config
+    drop_record(given := copy.deepcopy(given))
+    if KEY in saved:
+        mark.unmark(saved)
+        setattr(given, KEY, saved[KEY])
+    return given
 
 
 def save_model(original: Method, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    require_whole(model)
     if record := record_of(model):
         patches.require(patches.saving_of(model))
     with setting(saving, model), setting(given_weights, kwargs.get("state_dict")):

@@ -29,6 +29,7 @@ class Patch(NamedTuple):
 
 
 _CONFIGS, _MODELS = "transformers.configuration_utils", "transformers.modeling_utils"
+_TUNERS = "peft.tuners.tuners_utils"
 PATCHES = [
     Patch(LOADING, _CONFIGS, "PretrainedConfig.get_config_dict", "checkpoints.read_config"),
     Patch(LOADING, _MODELS, "PreTrainedModel.post_init", "checkpoints.build_model"),
@@ -39,9 +40,16 @@ PATCHES = [
     Patch(LOADING_ADAPTERS, _MODELS, "PreTrainedModel.load_adapter", "adapters.load_adapter"),
     Patch(LOADING_ADAPTERS, "peft.config", "PeftConfigMixin.from_json_file", "adapters.read_config"),
     Patch(LOADING_ADAPTERS, "peft.peft_model", "PeftModel.load_adapter", "adapters.load_adapter"),
+    Patch(LOADING_ADAPTERS, "peft.utils.save_and_load", "safe_load_file", "adapters.read_weights"),
+    Patch(LOADING_ADAPTERS, "peft.utils.save_and_load", "torch_load", "adapters.read_weights"),
+    Patch(LOADING_ADAPTERS, _MODELS, "PreTrainedModel.load_state_dict", "adapters.load_weights"),
+    Patch(LOADING_ADAPTERS, "peft.peft_model", "PeftModel.load_state_dict", "adapters.load_weights"),
+    Patch(LOADING_ADAPTERS, "peft.utils.hotswap", "hotswap_adapter_from_state_dict", "adapters.load_weights"),
+    Patch(LOADING_ADAPTERS, _TUNERS, "BaseTuner.unload", "adapters.unload"),
+    Patch(LOADING_ADAPTERS, _TUNERS, "BaseTuner.merge_and_unload", "adapters.unload"),
     Patch(SAVING_ADAPTERS, "peft.config", "PeftConfigMixin.save_pretrained", "adapters.write_config"),
     Patch(SAVING_ADAPTERS, "peft.peft_model", "PeftModel.save_pretrained", "checkpoints.save_model"),
-    Patch(TRAINING, "peft.tuners.tuners_utils", "BaseTuner.inject_adapter", "adapters.add_adapter"),
+    Patch(TRAINING, _TUNERS, "BaseTuner.inject_adapter", "adapters.add_adapter"),
     Patch(TRAINING, "transformers.trainer", "Trainer.__init__", "trainers.build"),
     Patch(TRAINING, "transformers.trainer", "Trainer.train", "trainers.train"),
     Patch(TRAINING, "transformers.trainer", "Trainer.get_decay_parameter_names", "trainers.names_to_decay"),
@@ -76,9 +84,10 @@ def saving_of(model: Any) -> str:
 
 
 def _apply(patch: Patch, module: ModuleType) -> None:
-    (owner, name), (home, handler) = patch.method.split("."), patch.handler.split(".")
+    (*path, name), (home, handler) = patch.method.split("."), patch.handler.split(".")
     try:
-        method = inspect.getattr_static(getattr(module, owner), name)
+        owner = functools.reduce(getattr, path, module)
+        method = inspect.getattr_static(owner, name)
     except AttributeError:
         _not_found.append(patch)
         return
@@ -88,4 +97,4 @@ def _apply(patch: Patch, module: ModuleType) -> None:
     def patched(*args: Any, **kwargs: Any) -> Any:
         return getattr(import_module(f".{home}", __package__), handler)(original, *args, **kwargs)
 
-    setattr(getattr(module, owner), name, classmethod(patched) if isinstance(method, classmethod) else patched)
+    setattr(owner, name, classmethod(patched) if isinstance(method, classmethod) else patched)

@@ -105,6 +105,8 @@ class RecordHolder:
 
     alive: ClassVar["weakref.WeakSet[RecordHolder]"] = weakref.WeakSet()
 
+    is_as_saved = False  # from `load`, which was asked for no other n
+
     def __init__(self, record: Record, config: Any, is_by_loading: bool) -> None:
         self.record, self.config, self.is_by_loading = record, config, is_by_loading
         self.alive.add(self)
@@ -140,8 +142,17 @@ def record_of_config(config: Any) -> Record | None:
 
 def is_by_loading(model: nn.Module) -> bool:
     """Whether nobody asked for this ghost, which then gives way to one that is asked for."""
-    holders = [vars(inner)[HOLDER] for inner in transformers_models_in(model) if HOLDER in vars(inner)]
+    holders = holders_in(model)
     return bool(holders) and all(holder.is_by_loading for holder in holders)
+
+
+def is_imposed(model: nn.Module) -> bool:
+    """Whether the user has called `wrap`, which holds for stock weights that come in later too."""
+    return any(not (holder.is_by_loading or holder.is_as_saved) for holder in holders_in(model))
+
+
+def holders_in(model: nn.Module) -> list[RecordHolder]:
+    return [vars(inner)[HOLDER] for inner in transformers_models_in(model) if HOLDER in vars(inner)]
 
 
 def start_recording(model: nn.Module, record: Record, backbones: list[nn.Module], *, by_loading: bool) -> None:

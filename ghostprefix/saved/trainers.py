@@ -1,18 +1,24 @@
 """Keep what a Trainer runs beside its model, such as TRL's reference and rollouts, on the model's own softmax."""
 
+import json
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from torch import nn
+from transformers.trainer_utils import get_last_checkpoint
 
-from ..errors import UnsupportedModelError
+from ..errors import InputError, UnsupportedModelError
 from ..ghost import LEARNED, ghost_count, learned_in, transformers_models_in
 from . import patches
+from .admitting import admit_base, require_place
 from .checkpoints import on_load, setting
+from .own_models import STATE_KEY, own_record
 from .patches import Method
-from .record import UNSAVED, record_of
-from .wrapping import unwrap, wrap
+from .record import KEY, UNSAVED, record_of
+from .wrapping import require_whole, unwrap, wrap
 
 _IS_RELOADED = "_ghostprefix_is_reloaded"
 _GHOSTS_AT_FIRST = "_ghostprefix_ghosts_at_first"
@@ -32,6 +38,9 @@ def build_in_trl(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -
 
 def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Check again, because the model may have been wrapped since the trainer was built."""
+    if checkpoint := args[0] if args else kwargs.get("resume_from_checkpoint"):
+        folder = get_last_checkpoint(trainer.args.output_dir) if checkpoint is True else checkpoint
+        _admit_checkpoint(trainer.model, Path(folder or trainer.args.output_dir))
     _require_support(trainer)
     n = ghost_count(trainer.model)
     if getattr(trainer.args, "precompute_ref_log_probs", False) and n != getattr(trainer, _GHOSTS_AT_FIRST, n):
@@ -47,6 +56,18 @@ def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"The model has {n} ghosts, and the `ref_model` given has {ghost_count(reference)}.", stacklevel=3
         )
     return original(trainer, *args, **kwargs)
+
+
+def _admit_checkpoint(model: nn.Module, folder: Path) -> None:
+    """A Trainer reads only the weights, and not strictly. An adapter's go through `load_adapter`."""
+    if (file := folder / "config.json").is_file() and transformers_models_in(model):
+        fields = json.loads(file.read_text(encoding="utf-8")).get(KEY)
+        require_place(model, fields, str(folder))
+        admit_base(model, fields)
+    elif (file := folder / "model.safetensors").is_file() and not own_record(model):
+        with safe_open(file, "pt") as weights:
+            if any(key.endswith(STATE_KEY) for key in weights.keys()):  # noqa: SIM118
+                raise InputError(f"{folder} was trained with the ghost. Wrap the model as it was, and resume again.")
 
 
 def names_to_decay(original: Method, /, *args: Any, **kwargs: Any) -> list[str]:
@@ -79,6 +100,7 @@ def _match(companion: nn.Module, model: nn.Module) -> None:
 def _require_support(trainer: Any) -> None:
     if (record := record_of(trainer.model)) is None or not record.needs_hooks:
         return
+    require_whole(trainer.model)
     patches.require(patches.TRAINING, patches.saving_of(trainer.model))  # now, and not after the training
     # TRL's asynchronous trainers always use a server, and so have no switch.
     if getattr(trainer.args, "use_vllm", hasattr(trainer.args, "vllm_server_base_url")):

@@ -18,9 +18,9 @@ from ..ghost.hooks import Hooks, hooks_in, paused, remove_hooks
 from ..ghost.learned import remove_learned
 from ..ghost.own_attaching import Inputs, is_own, unreached_attention
 from ..ghost.support import check_n, check_support
-from . import mark, sink_export, token_export
+from . import mark, sink_export, softmaxes, token_export
 from .own_models import forget_own_record, wrap_own
-from .record import KEY, Record, is_by_loading, record_in, record_of, start_recording, stop_recording
+from .record import KEY, Record, holders_in, is_by_loading, record_in, record_of, start_recording, stop_recording
 
 log = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
@@ -49,12 +49,31 @@ def wrap(
         wrap_own(model, n, learn_n, inputs)
         return model
     record, is_new = requested_record(model, n, allow_untested, learn_n), not ghost_count(model)
+    if learned_in(model) and learn_n is None and record.n != (record_of(model) or record).n:
+        warnings.warn(f"The n that this model learned is discarded, and starts again from {record.n}.", stacklevel=2)
+    known, is_same = softmaxes.Softmaxes.kept_on(model), _setting_of(model) == (record.n, record.learn_n)
     _wrap(model, record, by_loading=False)
+    softmaxes.forget(model)
+    if known and is_same:  # each keeps the n that it learned
+        known.records = dict.fromkeys(known.records, record)
+        known.keep_on(model)
+    elif record.learn_n and hasattr(model, "peft_config"):
+        softmaxes.Softmaxes.of(model).keep_on(model)
     if is_new and (towers := towers_of(transformers_models_in(model)[0].config)):
         log.warning("The language decoder has the ghost. The %s tower keeps stock softmax.", " and ".join(towers))
     if is_new and (others := unreached_attention(model)):
         log.warning("The transformers model has the ghost. %s keeps stock softmax unless you wrap it too.", others[0])
     return model
+
+
+def note_as_saved(model: nn.Module, *, base: Record | None) -> None:
+    """Undo what `wrap` says of weights other than the active ones: `load` has only honoured their record."""
+    for holder in holders_in(model):
+        holder.is_as_saved = True
+    if hasattr(model, "peft_config") and has_zero_tokens(model):
+        known = softmaxes.Softmaxes.of(model)
+        known.records[softmaxes.BASE] = base
+        known.keep_on(model)
 
 
 def wrap_as_saved(model: nn.Module) -> None:
@@ -116,11 +135,14 @@ def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
         (sink_export if record.sinks else token_export).attach(backbones[0], record)
     guard_heads(model, record.n)
     start_recording(model, record, [backbone.module for backbone in backbones], by_loading=by_loading)
+    if kept := softmaxes.Softmaxes.kept_on(model):
+        kept.keep_on(model)
     return model
 
 
 def unwrap(model: Model) -> Model:
     """Make `model` exactly the stock model again, in place, and return it. A learned n is lost."""
+    softmaxes.forget(model)
     detach(model)
     remove_learned(model)
     stop_recording(model)
@@ -148,6 +170,9 @@ def ghost_attached(model: nn.Module, record: Record) -> Iterator[None]:
     with ExitStack() as undo:
         if record.sinks and record.learn_n:
             raise UnsupportedModelError("this export's sinks were learned, so no ghost equals them. Use its source.")
+        if (known := softmaxes.Softmaxes.kept_on(model)) and known.formula_of(known.active()) != record.formula:
+            softmaxes.forget(model)
+            undo.callback(known.keep_on, model)
         if has_zero_tokens(model) and _setting_of(model) != (record.n, record.learn_n):
             undo.callback(_wrap, model, record_of(model) or Record(), by_loading=is_by_loading(model))
             for name, log_n in learned_in(model).items():
@@ -201,6 +226,20 @@ def make_room_for_learned_n(model: Any) -> None:
     """Add the parameters of a learned n to a saved model as it is built, so that its loader finds them."""
     if (record := record_in(model.config)) and record.learn_n and record.needs_hooks:
         add_learned(layers_of(model), record.n)
+
+
+def require_whole(model: nn.Module) -> None:
+    """A saved model has one record, and gets the ghost wherever `wrap` would put it."""
+    if not has_zero_tokens(model):
+        return
+    due = {attention for layer in layers_of(model) for attention in layer.attentions.values()}
+    hooked = {module for module in model.modules() if has_zero_tokens(module, recurse=False)}
+    is_one = len({holder.record.formula for holder in holders_in(model)}) == 1
+    if not (is_one and hooked <= due and all(hooks_in(attention, recurse=False) for attention in due)):
+        raise UnsupportedModelError(
+            f"only a part of this {type(model).__name__} has the ghost, or its parts differ, and it would not reload "
+            "so. Save each part on its own, or unwrap it and wrap the whole."
+        )
 
 
 def _setting_of(model: nn.Module) -> tuple[N, bool]:

@@ -4,6 +4,7 @@ import sys
 import types
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -57,8 +58,7 @@ def test_every_patch_finds_its_method_and_is_in_the_manual():
     for patch in patches.PATCHES:
         assert f"`{patch.method}`" in manual
         if find_spec(patch.module.partition(".")[0]) and ".experimental." not in patch.module:
-            owner, name = patch.method.split(".")
-            assert getattr(getattr(import_module(patch.module), owner), name).__code__.co_filename.startswith(PACKAGE)
+            assert attrgetter(patch.method)(import_module(patch.module)).__code__.co_filename.startswith(PACKAGE)
 
 
 @pytest.mark.parametrize("feature", [patches.SAVING, patches.LOADING])
