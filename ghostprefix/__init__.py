@@ -1,4 +1,4 @@
-"""Give a transformers model softmax_1 attention with one all-zero prefix token."""
+"""Give a model softmax_1 attention with one all-zero prefix token."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .recipes.finetune import finetune as finetune
     from .recipes.generate import generate as generate
     from .recipes.handover import handover as handover
+    from .recipes.monitor import Monitor as Monitor
+    from .recipes.monitor import MonitorCallback as MonitorCallback
     from .recipes.outliers import outliers as outliers
     from .recipes.quantize import quantize as quantize
     from .recipes.refit import refit as refit
@@ -32,6 +34,7 @@ _HOMES = {
     **{name: f"recipes.{name}" for name in _RECIPES},
     **dict.fromkeys(("disabled", "is_wrapped", "unwrap", "wrap"), "saved.wrapping"),
     **dict.fromkeys(("QuietAttention", "softmax_one"), "reference"),
+    **dict.fromkeys(("Monitor", "MonitorCallback"), "recipes.monitor"),
     "load": "models.source",
 }
 __all__ = ["UnsupportedModelError", *_HOMES]

@@ -124,9 +124,9 @@ def function_modes() -> list[Any]:
 
 
 def pass_on(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call what a mode was given. The compiler cannot trace the `super()` in this one method."""
-    if torch.compiler.is_dynamo_compiling() and func is Tensor.unflatten:
-        return torch.unflatten(*args, **kwargs)
+    """Call what a mode was given. The compiler can trace these two only if they are called as methods."""
+    if torch.compiler.is_dynamo_compiling() and (func is Tensor.unflatten or func is Tensor.split):
+        return getattr(args[0], func.__name__)(*args[1:], **kwargs)
     return func(*args, **kwargs)
 
 
@@ -152,6 +152,10 @@ def _set(owner: Any, name: str, value: Any) -> None:
 def is_in_autograd_function() -> bool:
     """As in the first run of a reentrant checkpoint. Nothing else but inference mode turns forward-mode AD off."""
     return not (torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def tensors_in(output: Any) -> list[Tensor]:

@@ -29,6 +29,13 @@ def test_compare(monkeypatch, folder, capsys):
     assert ghost < stock == 100
 
 
+def test_own_gpt(monkeypatch, text_file, capsys):
+    run(monkeypatch, "own_gpt.py", text_file, 2)
+    printed = capsys.readouterr().out
+    stock, ghost = map(float, re.findall(r"ghost_attention (\S+)", printed))
+    assert stock == 0 < ghost and printed.endswith("PASSED\n")
+
+
 def test_encoder(monkeypatch, cli, bert_folder, tmp_path):
     pytest.importorskip("datasets")
     (tmp_path / "rows.csv").write_text("text,label\n" + "a good name,1\nan error,0\n" * 4)

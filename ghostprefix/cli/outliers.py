@@ -22,6 +22,7 @@ _ROWS = {
     "mean_kurtosis": "mean kurtosis (Pearson)",
     "mean_kurtosis_without_first": "  without the first token",
     "block_kurtosis": "  of block outputs",
+    "first_token_norm_ratio": "first token's norm over the rest",
     "weight_excess_kurtosis": "weight kurtosis (excess)",
     "first_token_attention": "attention on the first token",
     "ghost_attention": "attention on the ghost",

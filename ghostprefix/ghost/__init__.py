@@ -19,6 +19,7 @@ from .anatomy import (
 from .attaching import attach, ghost_count, zero_tokens_by_name, zero_tokens_in
 from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
 from .hooks import hooks_in, paused, unpaused
+from .multihead import through as multihead_through
 from .own_attaching import Inputs, call, inner_model, is_own, own_counts, scratch_copy
 from .support import check_n, check_support
 

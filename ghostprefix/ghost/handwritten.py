@@ -15,6 +15,7 @@ from .. import compat
 
 KERNELS = re.compile(r"flash_?att|flex_att|efficient_att|varlen_att|paged_att|sageatt|fmha", re.IGNORECASE)
 _FUSED = re.compile(f"{KERNELS.pattern}|dot_product|multi_head|encoder_layer", re.IGNORECASE)
+_FROM_A_GRAPH = re.compile(r"_?scaled_dot_product\w+\.default")  # which got its ghost when it was traced
 _PRODUCTS = ("matmul", "__matmul__", "__rmatmul__", "bmm", "baddbmm", "mm", "addmm", "einsum")
 _SOFTMAXES = ("softmax", "log_softmax", "special_softmax", "logsumexp")
 
@@ -57,4 +58,4 @@ def _is_weight(x: Tensor, factors: list[Tensor]) -> bool:
 
 @torch.compiler.assume_constant_result
 def _is_fused_attention(name: str) -> bool:
-    return bool(_FUSED.search(name))
+    return bool(_FUSED.search(name)) and not _FROM_A_GRAPH.fullmatch(name)

@@ -121,7 +121,7 @@ class GhostMode(TorchFunctionMode):
             )
         count, log_n = hooks.tokens.count, hooks.tokens.log_n_in(module)
         if not count:
-            return func(*args, **kwargs)
+            return (sdpa.kernel if func is F.scaled_dot_product_attention else func)(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
             return sdpa.attend(count, log_n, *args, **kwargs)
         if kwargs["need_weights"]:

@@ -48,12 +48,19 @@ def attend(
     if log_n is not None:
         queries[..., width : width + 2] = _in_two_parts(_by_head(log_n, query) / scale).unsqueeze(-2)
         keys[..., :count, width : width + 2] = 1
-    output = F.scaled_dot_product_attention(
+    output = kernel(
         queries, keys, values, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[..., rows:, :value_width]
     if output.shape != query.shape:
         return output.contiguous()
     return torch.empty_like(query, dtype=output.dtype).copy_(output)  # callers `view` it as the kernel lays it out
+
+
+def kernel(*args: Any, **kwargs: Any) -> Tensor:
+    """Stock SDPA. After a graph break, a graph runs within the mode that it was traced in, which must not act twice."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.aten.scaled_dot_product_attention.default(*args, **kwargs)
+    return F.scaled_dot_product_attention(*args, **kwargs)
 
 
 def _with_visible_ghosts(mask: Tensor, queries: int, keys: int, rows: int, count: int) -> Tensor:

@@ -21,6 +21,7 @@ from ..training.job import Job
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
 from ..training.refit import UndoDecay, first_matrices, set_aside
+from .monitor import MonitorCallback
 from .refit import stock_and_wrapped, try_refit
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def finetune(
     assistant_only: bool = False,
     load_in_4bit: bool = False,
     gradient_checkpointing: bool = False,
+    monitor: bool = False,
     penalty: float = defaults.FINETUNE.penalty,
     steps: int | None = None,
     seq_len: int | None = None,
@@ -73,15 +75,17 @@ def finetune(
         job.prepare(source, source.tokenizer(), usual)
         n = loading.ghosts(source)
         refit = refit and bool(n) and not source.saved_n and job.folder.begun.get("refit", True)
-        return job.earlier_result(n=n, refit=refit) or _train(job)
+        return job.earlier_result(n=n, refit=refit) or _train(job, monitors=monitor)
 
 
-def _train(job: Job) -> dict[str, Any]:
+def _train(job: Job, *, monitors: bool) -> dict[str, Any]:
     model, start = sharding.load_once(lambda loading: _starting_point(job, loading), job.loading, job.arguments)
     penalty = job.options.penalty
     run = job.trainer(model, penalised(_next_token_loss, model, penalty) if penalty else None)
     if start["rank_is_doubled"]:
         run.add_callback(UndoDecay())
+    if monitors:
+        run.add_callback(MonitorCallback())
     on_first_process(lambda: job.folder.note(start=start))
     run.train_or_resume()
     scores = {"stock": start["stock"], "before": start["before"], "after": run.held_out_perplexity()}

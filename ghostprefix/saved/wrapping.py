@@ -142,8 +142,8 @@ def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
 
 def unwrap(model: Model) -> Model:
     """Make `model` exactly the stock model again, in place, and return it. A learned n is lost."""
-    softmaxes.forget(model)
     detach(model)
+    softmaxes.forget(model)
     remove_learned(model)
     stop_recording(model)
     forget_own_record(model)
@@ -234,7 +234,7 @@ def require_whole(model: nn.Module) -> None:
         return
     due = {attention for layer in layers_of(model) for attention in layer.attentions.values()}
     hooked = {module for module in model.modules() if has_zero_tokens(module, recurse=False)}
-    is_one = len({holder.record.formula for holder in holders_in(model)}) == 1
+    is_one = len({holder.record.formula for holder in holders_in(model)}) <= 1
     if not (is_one and hooked <= due and all(hooks_in(attention, recurse=False) for attention in due)):
         raise UnsupportedModelError(
             f"only a part of this {type(model).__name__} has the ghost, or its parts differ, and it would not reload "

@@ -9,7 +9,8 @@ from ..output.files import write_json
 
 FORMAT = 1
 CURVE_FILE = "loss.png"
-_LOGGED = ("step", "loss", "eval_loss", "learning_rate", "grad_norm")
+MONITORED = ("block_inf_norm", "block_kurtosis", "first_token_norm_ratio", "learned_n")
+_LOGGED = ("step", "loss", "eval_loss", "learning_rate", "grad_norm", *MONITORED)
 
 
 def write_history(log: list[dict[str, Any]], folder: Path) -> None:

@@ -17,7 +17,7 @@ from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
 from .checkpoints import Checkpoints
 from .folder import RunFolder
-from .history import write_history
+from .history import MONITORED, write_history
 
 log = logging.getLogger(__name__)
 # Gets the model as wrapped for training, and returns the batch's mean loss.
@@ -134,4 +134,5 @@ class _Progress(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         for key, name in (("loss", "loss"), ("eval_loss", "evaluation loss")):
             if key in logs:
-                log.info("step %d/%d  %s %.4f", state.global_step, state.max_steps, name, logs[key])
+                more = "".join(f"  {figure} {logs[figure]:.2f}" for figure in MONITORED if figure in logs)
+                log.info("step %d/%d  %s %.4f%s", state.global_step, state.max_steps, name, logs[key], more)

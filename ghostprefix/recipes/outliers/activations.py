@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ...ghost import Layer
 from ...models.activations import watching
+from ...models.statistics import by_sequence, first_of
 
 BLOCK = "block"
 FINAL = "final"
 DEVIATIONS = 6
-FIELDS = ("inf_norm", "kurtosis", "inf_norm_without_first", "kurtosis_without_first")
+FIELDS = ("inf_norm", "kurtosis", "inf_norm_without_first", "kurtosis_without_first", "first_token_norm_ratio")
 
 
 def standardized(x: Tensor) -> Tensor:
@@ -22,8 +23,8 @@ def standardized(x: Tensor) -> Tensor:
 
 
 def kurtosis(x: Tensor) -> Tensor:
-    """Pearson's: a Gaussian has 3."""
-    return standardized(x).square().square().mean()
+    rows = x.reshape(1, len(x), -1)
+    return by_sequence(rows, rows.new_ones(rows.shape[:2], dtype=torch.bool))["kurtosis"]
 
 
 def watched_in(layer: Layer) -> dict[str, nn.Module]:
@@ -46,7 +47,7 @@ class Activations:
 
     def __init__(self) -> None:
         self.ids = torch.empty(0)
-        self._sums: dict[tuple[str, str], Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
+        self._sums: dict[tuple[str, str], Tensor] = defaultdict(lambda: torch.zeros(len(FIELDS), dtype=torch.float64))
         self._counts: Counter[tuple[str, str]] = Counter()
         # Outlying values in each layer's output: at the first position, and by token at the others.
         self.on_first: Counter[str] = Counter()
@@ -66,12 +67,14 @@ class Activations:
 
     def _see(self, group: str, name: str, states: Tensor) -> None:
         states = states.flatten(0, -2)[-len(self.ids) :].float()  # the ghost's rows come first
-        values = [statistic for x in (states, states[1:]) for statistic in (x.abs().max(), kurtosis(x))]
-        self._sums[group, name] += torch.stack(values).cpu()
+        every = states.new_ones(1, len(states), dtype=torch.bool)
+        found, later = (by_sequence(states[None], real) for real in (every, every & ~first_of(every)))
+        found |= {f"{field}_without_first": value for field, value in later.items()}
+        self._sums[group, name] += torch.cat([found[field] for field in FIELDS]).cpu()
         self._counts[group, name] += 1
         if name == BLOCK:
-            first, *later = (standardized(states).abs() > DEVIATIONS).sum(-1).tolist()
+            first, *rest = (standardized(states).abs() > DEVIATIONS).sum(-1).tolist()
             self.on_first[group] += first
-            for token, count in zip(self.ids[1:].tolist(), later, strict=True):
+            for token, count in zip(self.ids[1:].tolist(), rest, strict=True):
                 if count:
                     self.on_token[group][token] += count

@@ -133,6 +133,7 @@ def _gather(
         **_overall([*(tensor for row in rows for tensor in row["tensors"].values()), *final.values()]),
         "block_inf_norm": blocks["max_inf_norm"],
         "block_kurtosis": blocks["mean_kurtosis"],
+        "first_token_norm_ratio": _mean(row["tensors"][BLOCK]["first_token_norm_ratio"] for row in rows),
         "weight_excess_kurtosis": _mean(weights),
         **{field: _mean(head for row in rows for head in row["heads"][field]) for field in attention.FIELDS},
         "outliers": vocabulary.describe(activations.on_first.total(), sum(activations.on_token.values(), Counter())),

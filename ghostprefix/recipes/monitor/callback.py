@@ -1,0 +1,31 @@
+from typing import Any
+
+from transformers import TrainerCallback
+
+from .watching import Monitor
+
+
+class MonitorCallback(TrainerCallback):
+    """Adds a `Monitor`'s figures for the training steps to each of a Trainer's logs."""
+
+    adds_to_logs = True  # so `Trainer.train` puts it before the callbacks that report them
+
+    def __init__(self, *, attention: bool = False) -> None:
+        self._attention = attention
+        self._monitor: Monitor | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._monitor = Monitor(model, attention=self._attention)
+
+    def on_step_begin(self, *args: Any, **_: Any) -> None:
+        if self._monitor:
+            self._monitor.__enter__()
+
+    def on_step_end(self, *args: Any, **_: Any) -> None:
+        if self._monitor:
+            self._monitor.__exit__()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self._monitor and "loss" in logs:
+            logs.update(figures := self._monitor.read())
+            state.log_history[-1].update(figures)
