@@ -15,7 +15,14 @@ def _arm(text: str) -> Any:
 @click.command()
 @click.argument("data", required=False)
 @options.output_dir()
+@click.option(
+    "--task",
+    type=click.Choice(["text", "backcopy"]),
+    default=defaults.EXPERIMENT_TASK,
+    help="Learn DATA, or a toy task on which a sink grows in seconds, and which has defaults of its own.",
+)
 @options.training(defaults.EXPERIMENT, defaults.EXPERIMENT_FROM_WEIGHTS, "from weights")
+@click.option("--weight-decay", type=float, help="Decay the weights by this.  [default: 0, or 0.2 for backcopy]")
 @click.option("--seeds", type=options.COUNT, default=defaults.EXPERIMENT_SEEDS, help="Train this many pairs of runs.")
 @click.option("--from", "origin", metavar="MODEL", help="Start from these weights, or from a config.json.")
 @click.option("--layers", type=options.COUNT, help=f"Set the model's depth.  [default: {defaults.EXPERIMENT_LAYERS}]")
@@ -31,5 +38,8 @@ def experiment(as_json: bool, **arguments: Any) -> None:
     """
     recipe = options.recipe("experiment")
     result = recipe.experiment(**arguments)
-    verdict = f"Verdict: {result['verdict']}. The report is {Path(arguments['output_dir'], 'report.md')}"
-    terminal.show(result, f"{table(recipe.report.rows(result))}\n{verdict}", as_json)
+    report, folder = recipe.report, Path(arguments["output_dir"])
+    learned = report.learned_rows(result)
+    parts = [table(report.rows(result), "lrrrrl"), learned and table(learned, "lrrl"), report.story(result)]
+    parts.append(f"Verdict: {result['verdict']}.\nSee {folder / 'figure.png'} and {folder / 'report.md'}")
+    terminal.show(result, "\n\n".join(filter(None, parts)), as_json)

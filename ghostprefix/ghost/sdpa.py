@@ -48,9 +48,9 @@ def attend(
     if log_n is not None:
         queries[..., width : width + 2] = _in_two_parts(_by_head(log_n, query) / scale).unsqueeze(-2)
         keys[..., :count, width : width + 2] = 1
-    output = kernel(
-        queries, keys, values, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )[..., rows:, :value_width]
+    output = kernel(queries, keys, values, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[
+        ..., rows:, :value_width
+    ]
     if output.shape != query.shape:
         return output.contiguous()
     return torch.empty_like(query, dtype=output.dtype).copy_(output)  # callers `view` it as the kernel lays it out

@@ -109,7 +109,9 @@ def test_after_a_graph_break_there_is_still_one_ghost(backend):
     llama = zoo.tiny("llama", backend="sdpa", num_hidden_layers=1)
     for model, part in ((own.net(own.Mixer()), "blocks.0.mixer.qkv"), (llama, "model.layers.0.self_attn.q_proj")):
         torch.compiler.reset()
-        ghostprefix.wrap(model, n=0.5).get_submodule(part).register_forward_hook(torch.compiler.disable(lambda *_: None))
+        ghostprefix.wrap(model, n=0.5).get_submodule(part).register_forward_hook(
+            torch.compiler.disable(lambda *_: None)
+        )
         assert error(torch.compile(model, backend=backend)(IDS)[0], model(IDS)[0]) < EXACT
 
 

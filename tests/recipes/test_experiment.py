@@ -1,11 +1,14 @@
 import json
+import re
 
 import pytest
+import torch
 from transformers import AutoTokenizer, Trainer
 
 import ghostprefix
 from ghostprefix.data.corpus import Corpus
 from ghostprefix.models.source import Source
+from ghostprefix.recipes.experiment import backcopy
 from tests import zoo
 
 pytest.importorskip("accelerate")
@@ -48,6 +51,32 @@ def test_from_weights_or_a_config_on_the_built_in_text(cli, folder, tmp_path, fi
     assert summary["settings"]["model"] == (model or str(folder))
     assert summary["verdict"] == "one seed cannot tell"
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.draws
+def test_backcopy_names_its_arms_and_shows_a_learned_n(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(backcopy, "SEQUENCES", 64)
+    options = ["--task", "backcopy", "--steps", 2, "--seeds", 1, "--also", "learned", "--weight-decay", 0.3]
+    printed, report = cli("experiment", "-o", tmp_path, *options).stdout, (tmp_path / "report.md").read_text()
+    assert all(part in printed and part in report for part in ("n = 1", "learned n", "n, by head", "a perfect model"))
+    assert "ghost2" not in printed + report and re.search(r"weight decay *\| 0\.3", report)
+    stock, ghost, _ = (
+        torch.tensor(run["attention_map"]["weights"])
+        for run in json.loads((tmp_path / "results.json").read_text())["runs"]
+    )
+    assert stock[:, 0].max() == 0 < ghost[:, 0].min() and ghost.sum(1).tolist() == pytest.approx([1] * 20, 1e-4)
+    assert "its own data" in cli("experiment", "a.txt", "-o", tmp_path / "b", "--task", "backcopy", status=2).stderr
+
+
+def test_backcopy_copies_after_triggers_and_its_perfect_loss_is_its_entropy(tmp_path, monkeypatch):
+    monkeypatch.setattr(backcopy, "SEQUENCES", 1024)
+    corpus = Corpus.read(backcopy.write_sequences(tmp_path / "a.json", 32), backcopy.new_tokenizer(), 32)
+    ids = next(corpus.batches(1024))["input_ids"]
+    is_trigger = ids[:, 1:-1] < 3
+    assert ids.shape == (1024, 32) and is_trigger.any() and ids[:, 2:][is_trigger].equal(ids[:, :-2][is_trigger])
+    pairs = (33 * ids[:, :-1] + ids[:, 1:])[ids[:, :-1] >= 3].bincount(minlength=33**2).view(33, 33)
+    counted = -(pairs * (pairs / pairs.sum(1, keepdim=True)).log()).nansum() / ids[:, 1:].numel()
+    assert 0 < backcopy.perfect_loss(corpus) - counted < 0.03  # counts on the same data overfit a little
 
 
 @pytest.mark.slow

@@ -22,4 +22,6 @@ def test_pairing_finds_a_small_steady_difference_among_large_ones_between_seeds(
 
 
 def test_noise_is_no_effect():
-    assert paired([10, 20, 30], [11, 19, 32], 0.95)["verdict"] == "no detectable effect"
+    row = paired([10, 20, 30], [11, 19, 32], 0.95)
+    assert row["verdict"] == "no detectable effect"
+    assert (row["detectable"], row["seeds_to_halve"]) == (pytest.approx(4.303 * 1.5275 / 3**0.5, 1e-3), 5)

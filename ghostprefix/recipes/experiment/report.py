@@ -1,66 +1,108 @@
-"""The experiment's table, report and figure."""
+"""The experiment's tables and report."""
 
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from ...output import figures
 from ...output.tables import markdown_table
 from ...output.text import number, printable
 from ...saved.record import formula
-from .analysis import CONFIDENCE, INHERITED_SHARE, METRICS
+from .analysis import CONFIDENCE, INHERITED_SHARE, LABELS, NO_EFFECT
+
+_SETTINGS = {
+    "task": "task",
+    "model": "model",
+    "parameters": "parameters",
+    "seeds": "seeds",
+    "steps": "steps",
+    "batch_size": "batch size",
+    "seq_len": "sequence length",
+    "lr": "learning rate",
+    "weight_decay": "weight decay",
+    "tokens": "tokens of data",
+    "held_out_tokens": "held-out tokens",
+    "overrides": "other settings",
+}
+
+
+def arm_name(n: Any, learns: bool) -> str:
+    shown = ",".join(map(str, n)) if isinstance(n, list | tuple) else n
+    return "stock" if not n else f"n = {shown}" if not learns else "learned n" + f" from {shown}" * (n != 1)
+
+
+def arm_names(settings: dict[str, Any]) -> dict[str, str]:
+    """By the name that an arm has in folders and in JSON."""
+    more = {f"ghost{index}": arm for index, arm in enumerate(settings.get("also", ()), 2)}
+    arms = {"stock": (0, False), "ghost": (settings["n"], settings.get("learn_n", False)), **more}
+    return {arm: arm_name(*setting) for arm, setting in arms.items()}
 
 
 def rows(results: dict[str, Any]) -> list[list[str]]:
-    table = [["", "stock", "ghost", "difference", "interval", "verdict"]]
-    for key, row in results["comparison"].items():
-        interval = " to ".join(map(number, row["interval"] or [None]))
-        means = (number(row[column]) for column in ("stock", "ghost", "difference"))
-        table.append([METRICS[key][0], *means, interval, row["verdict"]])
-    for other in results.get("also", ()):
-        table += [[""] * 6, [other["name"], *rows(other)[0][1:]], *rows(other)[1:]]
-    return table
+    names, table = arm_names(results["settings"]), []
+    for arm in (results | {"arm": "ghost"}, *results.get("also", ())):
+        table += [[""] * 6, ["", "stock", names[arm["arm"]], "difference", "interval", "verdict"]]
+        for key, row in arm["comparison"].items():
+            interval = " to ".join(map(number, row["interval"] or [None]))
+            digits = "{:.3f}".format if key == "loss" else number
+            means = (digits(row[column]) for column in ("stock", "ghost", "difference"))
+            table.append([LABELS[key], *means, interval, _verdict(row)])
+    return table[1:]
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    if row["verdict"] != NO_EFFECT or not row.get("detectable"):
+        return row["verdict"]
+    return f"{NO_EFFECT}: {number(row['detectable'])} would have shown, or half that with {row['seeds_to_halve']} seeds"
+
+
+def learned_rows(results: dict[str, Any]) -> list[list[str]]:
+    """Empty if no arm learned its n."""
+    names, table = arm_names(results["settings"]), []
+    for arm, by_seed in results.get("learned_n", {}).items():
+        for seed, layers in enumerate(by_seed, results["settings"]["seed"]):
+            table += [[names[arm], str(seed), str(i), " ".join(map(number, heads))] for i, heads in enumerate(layers)]
+    return [["arm", "seed", "layer", "n, by head"], *table] if table else []
+
+
+def story(results: dict[str, Any]) -> str:
+    """For Bigram-Backcopy. Empty for text."""
+    if "perfect_loss" not in results:
+        return ""
+    first, loss = (results["comparison"][key] for key in ("first_token_attention", "loss"))
+    return (
+        f"With stock softmax, {first['stock']:.0%} of all attention goes to the first token, which says nothing.\n"
+        f"With the ghost, {first['ghost']:.0%} does, and {fmean(results['ghost_attention']):.0%} goes to the ghost.\n"
+        f"Their losses are {loss['stock']:.3f} and {loss['ghost']:.3f}, where a perfect model has "
+        f"{results['perfect_loss']:.3f}.\nThis is a toy task. It says nothing of kurtosis, or of large models."
+    )
 
 
 def markdown(results: dict[str, Any]) -> str:
-    settings = results["settings"]
-    table = markdown_table(rows(results), align="lrrrrl")
-    shown = "\n".join(f"    {key}: {printable(str(value), keep='')}" for key, value in settings.items())
-    return f"""\
-# Stock softmax against {formula(settings["n"], settings["learn_n"])}
-
-**Verdict: {results["verdict"]}.**
-
-{table}
-
-Each seed trains two models from the same weights, in the same data order. Figures are means over the seeds, on
-held-out text after the last step. A difference is ghost minus stock. The intervals are Student's t on the paired
+    settings, learned = results["settings"], learned_rows(results)
+    shown = [
+        [label, _setting(settings[key])] for key, label in _SETTINGS.items() if settings.get(key) not in (None, {})
+    ]
+    method = f"""\
+Each seed trains every arm from the same weights, in the same data order. Figures are means over the seeds, on
+held-out data after the last step. A difference is ghost minus stock. The intervals are Student's t on the paired
 differences, widened to hold together at {CONFIDENCE:.0%}. They cover the choice of seed, and say nothing of other
 data, longer training or larger models. A difference of which {INHERITED_SHARE:.0%} or more was there at step 0 is
-marked "already before training".
+marked "already before training"."""
+    parts = [
+        f"# Stock softmax against {formula(settings['n'], settings['learn_n'])}",
+        f"**Verdict: {results['verdict']}.**",
+        story(results),
+        markdown_table(rows(results), align="lrrrrl"),
+        method,
+        "![The arms through training](figure.png)",
+        f"## The n that was learned\n\n{markdown_table(learned, align='lrrl')}" if learned else "",
+        f"## Settings\n\n{markdown_table([['', ''], *shown], align='ll')}",
+        "`results.json` has the rest.",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
-![Loss and statistics through training](figure.png)
 
-## Settings
-
-{shown}
-"""
-
-
-def plot(runs: list[dict[str, Any]], path: Path) -> None:
-    figure = figures.new_figure(14.5, 6)
-    losses, *panels = figure.subplots(2, 4).flat
-    arms = list(dict.fromkeys(run["arm"] for run in runs))
-    for run in runs:
-        colour = figures.COLOURS[arms.index(run["arm"]) % len(figures.COLOURS)]
-        style = {"color": colour, "linewidth": 1.1, "alpha": 0.8}
-        losses.plot(*([entry[key] for entry in run["losses"]] for key in ("step", "loss")), label=run["arm"], **style)
-        for axes, (_, value) in zip(panels, METRICS.values(), strict=True):
-            steps = [found["step"] for found in run["measurements"]]
-            axes.plot(steps, [value(found) for found in run["measurements"]], marker=".", **style)
-    figures.tidy(losses, "training loss", "step")
-    for axes, (title, _) in zip(panels, METRICS.values(), strict=True):
-        figures.tidy(axes, title, "step")
-    panels[0].set_yscale("log")
-    labels = ["stock softmax, a line for each seed", *arms[1:]]
-    figure.legend(losses.lines[: len(arms)], labels, loc="outside upper center", ncols=len(arms), frameon=False)
-    figures.save(figure, path)
+def _setting(value: Any) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}"
+    text = printable(str(value), keep="").replace("`", "'").replace("|", r"\|")
+    return f"`{text}`"

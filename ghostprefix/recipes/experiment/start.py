@@ -25,6 +25,7 @@ from ...options import Options, require_whole
 from ...saved.record import drop_record
 from ...training.options import TrainOptions
 from ...training.tokenizer import save_sentencepiece
+from . import backcopy
 
 log = logging.getLogger(__name__)
 HEAD_WIDTH = 32
@@ -37,8 +38,11 @@ class NewModel(Options):
     layers: int | None
     width: int | None
     vocab_size: int
+    task: str
 
     def __post_init__(self) -> None:
+        if self.task not in ("text", "backcopy"):
+            raise InputError(f"--task must be text or backcopy, not {self.task!r}.")
         require_whole(1, layers=self.layers, width=self.width)
         require_whole(300, vocab_size=self.vocab_size)
         if self.origin is not None and (self.layers or self.width):
@@ -47,14 +51,15 @@ class NewModel(Options):
             raise InputError(f"--width must be a multiple of {HEAD_WIDTH}, the width of a head, not {self.width}.")
 
     def small_llama(self, context: int) -> Any:
-        width = self.width or defaults.EXPERIMENT_WIDTH
+        is_text = self.task == "text"
+        width = self.width or (defaults.EXPERIMENT_WIDTH if is_text else defaults.BACKCOPY_WIDTH)
         return LlamaConfig(
             hidden_size=width,
             intermediate_size=3 * width,
-            num_hidden_layers=self.layers or defaults.EXPERIMENT_LAYERS,
+            num_hidden_layers=self.layers or (defaults.EXPERIMENT_LAYERS if is_text else defaults.BACKCOPY_LAYERS),
             num_attention_heads=width // HEAD_WIDTH,
             max_position_embeddings=context,
-            tie_word_embeddings=True,
+            tie_word_embeddings=is_text,
         )
 
 
@@ -79,7 +84,10 @@ class Start:
             if not file.is_dir() or any(path.suffix in (".safetensors", ".bin") for path in file.iterdir()):
                 return cls(loading, source, source.tokenizer())
             config, file = source.config, file / "config.json"
-        tokenizer = _new_tokenizer(_lines(Reader(options.data, options.reading)), new.vocab_size, config)
+        if new.task == "backcopy":
+            tokenizer = backcopy.new_tokenizer()
+        else:
+            tokenizer = _new_tokenizer(_lines(Reader(options.data, options.reading)), new.vocab_size, config)
         if file and config.vocab_size != len(tokenizer):
             sizes = f"{config.vocab_size:,} becomes {len(tokenizer):,}"
             log.warning("The config's vocab_size of %s, the size of the new tokenizer. --vocab-size sets it.", sizes)
