@@ -35,9 +35,18 @@ def softmax_n_package(module, query, key, value, attention_mask, scaling, **_):
     return flash_attention_n(query, key, value, softmax_n_param=1, scale=scaling, **options).transpose(1, 2), None
 
 
+def transformers_sinks(module, query, key, value, attention_mask, scaling, **_):
+    """What a model with learned sinks runs on a CPU: transformers has none for SDPA."""
+    from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
+
+    module.sinks = query.new_zeros(query.shape[1], requires_grad=module.training)
+    return eager_attention_forward(module, query, key, value, attention_mask, scaling)
+
+
 def register():
     """Returns each baseline's label and its `attn_implementation`."""
     baselines = {"zero key, dense mask": (zero_key, eager_mask), "eager softmax_1": (eager, eager_mask)}
+    baselines["transformers' sinks"] = (transformers_sinks, eager_mask)
     if find_spec("flash_attention_softmax_n"):
         baselines["flash-attention-softmax-n"] = (softmax_n_package, sdpa_mask)
     for function, mask in baselines.values():

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import runpy
 import time
 from itertools import accumulate
 from pathlib import Path
@@ -14,9 +15,12 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, Static
 
 import ghostprefix
 from ghostprefix.ghost import cache_name_of
+from ghostprefix.models.blocks import blocks_of
 from ghostprefix.output import figures
 
+GPT = runpy.run_path(str(Path(__file__).parents[1] / "examples/own_gpt.py"))["GPT"]
 STOCK, CONTROL, GHOST = "stock", "stock again", "ghostprefix"
+MONITORS = {"with a monitor": {}, "and its attention": {"attention": True}}
 
 
 def random_ids(model, *shape):
@@ -43,6 +47,31 @@ def training(batch, length, *, padded=False, documents=1):
         return step
 
     return prepare
+
+
+def own_training(length):
+    def prepare(model):
+        ids = torch.randint(256, (1, length), generator=torch.Generator().manual_seed(0)).to(model.positions.device)
+
+        def step():
+            output = model(ids)
+            output.float().square().mean().backward()
+            model.zero_grad()
+            return output.detach()
+
+        return step
+
+    return prepare
+
+
+def monitored(step, model, **options):
+    def watched():
+        with ghostprefix.Monitor(model, **options) as monitor:
+            output = step()
+            monitor.read()
+        return output
+
+    return watched
 
 
 def prefill(length):
@@ -122,6 +151,8 @@ CASES = {
     "training, 4,096": (training(1, 4096), "short", 1),
     "training, 4 x 512 padded": (training(4, 512, padded=True), "short", 2),
     "training, 2,048 packed": (training(1, 2048, documents=8), "short", 2),
+    "training a GPT of one's own, 512": (own_training(512), "own", 5),
+    "training a GPT of one's own, 4,096": (own_training(4096), "own", 1),
     "prefill, 2,048": (prefill(2048), "short", 3),
     "decoding, 128 cached": (decoding(128), "whole", 30),
     "decoding, 4,096 cached": (decoding(4096), "whole", 15),
@@ -131,24 +162,27 @@ CASES = {
 }
 
 
-def variants(model, with_others):
+def variants(model, wanted):
     """Copies that share their weights, so that none is luckier in memory than another."""
 
     def twin(implementation="sdpa"):
         other = copy.deepcopy(model, {id(p): p for p in model.parameters()})
-        other.config._attn_implementation = implementation
+        if not is_own:
+            other.config._attn_implementation = implementation
         return other
 
-    own = {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin())}
-    if not with_others:
-        return own
-    # A hair from 1, so that they take the path of any n and still give the same output.
-    weighted = {
-        "n not whole": ghostprefix.wrap(twin(), n=1 + 1e-9),
-        "n learned": ghostprefix.wrap(twin(), learn_n=True),
-    }
-    others = {label: twin(name) for label, name in baselines.register().items()}
-    return own | weighted | others
+    is_own = isinstance(model, GPT)
+    found = {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin())}
+    if "n" in wanted:
+        # A hair from 1, so that they take the path of any n and still give the same output.
+        found["n not whole"] = ghostprefix.wrap(twin(), n=1 + 1e-9)
+        inputs = torch.zeros(1, 2, dtype=torch.long, device=next(model.parameters()).device)
+        found["n learned"] = ghostprefix.wrap(twin(), learn_n=True, inputs=inputs)
+    if "monitor" in wanted:
+        found |= {name: ghostprefix.wrap(twin()) for name in MONITORS}
+    if "rivals" in wanted and not is_own:
+        found |= {label: twin(name) for label, name in baselines.register().items()}
+    return found
 
 
 def seconds(step, device):
@@ -176,20 +210,22 @@ def peak_bytes(step, device):
 def measure(models, prepare, rounds, device):
     """Each variant's time and peak memory over stock's. Rounds are shuffled, and compared within a round."""
     steps = {name: prepare(model) for name, model in models.items()}
+    steps |= {name: monitored(steps[name], models[name], **MONITORS[name]) for name in MONITORS if name in steps}
     outputs = {name: step().float() for name, step in steps.items()}  # also the warm-up
     distances = {name: (output - outputs[GHOST]).norm() for name, output in outputs.items()}
     for name in steps.keys() - {STOCK, CONTROL}:
         if not distances[name] < distances[STOCK] / 4:
             click.echo(f"{name} does not compute softmax_1 here, and is left out", err=True)
             del steps[name]
+    slow = baselines.register()
     ratios, stock_times = {name: [] for name in steps}, []
     for index in range(rounds):
-        names = [name for name in steps if name in (STOCK, CONTROL, GHOST) or index % 4 == 0]  # baselines are slow
+        names = [name for name in steps if name not in slow or index % 4 == 0]
         times = {name: seconds(steps[name], device) for name in random.sample(names, len(names))}
         stock_times.append(times[STOCK])
         for name, elapsed in times.items():
             ratios[name].append(elapsed / times[STOCK])
-    weights = sum(p.nbytes for p in models[STOCK].model.layers.parameters())
+    weights = sum(p.nbytes for block in blocks_of(models[STOCK]) for p in block.module.parameters())
     peaks = {name: weights + peak_bytes(step, device) for name, step in steps.items()}
     stock = f"{1000 * median(stock_times):,.0f} ms", f"{peaks[STOCK] / 2**20:,.0f} MiB"
     return stock, {name: (median(ratios[name]), peaks[name] / peaks[STOCK]) for name in steps if name != STOCK}
@@ -230,13 +266,14 @@ def draw(results, names, path):
 @click.option("--layers", default=2, help="For training and prefill. Decoding runs them all.")
 @click.option("--rounds", default=8, help="For the slowest case. Quicker ones get more.")
 @click.option("--only", default="", help="Run the cases whose names hold this.")
-@click.option("--others/--no-others", default=True, help="Also run the other n and the baselines, which are slow.")
+@click.option("--with", "others", default="n,monitor,rivals", help="What to run beside a whole n. Rivals are slow.")
 @click.option("--plot", type=Path)
 def main(name, device, dtype, layers, rounds, only, others, plot):
     whole = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
     short = copy.deepcopy(whole)
     short.model.layers, short.config.num_hidden_layers = short.model.layers[:layers], layers
     kinds = {"whole": whole, "short": short, "deep": random_llama(32, 32, 4), "static": random_llama(576, 3, 9)}
+    kinds["own"] = GPT(width=576, heads=9, layers=layers, length=4096)
     models, results = {kind: variants(model.to(device, whole.dtype), others) for kind, model in kinds.items()}, {}
     for case, (prepare, kind, multiple) in CASES.items():
         if only in case:

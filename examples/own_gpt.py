@@ -9,31 +9,32 @@ from torch import nn
 
 import ghostprefix
 
-WIDTH, HEADS, LAYERS, LENGTH, BATCH = 96, 4, 3, 64, 16
+LENGTH, BATCH = 64, 16
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, width, heads):
         super().__init__()
-        self.to_heads = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.from_heads = nn.Linear(WIDTH, WIDTH)
+        self.heads = heads
+        self.to_heads = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.from_heads = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x):
-        query, key, value = self.to_heads(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.to_heads(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.from_heads(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
 class GPT(nn.Module):
-    def __init__(self):
+    def __init__(self, width=96, heads=4, layers=3, length=LENGTH):
         super().__init__()
-        self.bytes, self.positions = nn.Embedding(256, WIDTH), nn.Parameter(torch.zeros(LENGTH, WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+        self.bytes, self.positions = nn.Embedding(256, width), nn.Parameter(torch.randn(length, width))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def forward(self, ids):
         return self.head(self.blocks(self.bytes(ids) + self.positions[: ids.shape[1]]))
@@ -56,17 +57,19 @@ def train(model, rows, steps):
                 print(f"step {step}  loss {loss.item():.3f}", *figures, sep="  ")
 
 
-text, steps = Path(sys.argv[1]).read_bytes(), int(sys.argv[2]) if sys.argv[2:] else 300
-rows = torch.tensor(list(text)).unfold(0, LENGTH + 1, LENGTH + 1)
-held_out = min(len(rows) // 10, 256)
+def main(text_file, steps=300):
+    rows = torch.tensor(list(Path(text_file).read_bytes())).unfold(0, LENGTH + 1, LENGTH + 1)
+    held_out = min(len(rows) // 10 + 1, 256)
+    for name in ("stock softmax", "softmax_1"):
+        torch.manual_seed(0)
+        model = GPT()
+        if name == "softmax_1":
+            ghostprefix.wrap(model)  # the one added line
+        train(model, rows[:-held_out], int(steps))
+        with torch.no_grad():
+            print(f"{name}: held-out loss {loss_on(model, rows[-held_out:]).item():.3f}\n")
+    print(ghostprefix.verify(model, inputs=(rows[:2, :LENGTH],)))
 
-for name in ("stock softmax", "softmax_1"):
-    torch.manual_seed(0)
-    model = GPT()
-    if name == "softmax_1":
-        ghostprefix.wrap(model)  # the one added line
-    train(model, rows[:-held_out], steps)
-    with torch.no_grad():
-        print(f"{name}: held-out loss {loss_on(model, rows[-held_out:]).item():.3f}\n")
 
-print(ghostprefix.verify(model, inputs=(rows[:2, :LENGTH],)))
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -22,7 +22,7 @@ HANDOVER_WITHOUT_REFIT = replace(HANDOVER, steps=160, lr=2e-4, lora_lr=1e-3)
 HANDOVER_OF_HUGE_SCORES = replace(HANDOVER, lr=5e-6, lora_lr=2e-5)
 EXPERIMENT = Training(steps=200, seq_len=128, batch_size=8, lr=3e-3, eval_tokens=4096)
 EXPERIMENT_FROM_WEIGHTS = replace(EXPERIMENT, lr=1e-4)
-BACKCOPY = replace(EXPERIMENT, steps=2500, seq_len=32, batch_size=16, lr=2e-2)
+BACKCOPY = replace(EXPERIMENT, steps=1500, seq_len=32, batch_size=16, lr=2e-2)
 
 LEAST_REFIT_TOKENS, REFIT_TOKENS = 2048, 8192  # before fine-tuning: half of what the run trains on, within these
 WORTH_A_REFIT = 0.03  # of perplexity. If wrapping costs less, the refit's own error is as large.

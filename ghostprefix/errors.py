@@ -33,6 +33,14 @@ def causes_of(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def require_text(text: str | None, what: str) -> None:
+    """Python keeps the bytes of an argument that are not UTF-8 as lone surrogates, which no tokenizer takes."""
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not UTF-8 text, at character {error.start + 1}.") from None
+
+
 def require_name(name: object) -> str:
     if not isinstance(name, str | PathLike):
         kind = type(name).__name__

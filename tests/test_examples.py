@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def run(monkeypatch, script, *arguments):
     monkeypatch.setattr("sys.argv", [script, *map(str, arguments)])
-    runpy.run_path(str(EXAMPLES / script))
+    runpy.run_path(str(EXAMPLES / script), run_name="__main__")
 
 
 @pytest.mark.slow

@@ -36,6 +36,8 @@ class _Commands(click.Group):
             raise _Failure(str(error), 2) from error
         except TrainingError as error:
             raise _Failure(str(error), 1) from error
+        except UnicodeDecodeError as error:  # the data's reader reports its own
+            raise _Failure(f"what was typed or read is not text in {error.encoding}: {error.reason}.", 2) from error
         except BrokenPipeError:
             raise
         except (OSError, EOFError) as error:  # click would take the second for Ctrl-D

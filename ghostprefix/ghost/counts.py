@@ -15,10 +15,11 @@ from .learned import learned_in as learned_in
 
 N = int | float | tuple[int | float, ...]
 Asked = float | Sequence[float] | None
+MOST_TOKENS = 1024  # a larger whole n is one token that scores ln n
 
 
 def checked_n(n: Any) -> N:
-    """In one form, in which a whole number is an `int`."""
+    """In one form, in which an n that is made of that many zero tokens is an `int`."""
     n = n.tolist() if hasattr(n, "tolist") else n
     is_list = isinstance(n, list | tuple)
     values = n if is_list else [n]
@@ -26,7 +27,7 @@ def checked_n(n: Any) -> N:
         values
     ):
         raise InputError(f"n must be a positive number, or a list with one for each layer, which may be 0. Not {n!r}.")
-    values = tuple(int(x) if x == int(x) else float(x) for x in values)
+    values = tuple(int(x) if x == int(x) <= MOST_TOKENS else float(x) for x in values)
     return values if is_list else values[0]
 
 

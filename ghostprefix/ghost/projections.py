@@ -57,6 +57,13 @@ class CachelessAttentionHooks(AttentionHooks):
 class ZeroGhostRows(Hooks):
     """Takes the bias off leading rows of zeros, and so leaves a call without the ghost as it is."""
 
+    # `quantize_dynamic` moves a linear map's hooks to its replacement, and forgets that they take keywords.
+    def _before(self, module: nn.Module, *call: Any) -> None:  # type: ignore[override]
+        return None
+
+    def _after(self, module: nn.Module, *call: Any) -> Any:  # type: ignore[override]
+        return super()._after(module, call[0], {}, call[-1])
+
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Tensor) -> Tensor:
         if args[0].ndim != 3:
             return output

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import defaults
 from ..data.ids import Ids
-from ..errors import InputError
+from ..errors import InputError, require_text
 from ..ghost import Asked, context_of, ghost_count, inner_model, is_own, scratch_copy, transformers_models_in, unpaused
 from ..models.blocks import ghost_columns, observing
 from ..models.evaluation import evaluating
@@ -85,6 +85,7 @@ def _encoded(prompt: str | Tensor, tokenizer: Any, model: nn.Module) -> list[int
         if config:
             given.require_vocabulary(config.get_text_config().vocab_size)
         return given.rows[0].tolist()
+    require_text(prompt, "the prompt")
     ids = without_ghosts(tokenizer, tokenizer(prompt)["input_ids"])
     if not ids or not prompt:
         raise InputError("the prompt is empty.")

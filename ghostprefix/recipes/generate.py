@@ -16,7 +16,7 @@ from transformers import TextStreamer, set_seed
 from .. import defaults
 from ..data.chat import Rendered
 from ..data.encoding import Encoder
-from ..errors import InputError
+from ..errors import InputError, require_text
 from ..ghost import Asked
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
@@ -25,6 +25,7 @@ from ..saved.token_export import without_ghosts
 from ..saved.wrapping import stock_softmax
 
 log = logging.getLogger(__name__)
+_COLDEST = 1e-4  # below this, sampling is greedy but for its scores, which overflow
 
 
 def generate(
@@ -64,6 +65,7 @@ class _Sampling(Options):
     def __post_init__(self) -> None:
         require_whole(1, max_new_tokens=self.max_new_tokens)
         require_finite("temperature", self.temperature, may_be_zero=True)
+        require_text(self.system, "the system message")
 
 
 class Speaker:
@@ -100,6 +102,7 @@ class Speaker:
         return model
 
     def reply(self, prompt: str) -> str:
+        require_text(prompt, "the prompt")
         wanted, context = self.sampling.max_new_tokens, self.source.context or math.inf
         turns = [*self.turns, {"role": "user", "content": prompt}]
         while len(ids := self._encode(turns)) + wanted > context and len(turns) > 1:
@@ -138,7 +141,7 @@ class Speaker:
                 tokenizer=self.tokenizer,  # for a generation config's `stop_strings`
                 num_beams=1,
                 num_return_sequences=1,
-                **{"do_sample": True, "temperature": temperature} if temperature > 0 else {"do_sample": False},
+                **{"do_sample": True, "temperature": temperature} if temperature > _COLDEST else {"do_sample": False},
             )
         return streamer.text
 

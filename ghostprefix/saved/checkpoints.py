@@ -12,12 +12,12 @@ from typing import Any
 
 import transformers
 
-from ..compat import find_file
+from ..compat import find_file, version_of
 from ..errors import InputError, UnsupportedModelError
 from ..ghost import LEARNED
 from ..output import cards
 from ..processes import is_first_process
-from . import mark, patches
+from . import mark, patches, portable
 from .patches import Method
 from .record import KEY, UNSAVED, Record, drop_record, record_in, record_of, record_of_config
 from .wrapping import is_wrapped, make_room_for_learned_n, require_whole, wrap_as_saved
@@ -77,6 +77,8 @@ def read_config(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any
             stacklevel=2,
         )
     mark.unmark(config)
+    if KEY in config and version_of(transformers) < (5,):  # an earlier release wrote only the new names
+        portable.add_old_rotary_settings(config)
     if is_marked and _OTHER_ENGINES & sys.modules.keys():
         _keep_classes_marked(config)
     return config, unused
@@ -106,6 +108,7 @@ def write_config(original: Method, config: Any, json_file_path: Any, *args: Any,
     if record:
         fields = json.loads(path.read_text(encoding="utf-8"))
         mark.unmark(fields)
+        portable.add_old_rotary_settings(fields)
         path.write_text(json.dumps(mark.marked(fields, record), indent=2, sort_keys=True) + "\n", encoding="utf-8")
     if record and record.needs_hooks:
         stub.write_text(_STUB, encoding="utf-8")

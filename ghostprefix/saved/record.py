@@ -69,6 +69,7 @@ class Record:
             raise InputError(f"the {KEY!r} entry in this model's config is damaged: {fields!r}")
         if fields.get("token_id") is not None and not (fields["token_id"] == 0 or is_count(fields["token_id"])):
             raise InputError(f"the {KEY!r} entry in this model's config has a damaged token_id: {fields!r}")
+        n = n if fields.get("token_id") is None else fields["n"]  # a count, however large
         untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
         return cls(n, untested, fields.get("token_id"), is_bos, bool(fields.get("sinks")), bool(fields.get("learn_n")))
 

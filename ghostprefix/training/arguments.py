@@ -113,6 +113,11 @@ def lora_config(options: TrainOptions) -> Any:
     from peft import LoraConfig
 
     _require_fields(LoraConfig, overrides)
+    if (start := overrides.get("init_lora_weights", True)) not in (True, False, "gaussian", "orthogonal"):
+        raise InputError(
+            f"lora.init_lora_weights={start} draws on the base's weights or on data, and an adapter with the refit in "
+            "it would reload as another model. Use true, gaussian or orthogonal."
+        )
     with _blamed_on("cannot add LoRA"):
         return LoraConfig(**defaults.LORA | overrides)
 
@@ -147,10 +152,11 @@ def _blamed_on(cause: str) -> Iterator[None]:
 
 def _require_fields(cls: Any, values: dict[str, Any]) -> None:
     usual = {entry.name: entry.default for entry in dataclasses.fields(cls) if entry.init}
+    takes_words = {entry.name for entry in dataclasses.fields(cls) if "Literal" in str(entry.type)}
     for name, value in values.items():
         if name not in usual:
             close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, usual, 1))
             raise InputError(f"{cls.__name__} has no setting {name!r}.{close}")
-        if isinstance(usual[name], int | float) and not isinstance(value, int | float):
+        if isinstance(usual[name], int | float) and not isinstance(value, int | float) and name not in takes_words:
             kind = "true or false" if isinstance(usual[name], bool) else "a number"
             raise InputError(f"--set {name} must be {kind}, not {value!r}.")

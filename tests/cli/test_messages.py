@@ -45,3 +45,20 @@ def test_a_chat_template_that_raises(cli, model, tmp_path, monkeypatch, command,
     result = cli(*command.format("model").split(), status=2)
     assert "chat template refuses" in result.stderr
     assert_escaped(result)
+
+
+@pytest.mark.parametrize("command", ["generate {}", "generate {} Hi --system", "attention {}", "verify {} --text"])
+def test_an_argument_that_is_not_utf_8(cli, folder, command):
+    assert "not UTF-8 text, at character 4" in cli(*command.format(folder).split(), "caf\udce9", status=2).stderr
+
+
+def test_extreme_numbers_work(cli, folder):
+    reply = ["generate", folder, "Hi", "--max-new-tokens", 3]
+    assert cli(*reply, "--temperature", 1e-45).stdout == cli(*reply).stdout
+    assert cli("verify", folder, "--n", "1e6").stdout.endswith("PASSED\n")
+
+
+def test_a_lora_that_starts_from_the_bases_weights(cli, folder, text_file, tmp_path):
+    pytest.importorskip("peft")
+    options = ["-o", tmp_path, "--lora", "--set", "lora.init_lora_weights=pissa"]
+    assert "would reload as another model" in cli("finetune", folder, text_file, *options, status=2).stderr

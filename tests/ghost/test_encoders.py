@@ -107,3 +107,12 @@ def test_commands_for_decoders_refuse_an_encoder(cli, bert_folder, text_file, tm
     pytest.importorskip("accelerate")
     arguments = [word.format(bert_folder, text=text_file, out=tmp_path / "out") for word in command.split()]
     assert "is an encoder" in cli(*arguments, status=2).stderr
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dynamic_quantization_keeps_the_ghost():
+    stock, ids = zoo.tiny("distilbert", backend="sdpa").float(), tokens(2, 7)
+    expected = explicit(stock)(ids).logits
+    quantized = [torch.ao.quantization.quantize_dynamic(m) for m in (stock, ghostprefix.wrap(copy.deepcopy(stock)))]
+    without, ghost = (error(model(ids).logits, expected) for model in quantized)
+    assert ghost < without / 2

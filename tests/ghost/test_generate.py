@@ -1,8 +1,9 @@
+import copy
 from functools import partial
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, pipeline
 
 import ghostprefix
 from tests import zoo
@@ -86,3 +87,16 @@ def test_pipeline(folder):
     expected = text_from(explicit(stock))
     assert text_from(stock) != expected
     assert text_from(ghostprefix.wrap(stock)) == expected
+
+
+@torch.no_grad()
+def test_a_cache_is_contiguous_for_whoever_reads_edits_or_copies_it(llama):
+    ids, cache = tokens(2, 9), DynamicCache(config=llama.config)
+    expected, model = explicit(llama)(ids).logits[:, -1], ghostprefix.wrap(llama)
+    for part in ids[:, :7].split([5, 1, 1], 1):
+        model(part, None, None, cache)
+    assert all(type(layer) is DynamicLayer for layer in copy.deepcopy(cache).layers)
+    model(ids[:, 7:8], None, None, cache)
+    assert cache.layers[0].keys.is_contiguous() and cache.layers[1].values.is_contiguous()
+    cache.layers[0].keys = cache.layers[0].keys.mT.contiguous().mT
+    assert error(model(ids[:, 8:], None, None, cache).logits[:, -1], expected) <= TOLERANCE

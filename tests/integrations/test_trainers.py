@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import ghostprefix
+from ghostprefix.ghost import learned_in
 from tests import flash, zoo
 from tests.oracle import TOLERANCE, assert_exact, error, explicit, tokens
 
@@ -201,3 +202,18 @@ def test_sft_packs_several_rows_under_flash_attention(folder, tmp_path, monkeypa
         error(model(**batch, use_cache=False).logits, expected) <= TOLERANCE < error(stock(**inputs).logits, expected)
     )
     assert trainer.train().global_step == 1
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_dpos_reference_has_a_learned_n_of_its_own(trl, folder, tmp_path, with_lora):
+    model = ghostprefix.load(folder, n=2, learn_n=True)
+    start, lora = model(tokens(2, 9)).logits, pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM")
+    options = {} if with_lora else {"sync_ref_model": True, "ref_model_sync_steps": 4, "ref_model_mixup_alpha": 1.0}
+    trainer = preference_trainer(trl, "DPO", model, tmp_path, options, peft_config=lora if with_lora else None)
+    assert trained(trainer)[0][0] == pytest.approx(math.log(2), abs=1e-4)
+    assert error([*learned_in(model).values()], [torch.full([4], math.log(2))] * 2) > 1e-3
+    if with_lora:
+        with trainer.model.disable_adapter():
+            assert error(trainer.model.eval()(tokens(2, 9)).logits, start) <= TOLERANCE
+    else:
+        assert error(learned_in(trainer.ref_model), learned_in(model)) <= TOLERANCE

@@ -41,6 +41,7 @@ def exported(folder, tmp_path_factory):
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 8, "tie_word_embeddings": True}, 1),
         ("qwen2", {}, 3),
+        ("qwen3", {"use_sliding_window": False}, 2),
         ("mistral", {}, 2),
         ("granite", GRANITE, 1),
     ],
@@ -93,7 +94,7 @@ def test_half_precision_stays_but_for_the_sinks_and_for_norms_that_it_would_roun
     [
         ("qwen2", (), "--sinks takes it"),
         ("gpt2", (), "Nor with --sinks"),
-        ("qwen3", ("--sinks",), "no place for its model.layers.0.self_attn.q_norm.weight. It can be exported without"),
+        ("olmo2", ("--sinks",), "no place for its model.layers.0.self_attn.q_norm.weight. It can be exported without"),
     ],
 )
 def test_a_refusal_says_whether_the_other_kind_takes_the_model(cli, tmp_path, model_type, options, message):

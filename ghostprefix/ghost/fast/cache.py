@@ -13,12 +13,39 @@ from ... import compat
 from ..slot import GhostCache, prepend_zeros
 
 
+class _LayerOfViews(DynamicLayer):
+    """Holds only `views`, which are not contiguous. Whoever asks for its keys or values makes it a stock layer again."""
+
+    views: tuple[Tensor, Tensor]
+
+    def get_seq_length(self) -> int:
+        return vars(self).get("keys", self.views[0]).shape[-2]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values"):
+            raise AttributeError(name)
+        return getattr(self.as_stock(), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_stock().__reduce_ex__(protocol)
+
+    def as_stock(self) -> Any:
+        for name, view in zip(("keys", "values"), vars(self).pop("views"), strict=True):
+            vars(self).setdefault(name, view.contiguous())
+        self.__class__ = DynamicLayer
+        return self
+
+
 class CopyFreeCache(GhostCache):
     def store_and_add_ghost(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         cache = self.cache
         if type(cache) in (DynamicCache, StaticCache) and not cache.offloading and args[0] < len(cache.layers):
             layer = cache.layers[args[0]]
-            if type(layer) is DynamicLayer and layer.get_seq_length() and not torch.compiler.is_compiling():
+            if (
+                type(layer) in (DynamicLayer, _LayerOfViews)
+                and layer.get_seq_length()
+                and not torch.compiler.is_compiling()
+            ):
                 return self._grow(layer, keys, values)
             if type(layer) in (StaticLayer, StaticSlidingWindowLayer):
                 return self._fill(layer, keys, values, *args, **kwargs)
@@ -26,12 +53,15 @@ class CopyFreeCache(GhostCache):
 
     def _grow(self, layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """One copy, as in stock decoding."""
+        own = vars(layer)
+        old_keys, old_values = own.get("views", (None, None))
         zeros = keys.new_zeros((*keys.shape[:-2], self.keys, keys.shape[-1]))
-        keys = torch.cat((zeros, layer.keys, keys), -2)
+        keys = torch.cat((zeros, own.get("keys", old_keys), keys), -2)
         if values.shape[-1] != zeros.shape[-1] or values.shape[1] != zeros.shape[1]:  # as in latent attention
             zeros = values.new_zeros((*values.shape[:-2], self.keys, values.shape[-1]))
-        values = torch.cat((zeros, layer.values, values), -2)
-        layer.keys, layer.values = keys[..., self.keys :, :], values[..., self.keys :, :]
+        values = torch.cat((zeros, own.get("values", old_values), values), -2)
+        own.pop("keys", None), own.pop("values", None)
+        layer.__class__, layer.views = _LayerOfViews, (keys[..., self.keys :, :], values[..., self.keys :, :])
         return keys, values
 
     def _fill(self, layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

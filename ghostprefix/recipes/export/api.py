@@ -22,6 +22,7 @@ from ...output.cards import write_card
 from ...output.files import writing
 from ...output.folders import drafted, require_free
 from ...output.progress import progress
+from ...saved import portable
 from ...saved.generation import keep_saveable
 from ...saved.record import KEY, Record
 from ...saved.wrapping import unwrap
@@ -154,7 +155,7 @@ def _write(source: Source, tokenizer: Any, loading: LoadOptions, record: Record,
         if record.ghost_is_bos:
             llama_cpp.save_for_llama_cpp(tokenizer, folder)
         elif record.sinks or source.is_export:
-            tokenizer.save_pretrained(folder)
+            portable.save_tokenizer(tokenizer, folder)
         else:
             save_tokenizer(tokenizer, len(record.tokens), folder)
         if record.sinks:

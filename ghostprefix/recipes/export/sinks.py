@@ -1,4 +1,7 @@
-"""Lay a model's weights out as Granite with sliding windows, a LLaMA that has a sink in each head."""
+"""Lay a model's weights out as Granite with sliding windows, a LLaMA that has a sink in each head.
+
+One with norms on its queries and keys becomes Flint, which has those too.
+"""
 
 import math
 import re
@@ -16,7 +19,7 @@ from ...saved.record import Record
 from ...saved.sink_export import sink_logit
 from .expected import Expected, logits_in_float64
 
-_DENSE, _EXPERTS = "granite_swa", "granitemoe_swa"
+_DENSE, _EXPERTS, _NORMED = "granite_swa", "granitemoe_swa", "flint"
 _RENAMED = {r"mlp\.experts\.": "block_sparse_moe.experts.", r"mlp\.gate\.": "block_sparse_moe.router."}
 _COPIED = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
 hidden_act max_position_embeddings original_max_position_embeddings rms_norm_eps attention_dropout tie_word_embeddings
@@ -66,6 +69,8 @@ def has_offset_norms(model: Any) -> bool:
 
 def caveats(config: Any) -> list[str]:
     """What the export uses that published Granite models do not, and that an engine may therefore ignore."""
+    if config.model_type == _NORMED:
+        return []
     unusual = {
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         "biases": config.attention_bias or getattr(config, "mlp_bias", False),
@@ -144,8 +149,11 @@ def _completed(settings: dict[str, Any], weights: Weights) -> tuple[Any, Weights
     has_experts = any(".experts." in name for name in weights)
     settings = settings | {"attention_bias": "self_attn" in biased}
     settings |= {} if has_experts else {"mlp_bias": "mlp" in biased}
+    kind = _EXPERTS if has_experts else _DENSE
+    if not has_experts and any(".q_norm." in name for name in weights) and _NORMED in transformers.CONFIG_MAPPING:
+        kind, settings = _NORMED, _as_flint(settings)
     try:
-        config = transformers.AutoConfig.for_model(_EXPERTS if has_experts else _DENSE, **settings)
+        config = transformers.AutoConfig.for_model(kind, **settings)
         with torch.device("meta"):
             places = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     except Exception as error:  # configs validate themselves with exception types of their own
@@ -157,6 +165,17 @@ def _completed(settings: dict[str, Any], weights: Weights) -> tuple[Any, Weights
         raise UnsupportedModelError(f"it has nothing to put in LLaMA's {needed[0]}")
     like = next(iter(weights.values()))
     return config, weights | {name: like.new_zeros(places[name].shape) for name in lacking}
+
+
+def _as_flint(settings: dict[str, Any]) -> dict[str, Any]:
+    """Only its sliding layers have rotary positions, so all must slide, and alike."""
+    kinds, rope = settings["layer_types"], settings["rope_parameters"]
+    is_short = settings["sliding_window"] < settings["max_position_embeddings"] * (rope.get("factor") or 1)
+    if is_short and "full_attention" in kinds:
+        raise UnsupportedModelError("it has norms on its queries and keys, and a window in only some layers")
+    granites = ("attention_multiplier", "embedding_multiplier", "layer_rope_theta", "mlp_bias")
+    dense = {"layer_types": ["sliding_attention"] * len(kinds), "mlp_only_layers": [*range(len(kinds))]}
+    return {name: value for name, value in settings.items() if name not in granites} | dense
 
 
 def _with_rotary_pairs_apart(weights: Weights, head_dim: int) -> Weights:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ... import defaults
-from ...errors import InputError
+from ...errors import InputError, require_text
 from ...ghost import Asked, Inputs, check_support, find_backbones, is_own, transformers_models_in, unpaused
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
@@ -54,6 +54,7 @@ def verify(
     A hub name or a folder is loaded with its tokenizer, as the last four arguments ask. Without a model, small
     built-in ones are checked.
     """
+    require_text(text, "the text")
     loading = LoadOptions.among({**locals(), "ghost": True, "allow_untested": True})
     if isinstance(model, nn.Module) and is_own(model):
         loading.require_unused("verify")
