@@ -63,7 +63,7 @@ class HoldsLearnedN:
                     stacklevel=1,
                 )
                 value = nn.Parameter(value.detach().to(dtype))
-        super().__setattr__(name, value)  # type: ignore[misc]
+        super().__setattr__(name, value)
 
 
 def add_learned_to(attention: nn.Module, heads: int, start: float, like: Tensor) -> None:

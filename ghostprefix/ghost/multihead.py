@@ -47,7 +47,7 @@ def with_weights(count: int, log_n: Tensor | float | None, args: Args, kwargs: K
         shift = shift.expand(heads).repeat(query.shape[1] if query.ndim == 3 else 1).view(-1, 1, 1)
         mask = (query.new_zeros(len(query), len(key)) if mask is None else mask) - shift
     changed = {**kwargs, "attn_mask": mask, "key_padding_mask": _as_floats(kwargs["key_padding_mask"], query.dtype)}
-    output, weights = F.multi_head_attention_forward(*args[:9], True, *args[10:], **changed)  # type: ignore[arg-type]
+    output, weights = F.multi_head_attention_forward(*args[:9], True, *args[10:], **changed)  # type: ignore[call-arg]
     assert weights is not None
     return output, weights[..., :-1]
 

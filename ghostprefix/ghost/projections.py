@@ -58,10 +58,10 @@ class ZeroGhostRows(Hooks):
     """Takes the bias off leading rows of zeros, and so leaves a call without the ghost as it is."""
 
     # `quantize_dynamic` moves a linear map's hooks to its replacement, and forgets that they take keywords.
-    def _before(self, module: nn.Module, *call: Any) -> None:  # type: ignore[override]
+    def _before(self, module: nn.Module, *call: Any) -> None:
         return None
 
-    def _after(self, module: nn.Module, *call: Any) -> Any:  # type: ignore[override]
+    def _after(self, module: nn.Module, *call: Any) -> Any:
         return super()._after(module, call[0], {}, call[-1])
 
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Tensor) -> Tensor:

@@ -19,7 +19,8 @@ def extend(module: nn.Module, *mixins: type) -> None:
     """From now on, the module's methods go through the `around` of its first hooks. It keeps its class's name."""
     if not hasattr(type(module), STOCK) or not all(isinstance(module, mixin) for mixin in mixins):
         restore(module)
-        module.__class__ = _subclass(type(module), mixins)
+        stock: Any = type(module)
+        module.__class__ = _subclass(stock, mixins)
 
 
 def restore(module: nn.Module) -> None:

@@ -65,7 +65,7 @@ def settle_on(model: Any, known: Softmaxes, names: list[str]) -> None:
     record = known.records.get(names[0], running_record(model))
     known.freeze(model, [known.owner])
     softmaxes.forget(model)
-    admit_base(model, record and record.to_dict())
+    admit_base(model, record.to_dict() if record else None)
     known.hand_over(model, names[0])
 
 

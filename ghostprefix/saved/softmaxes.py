@@ -32,13 +32,13 @@ def running_record(model: nn.Module) -> Record | None:
     return record_of(model) if has_zero_tokens(model) else None
 
 
-def learning_attentions(model: nn.Module) -> list[nn.Module]:
+def learning_attentions(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if LEARNED in dict(module.named_parameters(recurse=False))]
 
 
 class Softmaxes:
     def __init__(self, record: Record | None, adapters: list[str], active: str) -> None:
-        self.records = dict.fromkeys([BASE, *adapters], record)
+        self.records: dict[str, Record | None] = dict.fromkeys([BASE, *adapters], record)
         self.owner = active  # of the parameters of a learned n
         self.log_n: dict[str, list[Tensor]] = {}  # of the others, frozen
         self.layer: Any = None  # one of PEFT's, which knows what is active

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, DynamicLayer, pipeline
 
 import ghostprefix
 from tests import zoo

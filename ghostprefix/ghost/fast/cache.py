@@ -14,7 +14,7 @@ from ..slot import GhostCache, prepend_zeros
 
 
 class _LayerOfViews(DynamicLayer):
-    """Holds only `views`, which are not contiguous. Whoever asks for its keys or values makes it a stock layer again."""
+    """Holds only `views`, which are not contiguous. Asking for its keys or values makes it a stock layer again."""
 
     views: tuple[Tensor, Tensor]
 
@@ -29,7 +29,7 @@ class _LayerOfViews(DynamicLayer):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_stock().__reduce_ex__(protocol)
 
-    def as_stock(self) -> Any:
+    def as_stock(self: Any) -> Any:
         for name, view in zip(("keys", "values"), vars(self).pop("views"), strict=True):
             vars(self).setdefault(name, view.contiguous())
         self.__class__ = DynamicLayer

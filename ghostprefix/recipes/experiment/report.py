@@ -38,7 +38,8 @@ def arm_names(settings: dict[str, Any]) -> dict[str, str]:
 
 def rows(results: dict[str, Any]) -> list[list[str]]:
     names, table = arm_names(results["settings"]), []
-    for arm in (results | {"arm": "ghost"}, *results.get("also", ())):
+    arms: list[Any] = [results | {"arm": "ghost"}, *results.get("also", ())]
+    for arm in arms:
         table += [[""] * 6, ["", "stock", names[arm["arm"]], "difference", "interval", "verdict"]]
         for key, row in arm["comparison"].items():
             interval = " to ".join(map(number, row["interval"] or [None]))

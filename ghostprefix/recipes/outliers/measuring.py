@@ -40,7 +40,7 @@ def measure(
 
 
 def _measure(model: nn.Module, tokenizer: Any, corpus: Text, other: Text | None, progress: bool) -> dict[str, Any]:
-    config = None if is_own(model) else only_backbone(model).module.config
+    config: Any = None if is_own(model) else only_backbone(model).module.config
     if not (blocks := blocks_of(model)):
         raise UnsupportedModelError(f"{type(model).__name__} has no blocks to measure. Keep them in an nn.ModuleList.")
     for text in filter(None, (corpus, other)) if config else ():
