@@ -52,11 +52,23 @@ channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in 
 def outliers(models: tuple[str, ...], by_layer: bool, as_json: bool, **arguments: Any) -> None:
     """Measure outliers, sinks and the cost of quantization.
 
-    A model saved with the ghost runs with it, and any other runs stock softmax.
+    A model saved with the ghost runs with it, and any other runs stock softmax. An int8 folder gets its
+    perplexity, beside that of its source.
     """
     results = options.recipe("outliers").compare_outliers(models, progress=True, **arguments)
-    tables = [overview(results), *(map(_layer_table, results) if by_layer else ())]
+    if "layers" in results[0]:
+        tables = [overview(results), *(map(_layer_table, results) if by_layer else ())]
+    else:
+        tables = [_perplexities(results)]
     terminal.show({"models": results}, "\n\n".join(tables), as_json)
+
+
+def _perplexities(results: list[dict[str, Any]]) -> str:
+    first = results[0]["perplexity"]
+    rows = [
+        [printable(x["name"], keep=""), number(x["perplexity"]), f"{x['perplexity'] / first - 1:+.1%}"] for x in results
+    ]
+    return table([[f"on {results[0]['tokens']:,} tokens", "perplexity", "over the first"], *rows])
 
 
 def overview(results: list[dict[str, Any]]) -> str:

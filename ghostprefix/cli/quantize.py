@@ -16,6 +16,7 @@ from . import options, terminal
     help="Round the inputs of the linear maps, or also their outputs and the residual sums.",
 )
 @click.option("--symmetric", is_flag=True, help="Use signed bytes without zero points, as some NPUs need.")
+@options.flag("--no-ghost", "ghost", callback=lambda *given: not given[-1], help="Write a control with stock softmax.")
 @click.option("--data", metavar="DATA", help="Calibrate on this.  [default: the model's own samples]")
 @options.tokens("--tokens", defaults.QUANTIZE_TOKENS, "Calibrate")
 @click.option("--eval-data", metavar="DATA", help="Score on this.  [default: DATA's end, or Python's reference text]")
@@ -30,7 +31,7 @@ from . import options, terminal
 def quantize(model: str, as_json: bool, **arguments: Any) -> None:
     """Write MODEL in 8 bits for ONNX Runtime.
 
-    Its ghost goes inside the graph. It works best after `handover`. A stock model goes through too, as the control.
+    A stock model first hands its attention sink to the ghost, exactly. The folder opens in onnxruntime-genai.
     """
     recipe = options.recipe("quantize")
     result = recipe.quantize(model, **arguments)

@@ -21,6 +21,7 @@ from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
 from .hooks import hooks_in, paused, unpaused
 from .multihead import through as multihead_through
 from .own_attaching import Inputs, call, inner_model, is_own, own_counts, scratch_copy
+from .sdpa import attend as attend_with_ghost
 from .support import check_n, check_support
 
 for _names in (globals(), vars(projections), vars(slot)):

@@ -1,23 +1,42 @@
 """Run a folder that `quantize` wrote, in ONNX Runtime."""
 
 import json
-from collections.abc import Iterator
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.generation import logits_process as processors
 
 from ..errors import InputError, first_line, require_extra
 
 MODEL_FILE = "model.onnx"
 RECORD_FILE = "ghostprefix_int8.json"
-FORMAT = 1
+FORMAT = 2
 PAST, PRESENT = "past_key_values", "present"
-_TOP_K = 50  # transformers' default
+# On an x86 without VNNI, sums of signed bytes can saturate. With this, the engine makes them unsigned there.
+SESSION = {"session.x64quantprecision": "1"}
 Feed = dict[str, Any]
+
+
+def runtime() -> Any:
+    require_extra("onnxruntime", "int8", "an int8 model")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # which it reads as it is imported
+    import onnxruntime
+
+    return onnxruntime
+
+
+def read_record(file: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(file.read_text(encoding="utf-8"))
+        is_newer = record["format"] > FORMAT
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{file} is damaged: {first_line(error)}") from error
+    if is_newer:
+        raise InputError(f"{file} is of a format that this release cannot read. Upgrade ghostprefix.")
+    return record
 
 
 def feed_for(ids: Tensor, shapes: dict[str, list[Any]], mask: Tensor | None = None, past: Feed | None = None) -> Feed:
@@ -32,14 +51,18 @@ def feed_for(ids: Tensor, shapes: dict[str, list[Any]], mask: Tensor | None = No
 
 
 class Engine:
-    def __init__(self, path: Path, *, is_signed: bool = False) -> None:
-        require_extra("onnxruntime", "int8", "an int8 model")
-        import onnxruntime
-
+    def __init__(self, path: Path, *, optimized: Path | None = None) -> None:
+        """`optimized` names a file for the graph as the engine runs it."""
+        onnxruntime = runtime()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        if is_signed:  # slower on an x86 without VNNI, whose sums would otherwise saturate
-            options.add_session_config_entry("session.x64quantprecision", "1")
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        for key, value in SESSION.items():
+            options.add_session_config_entry(key, value)
+        if optimized:
+            options.optimized_model_filepath = str(optimized)
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "optimized.data"
+            )
         try:
             self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its exception types share no base
@@ -47,37 +70,7 @@ class Engine:
         self.shapes = {entry.name: entry.shape for entry in self.session.get_inputs()}
         self.presents = [entry.name.replace(PRESENT, PAST) for entry in self.session.get_outputs()[1:]]
 
-    @classmethod
-    def of_folder(cls, record_file: Path, model_file: Path) -> "Engine":
-        try:
-            record = json.loads(record_file.read_text(encoding="utf-8"))
-            is_newer, is_signed = record["format"] > FORMAT, record["symmetric"]
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"{record_file} is damaged: {first_line(error)}") from error
-        if is_newer:
-            raise InputError(f"{record_file} is of a format that this release cannot read. Upgrade ghostprefix.")
-        return cls(model_file, is_signed=is_signed)
-
     def step(self, ids: Tensor, mask: Tensor | None = None, past: Feed | None = None) -> tuple[Tensor, Feed]:
         """Returns the logits, and the `past` for the next step."""
         logits, *present = self.session.run(None, feed_for(ids, self.shapes, mask, past))
         return torch.from_numpy(logits), dict(zip(self.presents, present, strict=True))
-
-    def continuation(self, ids: Tensor, temperature: float, settings: Any) -> Iterator[Tensor]:
-        """Of one row, without end. `settings` is a generation config, read as transformers reads it."""
-        steps = [processors.SuppressTokensLogitsProcessor(settings.suppress_tokens or [])]
-        steps += [processors.RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty or 1))]
-        if temperature:
-            top_k = _TOP_K if settings.top_k is None else settings.top_k
-            steps += [
-                processors.TemperatureLogitsWarper(float(temperature)),
-                *([processors.TopKLogitsWarper(top_k)] if top_k else []),
-            ]
-            steps += [processors.TopPLogitsWarper(settings.top_p or 1.0)]
-        new, past, process = ids, None, processors.LogitsProcessorList(steps)
-        while True:
-            logits, past = self.step(new, past=past)
-            scores = process(ids, logits[:, -1])
-            new = scores.softmax(-1).multinomial(1) if temperature else scores.argmax(-1, keepdim=True)
-            ids = torch.cat([ids, new], 1)
-            yield new[0]

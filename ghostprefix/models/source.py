@@ -142,7 +142,8 @@ class Source:
         record, graph, _ = map(self.file, (engine.RECORD_FILE, engine.MODEL_FILE, f"{engine.MODEL_FILE}.data"))
         if record is None or graph is None:
             raise InputError(f"{self.name} has lost its {engine.MODEL_FILE}.")
-        return engine.Engine.of_folder(record, graph)
+        engine.read_record(record)
+        return engine.Engine(graph)
 
     def generation_config(self) -> Any:
         with _explained(self.name):
@@ -150,7 +151,9 @@ class Source:
 
     def _whole_model(self, overrides: dict[str, Any]) -> Any:
         if self.is_int8:
-            raise InputError(f"{self.name} is an int8 model for ONNX Runtime. Of the commands, `generate` runs it.")
+            raise InputError(
+                f"{self.name} is an int8 model for ONNX Runtime. `generate` runs it, and `outliers` scores it."
+            )
         model, missing = self._with_weights(self._auto_class(), overrides)
         if missing:
             raise InputError(f"{self.name} lacks {len(missing)} of its weights, such as {min(missing)}.")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from os import PathLike
 from typing import Any
 
@@ -18,9 +17,9 @@ from ..data.chat import Rendered
 from ..data.encoding import Encoder
 from ..errors import InputError, require_text
 from ..ghost import Asked
+from ..models.engine_model import EngineModel
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
-from ..saved.generation import end_tokens
 from ..saved.token_export import without_ghosts
 from ..saved.wrapping import stock_softmax
 
@@ -94,7 +93,7 @@ class Speaker:
     def model(self) -> Any:
         if self.source.is_int8:
             set_seed(self.sampling.seed)
-            return self.source.in_its_engine()
+            return EngineModel(self.source.config, self.source.in_its_engine(), self.source.generation_config())
         if not (ghosts := self.loading.ghosts(self.source)) and self.loading.ghost is None:
             log.info("%s was not saved with the ghost, so it runs stock softmax.", self.source.name)
         model = self.loading.model(self.source, n=ghosts, default_dtype=self.loading.fast_dtype)
@@ -128,9 +127,7 @@ class Speaker:
 
     def _continue(self, ids: torch.Tensor, count: int) -> str:
         temperature, streamer = self.sampling.temperature, _Streamer(self.tokenizer, self.sampling.on_text)
-        if self.source.is_int8:
-            return self._continue_in_the_engine(ids, count, streamer)
-        ids = ids.to(self.loading.target)
+        ids = ids.to(self.model.device)
         without_its_ghost = self.source.is_export and not self.loading.ghosts(self.source)
         with stock_softmax(self.model) if without_its_ghost else nullcontext():
             self.model.generate(
@@ -143,16 +140,6 @@ class Speaker:
                 num_return_sequences=1,
                 **{"do_sample": True, "temperature": temperature} if temperature > _COLDEST else {"do_sample": False},
             )
-        return streamer.text
-
-    def _continue_in_the_engine(self, ids: torch.Tensor, count: int, streamer: "_Streamer") -> str:
-        tokens = self.model.continuation(ids, self.sampling.temperature, settings := self.source.generation_config())
-        streamer.put(ids)
-        for token in islice(tokens, count):
-            streamer.put(token)
-            if token.item() in end_tokens(settings):
-                break
-        streamer.end()
         return streamer.text
 
 

@@ -23,6 +23,7 @@ from ...output import figures
 from ...saved.record import Record
 from ...saved.wrapping import disabled, ghost_attached, requested_record
 from . import plot as plotting
+from . import scoring
 from .measuring import measure, only_backbone
 
 log = logging.getLogger(__name__)
@@ -118,6 +119,10 @@ def compare_outliers(
     if tokenizer is not None and not callable(tokenizer):
         raise InputError(f"{tokenizer!r} is not a tokenizer. To measure on a file, pass it as `data`.")
     sources, tasks = [loading.open(name) for name in names], []
+    if any(source.is_int8 for source in sources):
+        if compare or plot:
+            raise InputError("an int8 model is only scored. Leave out --compare and --plot.")
+        return scoring.scores(sources, loading, lambda tokenizer, *contexts: text.read(tokenizer, *contexts)[0])
     for source in sources:  # all that can fail early does
         if loading.ghosts(source):
             loading.require_support(source)

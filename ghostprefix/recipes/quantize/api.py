@@ -1,62 +1,49 @@
-"""`quantize`: rotate and smooth the weights, export and quantize them, and check each step against the source."""
+"""`quantize`: hand the sink over, condition the weights, write the graphs, and check each step against the source."""
 
 import logging
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ... import defaults
-from ...compat import version_of
-from ...data.corpus import Corpus
-from ...data.options import DataOptions
-from ...errors import InputError, UnsupportedModelError, require_extra
-from ...ghost import towers_of
+from ...data.encoding import Encoder
+from ...errors import InputError, UnsupportedModelError
 from ...models import engine
-from ...models.evaluation import evaluating
-from ...models.loading import LoadOptions, sequence_length
+from ...models.evaluation import evaluating, perplexity
+from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.source import Source
-from ...models.structure import Structure, untie
-from ...options import Options, require_whole
+from ...models.structure import untie
+from ...options import Options
 from ...output.files import json_ready, write_json, writing
 from ...output.folders import drafted, require_free
 from ...output.progress import progress
+from ...saved import portable
 from ...saved.generation import keep_saveable
 from ...saved.wrapping import unwrap
-from ..handover.samples import SAMPLES_FILE, write_samples
-from . import report, rotation
-from .smoothing import smooth
+from . import decoder, genai, report, sink, support
+from .calibration import Ranges, calibrate
+from .conditioning import Probe, condition, first_tokens
+from .texts import TextOptions, Texts
 
 log = logging.getLogger(__name__)
-TOLERANCE = 1e-3  # of the logits' spread, in float32. Stock softmax in place of softmax_1 is off by 0.1 and more.
 _PROBE_TOKENS = 24
-_SAMPLE_TOKENS = 128
-_TOKENS_FOR_A_MEAN = 512
+_TOKENS_TO_CHOOSE_A_SINK = 1024
 
 
 @dataclass(frozen=True)
 class _Scheme(Options):
+    ghost: bool
     activations: str
     symmetric: bool
-    data: str | PathLike[str] | None
-    tokens: int
-    eval_data: str | PathLike[str] | None
-    eval_tokens: int
-    seq_len: int | None
-    text_column: str | None
-    encoding: str | None
-    seed: int
 
     def __post_init__(self) -> None:
-        require_whole(1, tokens=self.tokens, eval_tokens=self.eval_tokens)
         if self.activations not in ("linear", "all"):
             raise InputError(f"--activations must be linear or all, not {self.activations!r}.")
 
@@ -65,6 +52,7 @@ def quantize(
     name_or_path: str | PathLike[str],
     output_dir: str | PathLike[str],
     *,
+    ghost: bool = True,
     activations: str = defaults.QUANTIZE_ACTIVATIONS,
     symmetric: bool = False,
     data: str | PathLike[str] | None = None,
@@ -79,150 +67,135 @@ def quantize(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Write a model as it was saved, with or without the ghost, in 8 bits for ONNX Runtime.
+    """Write a model in 8 bits for ONNX Runtime. A stock model first hands its sink to the ghost, unless `ghost` is off.
 
     The arguments are the command's options. Returns what `--json` prints. If the float graph does not equal the
     source, raises `UnsupportedModelError` and writes nothing.
     """
-    scheme, loading = _Scheme.among(locals()), LoadOptions.among({**locals(), "device": "cpu", "dtype": "float32"})
-    for package in ("onnx", "onnxruntime", "onnxscript"):
-        require_extra(package, "int8", "quantize")
-    if version_of(transformers) < (5,) or version_of(torch) < (2, 9):
-        raise InputError("quantize needs transformers 5 and torch 2.9, whose exports take a cache of any length.")
+    scheme, text_options = _Scheme.among(locals()), TextOptions.among(locals())
+    loading = LoadOptions.among({**locals(), "ghost": None, "device": "cpu", "dtype": "float32"})
+    support.require_libraries()
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
-    source.require_decoder("quantize")
-    if source.is_export or towers_of(source.config) or hasattr(source.config, "quantization_config"):
-        raise UnsupportedModelError(
-            f"{source.name} is an export, has a vision tower or is quantized. quantize takes a plain text model."
-        )
+    support.require_support(source)
     require_free(destination, source.location)
+    texts = Texts(source, text_options)
     with drafted(destination) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch, torch.no_grad():
         draft.mkdir()
-        result = _Run(source, loading, scheme, Path(scratch)).write(draft)
+        result = Run(source, loading, scheme, texts, Path(scratch)).write(draft)
         require_free(destination, source.location)
     return result
 
 
-class _Run:
-    def __init__(self, source: Source, loading: LoadOptions, scheme: _Scheme, scratch: Path) -> None:
-        self.source, self.loading, self.scheme, self.scratch = source, loading, scheme, scratch
-        self.tokenizer = source.tokenizer()
-        self.seq_len = sequence_length(scheme.seq_len, defaults.OUTLIERS_SEQ_LEN, source.context)
-        given, self.held_out = self._given_texts()
-        model = self._load()
-        self.calibration = given or self._samples(model)
-        ids = torch.cat([batch["input_ids"] for batch in self.held_out.batches(1)], 1)
-        self.probe = ids[:, : min(_PROBE_TOKENS, self.seq_len)]
+class Run:
+    def __init__(self, source: Source, loading: LoadOptions, scheme: _Scheme, texts: Texts, scratch: Path) -> None:
+        self.source, self.loading, self.scheme, self.texts, self.scratch = source, loading, scheme, texts, scratch
+        self.n = source.saved_n if scheme.ghost else 0
+        model = loading.model(source, n=self.n).eval()
+        self.why_not_fused = decoder.why_not(source.skeleton())
         with evaluating(model):
-            self.expected = model(input_ids=self.probe).logits  # of what the user gave, with its adapter unmerged
-        self.model = _plain(model)
+            rows = texts.calibration(model, scratch)
+            self.source_perplexity = perplexity(model, texts.held_out.batches_to_score(1))
+            self.sink_token = self._choose_sink(model, rows)
+            ids = torch.cat([batch["input_ids"][0] for batch in texts.held_out.batches(1)])
+            self.probe = Probe.of(source.name, model, ids[: min(_PROBE_TOKENS, texts.seq_len - 1)], self.sink_token)
+        self.rows = [ids for row in rows if len(ids := sink.without_leading(self.sink_token, row))]
+        with progress("rotating and smoothing"):
+            self.model, self.is_rotated = condition(self._reloaded, _plain(model), self.rows, self.probe)
 
     def write(self, folder: Path) -> dict[str, Any]:
-        from . import graph  # which needs the extra
+        from . import integers  # which needs the extra, as the graphs do
 
-        with progress("rotating and smoothing"):
-            is_rotated, scheme = self._condition(), self.scheme
-        with progress("exporting to ONNX"):
-            graph.export_float(self.model, wide := self.scratch / engine.MODEL_FILE)
-        with progress("scoring the float graph"):
-            scores, shapes = self._checked_and_measured(wide)
-        log.info("Calibrating on %s tokens, and quantizing", f"{self.calibration.tokens:,}")
-        narrow = folder / engine.MODEL_FILE
-        options = {"everything": scheme.activations == "all", "symmetric": scheme.symmetric}
-        feeds = (engine.feed_for(batch["input_ids"], shapes) for batch in self.calibration.batches(1))
-        with progress("quantizing"):
-            graph.quantize_graph(self.model, wide, narrow, feeds, **options)
-        with progress("scoring the int8 graph"):
-            scores["int8"] = report.measured(engine.Engine(narrow, is_signed=scheme.symmetric), narrow, self.held_out)
-        result = {
-            "format": engine.FORMAT,
-            "model": self.source.name,
-            "n": json_ready(self.source.saved_n),
-            "learn_n": self.loading.learns(self.source),
-            "activations": scheme.activations,
-            "symmetric": scheme.symmetric,
-            "rotated": is_rotated,
-            "calibration_tokens": self.calibration.tokens,
-            "held_out_tokens": self.held_out.tokens,
-            **scores,
-        }
+        wide, narrow = self.scratch / engine.MODEL_FILE, folder / engine.MODEL_FILE
+        self.signed_weights = self.scheme.symmetric or integers.is_exact_with_signed_weights()
+        (self._write_exported if self.why_not_fused else self._write_fused)(wide, narrow)
+        with progress("scoring the graphs"):
+            graphs = {"float": engine.Engine(wide), "int8": engine.Engine(narrow, optimized=self.scratch / "run.onnx")}
+            scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)
+        result = (
+            self._settings() | scores | {"integer_share": integers.integer_share(narrow, self.scratch / "run.onnx")}
+        )
         result["warnings"] = report.warnings_for(result)
-        keep_saveable(unwrap(self.model))
+        keep_saveable(model := unwrap(self.model))
+        runner = genai.config_for(
+            model.config, model.generation_config, graphs["int8"].shapes, is_fused=result["fused"]
+        )
         with writing(folder):
-            for part in (self.tokenizer, self.model.config, self.model.generation_config):
-                part.save_pretrained(folder)
+            portable.save_tokenizer(self.texts.tokenizer, folder)
+            model.config.save_pretrained(folder)
+            model.generation_config.save_pretrained(folder)
+            if runner:
+                write_json(folder / genai.FILE, runner)
             write_json(folder / engine.RECORD_FILE, result)
-            report.write_card(folder, result)
+            report.write_card(folder, result, opens_in_genai=bool(runner))
         return result
 
-    def _read(self, data: Any, tokens: int, *, as_given: bool = True) -> Corpus:
-        options = DataOptions.among(vars(self.scheme)) if as_given and data is not None else DataOptions()
-        corpus = Corpus.read(data, self.tokenizer, self.seq_len, options, max_tokens=tokens)
-        corpus.require_vocabulary(self.source.vocab_size)
-        log.info("%s", corpus.describe())
-        return corpus
+    def _choose_sink(self, model: Any, rows: list[Tensor]) -> int | None:
+        if self.n or not self.scheme.ghost:
+            return None
+        has_window = not self.why_not_fused and any(decoder.windows_of(self.source.config))
+        if reason := self.why_not_fused or ("its sliding window leaves a first token behind" if has_window else None):
+            log.warning("The sink cannot be handed to the ghost exactly, so this keeps stock softmax: %s.", reason)
+            return None
+        tokenizer, chat = self.texts.tokenizer, self.texts.as_a_chat(rows[0])
+        tokens = sink.candidates(tokenizer, Encoder(tokenizer).start, [] if chat is rows[0] else chat.tolist())
+        with progress("choosing the sink token"):
+            return sink.choose(model, tokens, first_tokens(rows, _TOKENS_TO_CHOOSE_A_SINK))
 
-    def _given_texts(self) -> tuple[Corpus | None, Corpus]:
-        """To calibrate on, if any was given, and to score on."""
-        scheme = self.scheme
-        if scheme.data is not None and scheme.eval_data is None:
-            return self._read(scheme.data, scheme.tokens + scheme.eval_tokens).split(scheme.eval_tokens, share=0.5)
-        given = None if scheme.data is None else self._read(scheme.data, scheme.tokens)
-        held_out = self._read(scheme.eval_data, scheme.eval_tokens)
-        if given and given[0]["input_ids"].equal(held_out[0]["input_ids"]):
-            raise InputError("--data and --eval-data are the same text, which would flatter the result. Give one.")
-        return given, held_out
+    def _write_fused(self, wide: Path, narrow: Path) -> None:
+        from . import fused
 
-    def _samples(self, model: Any) -> Corpus:
-        if (path := self.source.file(SAMPLES_FILE)) is None:  # `handover` leaves its own
-            log.info("Sampling %s tokens to calibrate on", f"{self.scheme.tokens:,}")
-            sizes = {"tokens": self.scheme.tokens, "length": min(_SAMPLE_TOKENS, self.seq_len)}
-            with evaluating(model):
-                write_samples(
-                    model, path := self.scratch / SAMPLES_FILE, self.tokenizer, seed=self.scheme.seed, **sizes
-                )
-        return self._read(path, self.scheme.tokens, as_given=False)
+        weights, ranges = (
+            decoder.read(self.model, self.n),
+            Ranges(self.scheme.activations == "all", self.scheme.symmetric),
+        )
+        if self.sink_token is not None:
+            sink.hand_over(weights, self.sink_token)
+        fused.write(weights, wide)
+        self._check_float_graph(wide)
+        calibrate(weights, self.rows, ranges, clips_sinks=self.sink_token is not None)
+        fused.write(weights, narrow, ranges, signed_weights=self.signed_weights)
 
-    def _load(self) -> Any:
-        return self.loading.model(self.source, n=self.source.saved_n)
+    def _write_exported(self, wide: Path, narrow: Path) -> None:
+        from . import graph
 
-    def _condition(self) -> bool:
-        """Returns whether the model was rotated. Its structure suggests whether it can be, and its logits decide."""
-        if not (reason := rotation.why_not(self.model, structure := Structure.of(self.model))):
-            few = self.calibration.part(None, max(1, _TOKENS_FOR_A_MEAN // self.seq_len))
-            rotation.rotate(self.model, structure, few.batches(1))
-            if not self._error(lambda ids: self.model(input_ids=ids).logits) <= TOLERANCE:
-                self.model, reason = _plain(self._load()), "a rotation changes what it computes"
-        if reason:
-            log.warning("This model cannot be rotated, so it is only smoothed: %s.", reason)
-        smooth(self.model, Structure.of(self.model), self.calibration.batches(1))
-        self._require_equal("smoothed model", lambda ids: self.model(input_ids=ids).logits)
-        return not reason
+        with progress("exporting to ONNX"):
+            graph.export_float(self.model, wide)
+        shapes = self._check_float_graph(wide)
+        feeds = (engine.feed_for(row[None], shapes) for row in self.rows)
+        options = {"everything": self.scheme.activations == "all", "symmetric": self.scheme.symmetric}
+        with progress("quantizing"):
+            graph.quantize_graph(self.model, wide, narrow, feeds, signed_weights=self.signed_weights, **options)
 
-    def _checked_and_measured(self, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Also returns the shapes of the graph's inputs."""
-        wide = engine.Engine(path)
+    def _check_float_graph(self, path: Path) -> dict[str, Any]:
+        """On a padded prompt, and a step from its cache. Returns the shapes of the graph's inputs."""
+        wide, ids = engine.Engine(path), torch.cat([self.probe.ids[:, :2], self.probe.ids], 1)
+        mask = (torch.arange(ids.shape[1]) >= ids.shape[1] - self.probe.ids.shape[1]).long()[None]
+        prompt, past = wide.step(ids[:, :-1], mask[:, :-1])
+        logits = torch.cat([prompt, wide.step(ids[:, -1:], mask, past)[0]], 1)
+        self.probe.require_equal("float graph", logits[:, mask[0].bool()])
+        return wide.shapes
 
-        def padded_and_in_steps(ids: Tensor) -> Tensor:
-            ids = torch.cat([ids[:, :2], ids], 1)
-            mask, past, done, logits = (torch.arange(ids.shape[1]) >= 2).long()[None], None, 0, []
-            for part in ids.tensor_split([ids.shape[1] - 1], 1):
-                new, past = wide.step(part, mask[:, : (done := done + part.shape[1])], past)
-                logits.append(new)
-            return torch.cat(logits, 1)[:, 2:]
+    def _settings(self) -> dict[str, Any]:
+        token = self.sink_token
+        return {
+            "format": engine.FORMAT,
+            "model": self.source.name,
+            "location": self.source.location,
+            "n": json_ready(self.n) if token is None else 1,
+            "learn_n": bool(self.n) and self.loading.learns(self.source),
+            "sink_token": None if token is None else {"id": token, "text": self.texts.tokenizer.decode([token])},
+            "activations": self.scheme.activations,
+            "symmetric": self.scheme.symmetric,
+            "signed_weights": self.signed_weights,
+            "rotated": self.is_rotated,
+            "fused": not self.why_not_fused,
+            "calibration_tokens": sum(map(len, self.rows)),
+            "held_out_tokens": self.texts.held_out.tokens,
+            "source_perplexity": self.source_perplexity,
+        }
 
-        self._require_equal("float graph", padded_and_in_steps)
-        return {"float": report.measured(wide, path, self.held_out)}, wide.shapes
-
-    def _error(self, run: Callable[[Tensor], Tensor]) -> float:
-        spread = (self.expected - self.expected.mean(-1, keepdim=True)).norm()
-        return ((run(self.probe) - self.expected).norm() / spread).item()
-
-    def _require_equal(self, what: str, run: Callable[[Tensor], Tensor]) -> None:
-        if not (error := self._error(run)) <= TOLERANCE:
-            raise UnsupportedModelError(
-                f"the {what} differs from {self.source.name} by {error:.1e}, so nothing was written."
-            )
+    def _reloaded(self) -> Any:
+        return _plain(self.loading.model(self.source, n=self.n))
 
 
 def _plain(model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Export the model to ONNX with its ghost, and have ONNX Runtime's quantizer put it in 8 bits."""
+"""For any other layout than LLaMA's: export with torch, ghost and all, and use ONNX Runtime's quantizer."""
 
 import ast
 import logging
@@ -98,15 +98,21 @@ class _Calibration(quantization.CalibrationDataReader):
 
 @_quietly()
 def quantize_graph(
-    model: Any, source: Path, path: Path, feeds: Iterable[Feed], *, everything: bool, symmetric: bool
+    model: Any,
+    source: Path,
+    path: Path,
+    feeds: Iterable[Feed],
+    *,
+    everything: bool,
+    symmetric: bool,
+    signed_weights: bool,
 ) -> None:
     """`model` is what `source` was exported from."""
     graph = onnx.load(source, load_external_data=False).graph
-    nodes, feeds = _nodes_to_quantize(model, graph, everything), list(feeds)
+    (nodes, head), feeds = _nodes_to_quantize(model, graph, everything), list(feeds)
     sums = [node.output[0] for node in graph.node if node.op_type == "Add" and node.name in nodes]
     is_large = sum(weight.nbytes for weight in model.parameters()) > _PROTOBUF_LIMIT
-    # Without VNNI, x86 multiplies unsigned by signed bytes in 16 bits, which can saturate. Two unsigned ones cannot.
-    kind = quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8
+    kinds = {True: quantization.QuantType.QInt8, False: quantization.QuantType.QUInt8}
     quantization.quantize_static(
         source,
         path,
@@ -115,17 +121,17 @@ def quantize_graph(
         op_types_to_quantize=["MatMul", "Gemm", "Gather", "Add"],
         nodes_to_quantize=nodes,
         per_channel=True,
-        activation_type=kind,
-        weight_type=kind,
+        activation_type=kinds[symmetric],
+        weight_type=kinds[signed_weights],
         use_external_data_format=is_large,
         extra_options={
             "ActivationSymmetric": symmetric,
-            "WeightSymmetric": symmetric,
+            "WeightSymmetric": signed_weights,
             "TensorQuantOverrides": _usual_ranges(source, sums, feeds[:_FEEDS_FOR_A_MEAN], is_large) if sums else {},
             "OpTypesToExcludeOutputQuantization": [] if everything else ["MatMul", "Gemm"],
         },
     )
-    _leave_logits_in_float(path)
+    _leave_in_float(path, head)
 
 
 def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed], is_large: bool) -> dict[str, Any]:
@@ -139,15 +145,15 @@ def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed], is_large:
     return {name: [dict(zip(("rmin", "rmax"), ranges[name].range_value, strict=True))] for name in tensors}
 
 
-def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> list[str]:
-    """The exporter notes which module made each node."""
+def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> tuple[list[str], str]:
+    """Also returns the head's product. The exporter notes which module made each node."""
     modules, weights = dict(_Step(model).named_modules()), {weight.name for weight in graph.initializer}
-    layers, linears, chosen = {layer.module for layer in layers_of(model)}, set(), []
+    layers, linears, chosen = {layer.module for layer in layers_of(model)}, {}, []
     for node in graph.node:
         scopes = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES), "[]")
         module = modules.get(["", "", *ast.literal_eval(scopes)][-2])
         if node.op_type in ("MatMul", "Gemm") and node.input[1] in weights and isinstance(module, nn.Linear | Conv1D):
-            linears.add(module)
+            linears[module] = node.name
         elif not (node.op_type == "Gather" and module is model.get_input_embeddings()) and not (
             node.op_type == "Add" and module in layers and everything
         ):
@@ -156,18 +162,22 @@ def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> list[str]:
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | Conv1D) and module not in linears:
             raise UnsupportedModelError(f"{name} is no plain matrix product in the graph, so it would stay in float.")
-    return chosen
+    return chosen, linears[model.get_output_embeddings()]
 
 
-def _leave_logits_in_float(path: Path) -> None:
+def _leave_in_float(path: Path, name: str) -> None:
     """The quantizer treats all products alike, and 256 levels are too few for logits."""
     model = onnx.load(path, load_external_data=False)
-    makers = {output: node for node in model.graph.node for output in node.output}
-    if (last := makers["logits"]).op_type == "DequantizeLinear":
-        rounding = makers[last.input[0]]
-        makers[rounding.input[0]].output[0] = "logits"
-        for node in (last, rounding):
-            model.graph.node.remove(node)
-        for unused in [weight for weight in model.graph.initializer if weight.name in last.input]:
+    nodes = model.graph.node
+
+    def reader(maker: Any, kind: str) -> Any:
+        return next((node for node in nodes if node.op_type == kind and node.input[0] == maker.output[0]), None)
+
+    head = next(node for node in nodes if node.name == name)
+    if rounding := reader(head, "QuantizeLinear"):
+        head.output[0] = (back := reader(rounding, "DequantizeLinear")).output[0]
+        for node in (back, rounding):
+            nodes.remove(node)
+        for unused in [weight for weight in model.graph.initializer if weight.name in back.input]:
             model.graph.initializer.remove(unused)
         onnx.save(model, path)

@@ -1,4 +1,4 @@
-"""Measure a graph in its engine, and say what was found."""
+"""Measure the graphs in their engine, and say what was found."""
 
 import time
 from pathlib import Path
@@ -6,18 +6,19 @@ from statistics import median
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...data.corpus import Corpus
 from ...models.engine import PAST, PRESENT, Engine
 from ...models.evaluation import perplexity_of
 from ...output import cards
 from ...output.tables import table
-from ...output.text import number
+from ...output.text import number, printable
 from ...saved.record import formula
 
 QUALITY_LIMIT = 0.05  # of perplexity
 _PROMPT_TOKENS = 128
-_ROUNDS, _STEPS_A_ROUND = 5, 8
+_ROUNDS, _STEPS_A_ROUND = 7, 6
 _ROWS = {
     "perplexity": "perplexity",
     "megabytes": "size, MB",
@@ -26,31 +27,78 @@ _ROWS = {
 }
 
 
-def measured(engine: Engine, path: Path, held_out: Corpus) -> dict[str, float]:
-    prompt = torch.cat([batch["input_ids"] for batch in held_out.part(None, _PROMPT_TOKENS).batches(1)], 1)
-    prompt = prompt[:, : min(_PROMPT_TOKENS, held_out.seq_len - 1)]
-    past = engine.step(prompt)[1]  # also the warm-up
+_IN_GENAI = """\
+```python
+import onnxruntime_genai as og
+tokenizer = og.Tokenizer(model := og.Model("."))
+(generator := og.Generator(model, og.GeneratorParams(model))).append_tokens(tokenizer.encode("Once upon a time"))
+while not generator.is_done() and len(generator.get_sequence(0)) < 64: generator.generate_next_token()
+print(tokenizer.decode(generator.get_sequence(0)))
+```"""
 
-    def seconds(*inputs: Any) -> float:
+
+def speeds(graphs: dict[str, Engine], prompt: Tensor) -> dict[str, dict[str, float]]:
+    """The graphs take turns, so that a change in the machine's load meets them all."""
+    pasts = {name: graph.step(prompt)[1] for name, graph in graphs.items()}  # also the warm-up
+
+    def seconds(name: str, *inputs: Any) -> float:
         start = time.perf_counter()
-        engine.step(*inputs)
+        graphs[name].step(*inputs)
         return time.perf_counter() - start
 
+    prefills: dict[str, list[float]] = {name: [] for name in graphs}
+    steps: dict[str, list[float]] = {name: [] for name in graphs}
+    for name in [*graphs] * _ROUNDS:
+        steps[name] += [seconds(name, prompt[:, -1:], None, pasts[name]) for _ in range(_STEPS_A_ROUND)]
+        prefills[name].append(seconds(name, prompt))
     return {
-        "perplexity": perplexity_of(lambda batch: engine.step(batch["input_ids"])[0], held_out.batches(1)),
-        "megabytes": sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*")) / 1e6,
-        "prefill_tokens_per_second": prompt.shape[1] / median(seconds(prompt) for _ in range(_ROUNDS)),
-        "decoding_tokens_per_second": 1
-        / median(seconds(prompt[:, -1:], None, past) for _ in range(_ROUNDS * _STEPS_A_ROUND)),
+        name: {
+            "prefill_tokens_per_second": prompt.shape[1] / median(prefills[name]),
+            "decoding_tokens_per_second": 1 / median(steps[name]),
+        }
+        for name in graphs
     }
 
 
+def perplexity_in(graph: Engine, text: Corpus) -> float:
+    return perplexity_of(lambda batch: graph.step(batch["input_ids"])[0], text.batches(1))
+
+
+def measured(graphs: dict[str, Engine], paths: dict[str, Path], held_out: Corpus) -> dict[str, dict[str, float]]:
+    prompt = torch.cat([batch["input_ids"] for batch in held_out.part(None, _PROMPT_TOKENS).batches(1)], 1)
+    found = speeds(graphs, prompt[:, : min(_PROMPT_TOKENS, held_out.seq_len - 1)])
+    for name, path in paths.items():
+        size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+        found[name] = {"perplexity": perplexity_in(graphs[name], held_out), "megabytes": size / 1e6, **found[name]}
+    return found
+
+
+def _rise(result: dict[str, Any]) -> float:
+    return result["int8"]["perplexity"] / result["source_perplexity"] - 1
+
+
 def warnings_for(result: dict[str, Any]) -> list[str]:
-    if (rise := result["int8"]["perplexity"] / result["float"]["perplexity"] - 1) <= QUALITY_LIMIT:
-        return []
-    remedies = ["`ghostprefix handover` first"] if not result["n"] else []
-    remedies += ["--activations linear"] * (result["activations"] == "all") + ["--data like your own text"]
-    return [f"Quality fell: perplexity rose by {rise:.1%}. Try {', or '.join(remedies)}."]
+    warnings = []
+    if not _rise(result) <= QUALITY_LIMIT:
+        remedies = ["--activations linear"] * (result["activations"] == "all") + ["--data like your own text"]
+        if result["sink_token"] is None:
+            is_control = result["fused"] and not result["n"]
+            remedies.insert(0, "it without --no-ghost" if is_control else "`ghostprefix handover` first")
+        warnings.append(f"Quality fell: perplexity rose by {_rise(result):,.1%}. Try {', or '.join(remedies)}.")
+    if result["integer_share"] < 1:
+        warnings.append(
+            f"On this CPU, ONNX Runtime computes {1 - result['integer_share']:.0%} of the products in float."
+        )
+    return warnings
+
+
+def _softmax(result: dict[str, Any]) -> str:
+    if token := result["sink_token"]:
+        text = printable(repr(token["text"]))
+        return f"The sink was handed to the ghost: in float, this is the stock model behind the token {text}."
+    if result["n"]:
+        return f"The model's own ghost is inside the graph: {formula(result['n'], result['learn_n'])}."
+    return "There is no ghost: attention is stock softmax."
 
 
 def summary(result: dict[str, Any]) -> str:
@@ -58,24 +106,27 @@ def summary(result: dict[str, Any]) -> str:
     for key, label in _ROWS.items():
         wide, narrow = result["float"][key], result["int8"][key]
         rows.append([label, number(wide), number(narrow), f"{narrow / wide:.3f}"])
-    return f"{table(rows)}\nScored on {result['held_out_tokens']:,} tokens that it was not calibrated on."
+    against = (
+        f"Against its source's perplexity of {number(result['source_perplexity'])}, int8 is at {_rise(result):+,.1%}"
+    )
+    tokens = f"{result['held_out_tokens']:,} tokens that it was not calibrated on"
+    return f"{_softmax(result)}\n{table(rows)}\n{against}, on {tokens}."
 
 
-def write_card(folder: Path, result: dict[str, Any]) -> None:
-    with_ghost = f"{formula(result['n'], result['learn_n'])}, from a ghost inside the graph"
-    softmax = with_ghost if result["n"] else "stock softmax"
+def write_card(folder: Path, result: dict[str, Any], *, opens_in_genai: bool) -> None:
     what = {"linear": "inputs of the linear maps", "all": "linear maps' inputs and outputs, and the residual sums"}
     kind = "signed and symmetric" if result["symmetric"] else "unsigned, with zero points"
+    runner = f"In this folder, after `pip install onnxruntime-genai`:\n\n{_IN_GENAI}\n\n" if opens_in_genai else ""
     signed = "On an x86 without VNNI, set the session option `session.x64quantprecision` to 1, or sums saturate.\n"
     usage = f"""\
-Its attention is {softmax}. It needs no ghostprefix, and the source's licence applies.
+{runner}It needs no ghostprefix, and the source's licence applies.
 
-The weights are 8 bits, and so are the {what[result["activations"]]}. Ranges are
-static, and bytes are {kind}. Norms, attention's scores, the cache and the logits are float32.
-{signed * result["symmetric"]}
+The weights are 8 bits, and so are the {what[result["activations"]]}. Their ranges are
+static, and their bytes are {kind}. Norms, attention's scores, the cache and the logits are float32.
+
 `model.onnx` takes `input_ids`, `attention_mask` (over the past too), `position_ids`, and `{PAST}.N.key` and
 `.value`, of length 0 at first. It returns `logits`, and `{PRESENT}.N.key` and `.value`.
-`ghostprefix generate` runs this folder."""
+{signed * result["signed_weights"]}"""
     results = cards.verbatim("\n".join([summary(result), *result["warnings"]]))
-    sections = {"Source": cards.verbatim(result["model"]), "Use": usage, "Results": results}
+    sections = {"Source": cards.verbatim(result["model"]), "Use": usage.strip(), "Results": results}
     cards.write_card(folder, "An int8 model for ONNX Runtime", sections, library_name="onnx")

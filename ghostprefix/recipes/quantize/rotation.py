@@ -14,6 +14,7 @@ from ...data.corpus import Batch
 from ...ghost import layers_of
 from ...models.activations import capturing
 from ...models.structure import Structure, weight_of
+from .smoothing import counted
 
 
 def why_not(model: Any, structure: Structure) -> str | None:
@@ -66,7 +67,7 @@ def _with_mean_on_the_diagonal(mean: Tensor) -> Tensor:
 
 def _mean_direction(model: Any, structure: Structure, batches: Iterable[Batch]) -> Tensor:
     norms = [stage.norm for stage in structure.stages]
-    with capturing(norms, lambda states: F.normalize(states.flatten(0, -2), dim=-1).mean(0), inputs=True) as seen:
+    with capturing(norms, lambda states: F.normalize(counted(states, batch), dim=-1).mean(0), inputs=True) as seen:
         for batch in batches:
             model.base_model(input_ids=batch["input_ids"].to(model.device), use_cache=False)
     return torch.stack([direction for calls in seen.values() for direction in calls]).mean(0)

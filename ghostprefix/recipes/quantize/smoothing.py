@@ -29,6 +29,12 @@ def smooth(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:
         stage.divide(_balanced(inputs[stage.readers[0]], _column_peaks(*stage.readers)))
 
 
+def counted(states: Tensor, batch: Batch) -> Tensor:
+    """Return [tokens, width]. A batch of one row may say which of its tokens count."""
+    states = states.flatten(0, -2)
+    return states[batch["counts"]] if len(states) == len(batch.get("counts", ())) else states
+
+
 def _relative(peaks: Tensor) -> Tensor:
     return (peaks / peaks.median()).nan_to_num(1, 1).clamp(min=_LEAST)
 
@@ -54,7 +60,7 @@ def _peaks(
     """Return each channel's largest magnitude."""
 
     def peak(states: Tensor) -> Tensor:
-        return states.flatten(0, -2).abs().amax(0)
+        return counted(states, batch).abs().amax(0)
 
     with capturing(inputs_of, peak, inputs=True) as inputs, capturing(outputs_of, peak) as outputs:
         for batch in batches:

@@ -1,0 +1,169 @@
+"""Put a decoder in 8 bits: spread the MLP's outliers, round the weights, and learn the activations' ranges."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...output.progress import progress
+from . import gptq
+from .decoder import READERS, Decoder, Linear, run_block
+from .simulation import Simulation
+from .sink import is_massive
+
+HADAMARD_SIZE = 128
+STEPS, LEARNING_RATE = 40, 0.04
+_TOKENS_A_STEP = 256
+
+
+@dataclass
+class Ranges:
+    """Of the activations that are rounded, by name."""
+
+    everything: bool
+    symmetric: bool
+    extremes: dict[str, Tensor] = field(default_factory=dict)  # minus the lowest, and the highest
+
+    def covers(self, name: str) -> bool:
+        return self.everything or name.endswith(".in")
+
+    def grid(self, name: str) -> tuple[Tensor, Tensor]:
+        """The step, and which of the 256 levels is zero."""
+        below, above = self.extremes[name].clamp(min=1e-8)
+        if self.symmetric:
+            return torch.maximum(below, above) / 127, torch.tensor(128.0)
+        return (below + above) / 255, _round_through(255 * below / (below + above))
+
+    def round(self, x: Tensor, name: str) -> Tensor:
+        if not self.covers(name):
+            return x
+        step, zero = self.grid(name)
+        return (_round_through(x / step + zero).clamp(0, 255) - zero) * step
+
+
+def _round_through(x: Tensor) -> Tensor:
+    """With the gradient of x itself."""
+    return x + (x.detach().round() - x.detach())
+
+
+def calibrate(
+    decoder: Decoder,
+    rows: list[Tensor],
+    ranges: Ranges,
+    *,
+    clips_sinks: bool,
+    make: Callable[..., Simulation] = Simulation,
+) -> None:
+    """Changes `decoder` and fills `ranges`. With `clips_sinks`, tokens with massive activations widen no range."""
+    _spread(decoder)
+    batches = _batches(rows)
+    teacher, head = _round_weights(make, decoder, batches, ranges, clips_sinks)
+    _learn(make(decoder, ranges.round), batches, ranges, teacher, head)
+
+
+def _batches(rows: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Ids, and which of them are no padding."""
+    count = max(1, round(_TOKENS_A_STEP * len(rows) / sum(map(len, rows))))
+    groups = (rows[start : start + count] for start in range(0, len(rows), count))
+    padded = (nn.utils.rnn.pad_sequence(group, batch_first=True, padding_value=-1) for group in groups)
+    return [(ids.clamp(min=0), ids >= 0) for ids in padded]
+
+
+def _spread(decoder: Decoder) -> None:
+    """A few neurons dwarf the rest. An orthogonal H mixes them with their neighbours, and W H undoes it."""
+    size, matrix = math.gcd(HADAMARD_SIZE, decoder.blocks[0].linears["down"].weight.shape[1]), torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, matrix)
+    decoder.spreading = matrix
+    for down in (block.linears["down"] for block in decoder.blocks):
+        down.weight = (down.weight.unflatten(1, (-1, size)) @ matrix).flatten(1)
+
+
+class _Statistics:
+    """Of one block's activations in float."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, Tensor] = {}
+        self.extremes: dict[str, list[Tensor]] = defaultdict(list)
+        self.products: dict[str, Tensor] = {}
+
+    def see(self, x: Tensor, name: str) -> Tensor:
+        self.seen[name] = x
+        return x
+
+    def keep(self, tokens: Tensor) -> None:
+        for name, x in ((name, x[tokens]) for name, x in self.seen.items() if tokens.any()):
+            self.extremes[name].append(torch.stack([-x.min(), x.max()]))
+            if name.endswith(".in"):
+                self.products.setdefault(name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.T, x)
+        self.seen.clear()
+
+    def start(self, ranges: Ranges) -> None:
+        """The mean of each batch's extremes: a finer step pays for clipping the rarest values."""
+        ranges.extremes |= {name: torch.stack(x).mean(0) for name, x in self.extremes.items() if ranges.covers(name)}
+
+
+def _round_weights(
+    make: Callable[..., Simulation],
+    decoder: Decoder,
+    batches: list[tuple[Tensor, Tensor]],
+    ranges: Ranges,
+    clips_sinks: bool,
+) -> tuple[list[Tensor], Linear]:
+    """A block at a time. Returns the float head's input for each batch, and the float head."""
+    states, ends = [decoder.table[ids] for ids, _ in batches], _Statistics()
+    for x, (_, real) in zip(states, batches, strict=True):
+        ends.see(x, "embeddings")
+        ends.keep(real)
+    with progress("rounding the weights", len(decoder.blocks), "layers") as advance:
+        for block in decoder.blocks:
+            ops = make(decoder, (found := _Statistics()).see)
+            for index, (_, real) in enumerate(batches):
+                before, states[index] = states[index], run_block(ops, block, states[index])
+                found.keep(real & ~(is_massive(before) | is_massive(states[index])) if clips_sinks else real)
+            found.start(ranges)
+            for name, readers in READERS.items():
+                _round_together([block.linears[each] for each in readers], found.products[f"{block.index}.{name}.in"])
+            advance()
+    for index, (_, real) in enumerate(batches):
+        states[index] = ends.see(make(decoder).norm(states[index], decoder.gain), "head.in")
+        ends.keep(real)
+    ends.start(ranges)
+    head = Linear(decoder.head.weight, decoder.head.bias)
+    _round_together([decoder.head], ends.products["head.in"])
+    decoder.table_step = step = gptq.step_of(decoder.table)
+    decoder.table = (decoder.table / step[:, None]).round() * step[:, None]
+    return states, head
+
+
+def _round_together(linears: list[Linear], products: Tensor) -> None:
+    sizes = [len(linear.weight) for linear in linears]
+    weights, steps = (x.split(sizes) for x in gptq.rounded(torch.cat([each.weight for each in linears]), products))
+    for linear, weight, step in zip(linears, weights, steps, strict=True):
+        linear.weight, linear.step = weight, step
+
+
+@torch.enable_grad()
+def _learn(
+    student: Simulation, batches: list[tuple[Tensor, Tensor]], ranges: Ranges, teacher: list[Tensor], head: Linear
+) -> None:
+    """Each end of each range moves so that the predictions come nearer to the float model's."""
+    names = list(ranges.extremes)
+    logs = torch.stack([*ranges.extremes.values()]).clamp(min=1e-8).log().requires_grad_()
+    optimizer = torch.optim.Adam([logs], LEARNING_RATE, eps=1e-12)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
+    with progress("learning the ranges", STEPS, "steps") as advance:
+        for (ids, real), states in islice(cycle(zip(batches, teacher, strict=True)), STEPS):
+            ranges.extremes = dict(zip(names, logs.exp(), strict=True))
+            expected = student.linear(states[real], head).softmax(-1)
+            F.cross_entropy(student.linear(student.states(ids)[real], student.decoder.head), expected).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            advance()
+    ranges.extremes = dict(zip(names, logs.detach().exp(), strict=True))

@@ -1,0 +1,38 @@
+"""The config with which onnxruntime-genai opens the folder."""
+
+from typing import Any
+
+from ...ghost import context_of
+from ...models.engine import MODEL_FILE, PAST, PRESENT, SESSION
+from ...models.engine_model import rotary_switch
+from ...saved.generation import end_tokens
+
+FILE = "genai_config.json"
+_SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+
+
+def config_for(config: Any, settings: Any, shapes: dict[str, Any], *, is_fused: bool) -> dict[str, Any] | None:
+    """`shapes` are those of the graph's inputs. None if its layers' caches differ, which that runner cannot hold."""
+    caches = [(shape[1], shape[3]) for name, shape in shapes.items() if name.startswith(PAST)]
+    if len(set(caches)) > 1:
+        return None
+    ends = end_tokens(settings) or end_tokens(config) or [0]
+    context = rotary_switch(config) or context_of(config) or 2048  # it would keep a stale cache past the switch
+    decoder = {
+        "filename": MODEL_FILE,
+        "session_options": {"provider_options": [], **SESSION},
+        "hidden_size": config.hidden_size,
+        "num_hidden_layers": len(caches) // 2,
+        "num_attention_heads": config.num_attention_heads,
+        "num_key_value_heads": caches[0][0],
+        "head_size": caches[0][1],
+        "inputs": {name: name for name in shapes if not name.startswith(PAST)}
+        | {f"past_{kind}_names": f"{PAST}.%d.{kind}" for kind in ("key", "value")},
+        "outputs": {"logits": "logits"}
+        | {f"present_{kind}_names": f"{PRESENT}.%d.{kind}" for kind in ("key", "value")},
+    }
+    tokens = {f"{name}_token_id": getattr(settings, f"{name}_token_id") for name in ("bos", "pad")}
+    tokens = {name: ends[0] if token is None else token for name, token in tokens.items()} | {"eos_token_id": ends}
+    model = {"type": "llama", "vocab_size": config.vocab_size, "context_length": context, **tokens, "decoder": decoder}
+    search = {name: value for name in _SEARCH if (value := getattr(settings, name, None)) is not None}
+    return {"model": model, "search": search | {"max_length": context, "past_present_share_buffer": is_fused}}

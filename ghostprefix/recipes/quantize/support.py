@@ -1,0 +1,46 @@
+"""What `quantize` refuses, from a model without weights."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from ...compat import version_of
+from ...errors import InputError, UnsupportedModelError, require_extra
+from ...ghost import cache_name_of, layers_of, towers_of
+from ...models import engine
+from ...models.source import Source
+
+# Where the structure does not give the reason away. tests/recipes/test_quantize.py runs every other type.
+REFUSED: dict[str, str] = {}
+
+
+def require_libraries() -> None:
+    for package in ("onnx", "onnx_ir", "onnxscript"):
+        require_extra(package, "int8", "quantize")
+    engine.runtime()
+    if version_of(transformers) < (5,) or version_of(torch) < (2, 9):
+        raise InputError("quantize needs transformers 5 and torch 2.9, whose exports take a cache of any length.")
+
+
+def require_support(source: Source) -> None:
+    source.require_decoder("quantize")
+    if source.is_int8:
+        raise InputError(f"{source.name} is an int8 model already. To score it, use `ghostprefix outliers`.")
+    if source.is_export or towers_of(source.config) or hasattr(source.config, "quantization_config"):
+        raise UnsupportedModelError(
+            f"{source.name} is an export, has a vision tower or is quantized. quantize takes a plain text model."
+        )
+    if reason := why_not(source.skeleton()):
+        raise UnsupportedModelError(f"cannot quantize {source.config.model_type}: {reason}.")
+
+
+def why_not(model: Any) -> str | None:
+    layers = layers_of(model)
+    if any("expert" in path or "router" in path for path, _ in model.named_parameters()):
+        return "it routes tokens to experts, and a static graph would run them all"
+    for layer in layers:
+        others = (part for path, part in layer.module.named_modules() if path and path not in layer.attentions)
+        if not layer.attentions or any(map(cache_name_of, others)):
+            return "it has recurrent or convolutional layers, and the graph's cache holds only keys and values"
+    return REFUSED.get(model.config.model_type) if layers else "it has no layers with softmax attention"
