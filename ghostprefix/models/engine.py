@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,7 @@ MODEL_FILE = "model.onnx"
 RECORD_FILE = "ghostprefix_int8.json"
 FORMAT = 2
 PAST, PRESENT = "past_key_values", "present"
-# On an x86 without VNNI, sums of signed bytes can saturate. With this, the engine makes them unsigned there.
-SESSION = {"session.x64quantprecision": "1"}
+EXACT_SUMS = "session.x64quantprecision"  # makes signed weights unsigned, which is slower, and never saturates
 Feed = dict[str, Any]
 
 
@@ -26,6 +26,19 @@ def runtime() -> Any:
     import onnxruntime
 
     return onnxruntime
+
+
+@cache
+def is_exact_with_signed_weights() -> bool:
+    """An x86 without VNNI adds two products of an unsigned and a signed byte in 16 bits, which can saturate."""
+    require_extra("onnx", "int8", "an int8 model")
+    from onnx import parser
+
+    probe = parser.parse_model("""<ir_version: 8, opset_import: ["" : 13]>
+        probe (uint8[4, 64] x, int8[64, 64] w) => (int32[4, 64] y) { y = MatMulInteger(x, w) }""")
+    session = runtime().InferenceSession(probe.SerializeToString(), providers=["CPUExecutionProvider"])
+    largest = {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 64), 127, np.int8)}
+    return bool((session.run(None, largest)[0] == 64 * 255 * 127).all())
 
 
 def read_record(file: Path) -> dict[str, Any]:
@@ -56,8 +69,8 @@ class Engine:
         onnxruntime = runtime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-        for key, value in SESSION.items():
-            options.add_session_config_entry(key, value)
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between steps
+        options.add_session_config_entry(EXACT_SUMS, "0" if is_exact_with_signed_weights() else "1")
         if optimized:
             options.optimized_model_filepath = str(optimized)
             options.add_session_config_entry(

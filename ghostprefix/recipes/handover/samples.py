@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, set_seed
+from transformers import GenerationConfig, LogitsProcessorList, set_seed
 
 from ...data.encoding import Encoder
 from ...errors import InputError
@@ -25,7 +25,7 @@ def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length
     encoder = Encoder(tokenizer)
     if not (start := encoder.start or encoder.end):
         raise InputError("the tokenizer has no BOS or EOS for a sample to start from. Give it data.")
-    settings = GenerationConfig(do_sample=True, top_k=0, top_p=1.0, temperature=1.0, repetition_penalty=1.0)
+    settings = GenerationConfig(do_sample=False, repetition_penalty=1.0)
     settings.pad_token_id = start[0]
     settings.min_new_tokens = settings.max_new_tokens = length - len(start)
     samples: list[list[int]] = []
@@ -34,12 +34,23 @@ def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length
         set_seed(seed)
         while len(samples) < count:
             prompts = torch.tensor([start] * min(_SAMPLES_A_BATCH, count - len(samples)), device=model.device)
-            ids = model.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts))
+            ids = model.generate(
+                input_ids=prompts,
+                attention_mask=torch.ones_like(prompts),
+                logits_processor=LogitsProcessorList([_drawn]),
+            )
             samples += ids[:, len(start) :].tolist()
             advance(len(ids))
     texts = tokenizer.batch_decode(_with_boundaries(samples, encoder.end + encoder.start, seed))
     # As exchanges, each starts a sequence of its own. Joined, half of all tokens would follow an end of text.
     write_json(path, [{"prompt": "", "completion": text} for text in texts])
+
+
+def _drawn(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Sample with one random number a row. torch draws one for each token of the vocabulary, which is slow."""
+    totals = scores.softmax(-1).cumsum(-1)
+    chosen = torch.searchsorted(totals, (1 - torch.rand_like(totals[:, -1:])) * totals[:, -1:])
+    return torch.zeros_like(scores).scatter_(1, chosen, 1.0)
 
 
 def _with_boundaries(samples: list[list[int]], boundary: list[int], seed: int) -> list[list[int]]:

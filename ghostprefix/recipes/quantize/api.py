@@ -106,8 +106,10 @@ class Run:
         from . import integers  # which needs the extra, as the graphs do
 
         wide, narrow = self.scratch / engine.MODEL_FILE, folder / engine.MODEL_FILE
-        self.signed_weights = self.scheme.symmetric or integers.is_exact_with_signed_weights()
+        self.signed_weights = self.scheme.symmetric or engine.is_exact_with_signed_weights()
         (self._write_exported if self.why_not_fused else self._write_fused)(wide, narrow)
+        if self.signed_weights:
+            integers.add_guard(narrow)
         with progress("scoring the graphs"):
             graphs = {"float": engine.Engine(wide), "int8": engine.Engine(narrow, optimized=self.scratch / "run.onnx")}
             scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from .simulation import Simulation
 from .sink import is_massive
 
 HADAMARD_SIZE = 128
-STEPS, LEARNING_RATE = 40, 0.04
+STEPS, LEARNING_RATE = 32, 0.05
 _TOKENS_A_STEP = 256
 
 
@@ -42,8 +43,26 @@ class Ranges:
     def round(self, x: Tensor, name: str) -> Tensor:
         if not self.covers(name):
             return x
-        step, zero = self.grid(name)
-        return (_round_through(x / step + zero).clamp(0, 255) - zero) * step
+        return _Round.apply(x, *self.grid(name))
+
+
+class _Round(torch.autograd.Function):
+    """To 256 levels. Within their range, the gradient is as if nothing had been rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, step: Tensor, zero: Tensor) -> Tensor:
+        wanted = x / step
+        nearest = wanted.round()
+        levels = nearest.clamp(-zero.item(), 255 - zero.item())
+        is_inside = levels == nearest
+        ctx.save_for_backward(is_inside, levels - wanted.mul_(is_inside), step)
+        return levels.mul_(step)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        is_inside, by_step, step = ctx.saved_tensors
+        inside = gradient * is_inside
+        return inside, gradient.flatten() @ by_step.flatten(), step * (inside - gradient).sum()
 
 
 def _round_through(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from .smoothing import smooth
 
 log = logging.getLogger(__name__)
 TOLERANCE = 1e-3  # of the logits' spread, in float32. Stock softmax in place of softmax_1 is off by 0.1 and more.
-TOKENS_FOR_PEAKS, _TOKENS_FOR_A_MEAN = 4096, 512
+TOKENS_FOR_PEAKS, _TOKENS_FOR_A_MEAN = 3072, 512
 
 
 @dataclass
@@ -69,5 +69,5 @@ def _batch(model: Any, row: Tensor, sink_token: int | None) -> Batch:
     """The sink token will be gone, and any other sink will be clipped, so neither counts."""
     if sink_token is None:
         return {"input_ids": row[None]}
-    counts = F.pad(~sink.behind(model, sink_token, row)[1], (1, 0), value=False)
+    counts = F.pad(~sink.behind(model.base_model, sink_token, row)[1], (1, 0), value=False)
     return {"input_ids": F.pad(row, (1, 0), value=sink_token)[None], "counts": counts}

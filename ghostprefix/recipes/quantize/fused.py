@@ -45,7 +45,7 @@ class _Graph:
     def __init__(self, decoder: Decoder, ranges: Ranges | None, signed_weights: bool) -> None:
         self.decoder, self.ranges, self.signed_weights, self.tape = decoder, ranges, signed_weights, ir.tape.Tape()
         self.constants: dict[Any, ir.Value] = {}
-        self.steps: dict[ir.Value, Tensor] = {}  # of the values that are rounded
+        self.origins: dict[ir.Value, tuple[ir.Value, str]] = {}  # of the values that are rounded
         lengths = {"input_ids": "sequence_length", "attention_mask": "total_length", "position_ids": "sequence_length"}
         self.inputs = [_named(ir.Value(), name, LONG, "batch_size", length) for name, length in lengths.items()]
         self.inputs += [self._cache(ir.Value(), PAST, index) for index in range(2 * len(decoder.blocks))]
@@ -76,9 +76,8 @@ class _Graph:
             return x
         step, zero = self.ranges.grid(name)
         grid = self._value(step), self._value((zero - 128).char() if self.ranges.symmetric else zero.byte())
-        x = self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid), *grid)
-        self.steps[x] = step
-        return x
+        self.origins[rounded := self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid), *grid)] = x, name
+        return rounded
 
     def norm(self, x: ir.Value, gain: Tensor) -> ir.Value:
         is_by_head = len(gain) == self.decoder.head_dim
@@ -87,13 +86,15 @@ class _Graph:
         return self.op("Reshape", x, [0, -1]) if is_by_head else x
 
     def linear(self, x: ir.Value, linear: Linear) -> ir.Value:
-        if linear.step is None:
+        if linear.step is None or self.ranges is None:
             return self.op("Gemm", x, linear.weight, *[] if linear.bias is None else [linear.bias], transB=1)
+        if self.ranges.symmetric and x.uses():  # on x86, signed bytes stay integers only if they have one reader
+            x = self.rounded(*self.origins[x])
         zero, kind = (0, torch.int8) if self.signed_weights else (128, torch.uint8)
         levels = ((linear.weight / linear.step[:, None]).round() + zero).to(kind)
         inputs = [self.op("DequantizeLinear", levels, linear.step, torch.full_like(linear.step, zero).to(kind), axis=0)]
         if linear.bias is not None:
-            step = linear.step * self.steps[x]
+            step = linear.step * self.ranges.grid(self.origins[x][1])[0]
             levels = (linear.bias / step).round().clamp(-(2**30), 2**30).int()
             inputs.append(self.op("DequantizeLinear", levels, step, axis=0))
         return self.op("Gemm", x, *inputs, transB=1)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...ghost import context_of
-from ...models.engine import MODEL_FILE, PAST, PRESENT, SESSION
+from ...models.engine import EXACT_SUMS, MODEL_FILE, PAST, PRESENT, is_exact_with_signed_weights
 from ...models.engine_model import rotary_switch
 from ...saved.generation import end_tokens
 
@@ -20,7 +20,7 @@ def config_for(config: Any, settings: Any, shapes: dict[str, Any], *, is_fused: 
     context = rotary_switch(config) or context_of(config) or 2048  # it would keep a stale cache past the switch
     decoder = {
         "filename": MODEL_FILE,
-        "session_options": {"provider_options": [], **SESSION},
+        "session_options": {"provider_options": [], EXACT_SUMS: "0" if is_exact_with_signed_weights() else "1"},
         "hidden_size": config.hidden_size,
         "num_hidden_layers": len(caches) // 2,
         "num_attention_heads": config.num_attention_heads,

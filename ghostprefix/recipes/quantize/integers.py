@@ -1,27 +1,54 @@
-"""What this CPU and ONNX Runtime make of 8-bit products."""
+"""Keep a graph's 8-bit products exact, and count those that are integer arithmetic."""
 
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
-from ...models.engine import runtime
+from ...models.engine import EXACT_SUMS
 
 _IN_INTEGERS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
+_WIDTH = 64
 
 
-def is_exact_with_signed_weights() -> bool:
-    """An x86 without VNNI adds two products of an unsigned and a signed byte in 16 bits, which can saturate."""
-    weights = onnx.numpy_helper.from_array(np.full((64, 64), 127, np.int8), "weights")
-    ends = [
-        helper.make_tensor_value_info(*end, [4, 64]) for end in (("x", TensorProto.UINT8), ("y", TensorProto.INT32))
+def add_guard(path: Path, *, least: float = 0.99) -> None:
+    """Make a graph with signed weights fail where their sums saturate, on a node whose name says what to do.
+
+    It multiplies the largest bytes, and looks up a table with one entry at the index of "the sum fell short".
+    """
+    model = onnx.load(path, load_external_data=False)
+    constants = {
+        "one": np.float32(1),
+        "unsigned_zero": np.uint8(0),
+        "signed_zero": np.int8(0),
+        "inputs": np.full((1, _WIDTH), 255, np.float32),
+        "weights": np.full((_WIDTH, 1), 127, np.int8),
+        "least": np.float32(least * _WIDTH * 255 * 127),
+        "table": np.zeros(1, np.int64),
+    }
+    steps: list[tuple[str, str, str, dict[str, int]]] = [
+        ("Size", "input_ids", "size", {}),  # or it would all be computed once, in float, as the graph loads
+        ("Cast", "size", "more", {"to": TensorProto.FLOAT}),
+        ("Add", "inputs more", "large", {}),
+        ("QuantizeLinear", "large one unsigned_zero", "bytes", {}),
+        ("DequantizeLinear", "bytes one unsigned_zero", "left", {}),
+        ("DequantizeLinear", "weights one signed_zero", "right", {}),
+        ("Gemm", "left right", "sum", {}),
+        ("Less", "sum least", "saturates", {}),
+        ("Cast", "saturates", "index", {"to": TensorProto.INT64}),
+        ("Gather", "table index", "nothing", {}),
+        ("Add", "attention_mask nothing", "mask", {}),
     ]
-    graph = helper.make_graph([helper.make_node("MatMulInteger", ["x", "weights"], ["y"])], "probe", ends[:1], ends[1:])
-    graph.initializer.append(weights)
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-    session = runtime().InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    return bool((session.run(None, {"x": np.full((4, 64), 255, np.uint8)})[0] == 64 * 255 * 127).all())
+    own = {name: f"guard.{name}" for name in (*constants, *(step[2] for step in steps))}
+    for node in model.graph.node:
+        node.input[:] = [own["mask"] if name == "attention_mask" else name for name in node.input]
+    for index, (kind, inputs, output, attributes) in enumerate(steps):
+        name = f"this CPU needs the session option {EXACT_SUMS}=1" if kind == "Gather" else own[output]
+        names = [own.get(each, each) for each in inputs.split()]
+        model.graph.node.insert(index, helper.make_node(kind, names, [own[output]], name, **attributes))
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), own[name]) for name, x in constants.items())
+    onnx.save(model, path)
 
 
 def integer_share(written: Path, optimized: Path) -> float:

@@ -40,10 +40,10 @@ def is_massive(states: Tensor) -> Tensor:
 
 
 def behind(model: Any, token: int, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the stock model's logits for `ids` behind `token`, and which of them become sinks too."""
+    """Return the stock model's output for `ids` behind `token`, and which of them become sinks too."""
     with capturing((layer.module for layer in layers_of(model)), is_massive) as found:
-        logits = model(input_ids=F.pad(ids, (1, 0), value=token)[None], use_cache=False).logits
-    return logits[0, 1:], torch.cat([calls[0] for calls in found.values()]).any(0)[1:]
+        output = model(input_ids=F.pad(ids, (1, 0), value=token)[None], use_cache=False)[0]
+    return output[0, 1:], torch.cat([calls[0] for calls in found.values()]).any(0)[1:]
 
 
 def choose(model: Any, tokens: list[int], rows: list[Tensor]) -> int:

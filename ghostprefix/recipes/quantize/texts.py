@@ -84,8 +84,9 @@ class Texts:
     def _samples(self, model: Any, scratch: Path) -> Path:
         if path := self.source.file(SAMPLES_FILE):  # `handover` leaves its own
             return path
-        log.info("Sampling %s tokens to calibrate on", f"{self.options.tokens:,}")
-        sizes = {"tokens": self.options.tokens, "length": min(_SAMPLE_TOKENS, self.seq_len)}
+        tokens = -(-self.options.tokens // 2)  # since drawing a token takes as long as calibrating on it
+        log.info("Sampling %s tokens to calibrate on", f"{tokens:,}")
+        sizes = {"tokens": tokens, "length": min(_SAMPLE_TOKENS, self.seq_len)}
         with evaluating(model):
             write_samples(model, path := scratch / SAMPLES_FILE, self.tokenizer, seed=self.options.seed, **sizes)
         return path
