@@ -1,115 +1,103 @@
-"""`handover` against the ways to int8 that need no training, all in ONNX Runtime. docs/quantize.md has the method."""
+"""`quantize` beside its control and a float prefix, all in ONNX Runtime. docs/quantize.md has the method."""
 
-import copy
-import json
-import tempfile
-from contextlib import ExitStack, contextmanager
+import inspect
+import time
+from functools import partial
 from pathlib import Path
 
 import click
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM
 
-import ghostprefix  # noqa: F401  (so that a handed-over model loads)
-from ghostprefix import defaults
+import ghostprefix
 from ghostprefix.data.corpus import Corpus
-from ghostprefix.ghost import cache_name_of
-from ghostprefix.models import structure
-from ghostprefix.models.engine import Engine, feed_for
+from ghostprefix.models.engine import MODEL_FILE, Engine, is_exact_with_signed_weights
 from ghostprefix.models.evaluation import perplexity_of
-from ghostprefix.recipes.quantize import graph, rotation, smoothing
+from ghostprefix.models.loading import LoadOptions
+from ghostprefix.output.tables import markdown_table
+from ghostprefix.recipes.quantize import api, calibration, decoder, fused, report, simulation, sink, texts
 
-# name -> whether it is handed over, rotated, and given a float prefix. All are smoothed.
-WAYS = {
-    "handover": (True, True, False),
-    "prefix": (False, True, True),
-    "rotated": (False, True, False),
-    "smoothed": (False, False, False),
-}
+DEFAULTS = {name: x.default for name, x in inspect.signature(ghostprefix.quantize).parameters.items()}
+WAYS = ("ghost", "prefix", "control")
 
 
-def without_other_sinks(batch, tokenizer, prefix):
-    """In a stock model, an end of text gets massive activations, and so does a repeat of the first token. Either would
-    spoil the ranges that a prefix wins.
-    """
-    ids = batch["input_ids"][0]
-    is_repeat = (ids == prefix.item()).cumprod(0) == 1
-    return {"input_ids": ids[None, ~is_repeat & ((ids == tokenizer.eos_token_id).cumsum(0) == 0)]}
+class BehindAPrefix(simulation.Simulation):
+    def __init__(self, prefix, *args):
+        super().__init__(*args)
+        self.prefix, self.first_position = prefix, 1
+
+    def mixed(self, block, query, key, value):
+        pairs = zip(self.prefix[block.index], (key, value), strict=True)
+        key, value = (torch.cat([first.expand(len(rest), -1, -1, -1), rest], 2) for first, rest in pairs)
+        return super().mixed(block, torch.nn.functional.pad(query, (0, 0, 1, 0)), key, value)[:, :, 1:]
 
 
-@contextmanager
-def behind(prefix, model):
-    """Every forward starts from the prefix's keys and values."""
-    with ExitStack() as hooks:
-        if prefix is not None:
-            name, cache = cache_name_of(model), DynamicCache(config=model.config)
-            model(prefix, use_cache=True, **{name: cache})
-            hook = lambda _, args, kwargs: (args, kwargs | {name: copy.deepcopy(cache)})  # noqa: E731
-            hooks.enter_context(model.base_model.register_forward_pre_hook(hook, with_kwargs=True))
-        yield
+def quantized(name, folder, **options):
+    """What the command does. Its float graph stays in `folder/scratch`."""
+    (folder / "scratch").mkdir(parents=True)
+    start, loading = time.perf_counter(), LoadOptions(device="cpu", dtype="float32")
+    given = texts.Texts(source := loading.open(name), texts.TextOptions.among(DEFAULTS))
+    run = api.Run(source, loading, api.Scheme.among(DEFAULTS | options), given, folder / "scratch")
+    click.echo(f"{report.summary(run.write(folder))}\nThat took {time.perf_counter() - start:.0f} s.")
+    return run
 
 
-def conditioned(name, batches, *, rotates, prefix):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
-    structure.untie(model)
-    parts = structure.Structure.of(model)
-    if rotates:
-        with behind(prefix, model):
-            rotation.rotate(model, parts, batches[:2])
-    with behind(prefix, model):
-        smoothing.smooth(model, parts, batches)
-    return model
+def with_a_float_prefix(run, path):
+    """The same sink token, weights, samples and steps. The sink's keys and values stay in a cache of their own."""
+    weights, ranges = decoder.read(run.model, 0), calibration.Ranges(everything=True, symmetric=False)
+    prefix = sink.keys_and_values(weights, run.sink_token)[0]
+    calibration.calibrate(weights, run.rows, ranges, clips_sinks=True, make=partial(BehindAPrefix, prefix))
+    fused.write(weights, path, ranges, signed_weights=is_exact_with_signed_weights())
+    graph = Engine(path)
+    return graph, dict(zip(graph.presents, (x.contiguous().numpy() for pair in prefix for x in pair), strict=True))
 
 
-def scores(run, texts):
-    return {name: perplexity_of(lambda batch: run(batch["input_ids"]), text.batches(1)) for name, text in texts.items()}
-
-
-def measure(model, batches, texts_by_scheme, prefix, folder):
-    graph.export_float(model, wide := folder / "float.onnx")
-    engine = Engine(wide)
-    past = None if prefix is None else engine.step(prefix)[1]
-    for scheme, texts in texts_by_scheme.items():
-        feeds = (feed_for(batch["input_ids"], engine.shapes, past=past) for batch in batches)
-        graph.quantize_graph(model, wide, folder / "int8.onnx", feeds, everything=scheme == "all", symmetric=False)
-        narrow = Engine(folder / "int8.onnx")
-        yield scheme, scores(lambda ids, narrow=narrow: narrow.step(ids, past=past)[0], texts)
+def batches_of(files, tokenizer, tokens, sink_token):
+    found = {file.name: [*Corpus.read(file, tokenizer, 1024, max_tokens=tokens).batches(1)] for file in files}
+    for label, place, token in (
+        ("starting with the sink", 0, sink_token),
+        ("an end of text", 256, tokenizer.eos_token_id),
+    ):
+        rows = [batch["input_ids"].clone() for batch in found[files[0].name][:2]]
+        for ids in rows:
+            ids[:, min(place, ids.shape[1] - 1)] = token
+        found[label] = [{"input_ids": ids, "labels": ids} for ids in rows]
+    return found
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("stock")
-@click.argument("handed_over", type=Path)
-@click.option("--text", "files", type=(Path, int), multiple=True, required=True, help="A file, and a sequence length.")
-@click.option("--tokens", default=16_384, help="Of each text.")
-@click.option("--way", "ways", type=click.Choice(["float", "handover-float", *WAYS]), multiple=True)
+@click.argument("model")
+@click.argument("files", nargs=-1, required=True, type=Path)
+@click.option("-o", "--output-dir", type=Path, required=True, help="A new folder for the graphs.")
+@click.option("--tokens", default=8192, help="Of each file, in sequences of 1,024.")
+@click.option("--way", "ways", type=click.Choice(WAYS[1:]), multiple=True, help="A rival to run. May be repeated.")
 @torch.no_grad()
-def main(stock, handed_over, files, tokens, ways):
-    """Prints a line of JSON with the perplexities of each way. All calibrate on HANDED_OVER's samples of STOCK.
+def main(model, files, output_dir, tokens, ways):
+    """Print each way's perplexity on FILES over that of MODEL in float32, and its speed over the float graph's."""
+    run = quantized(model, output_dir / "ghost")
+    batches = batches_of(files, run.texts.tokenizer, tokens, run.sink_token)
 
-    The two that come near float with every activation in 8 bits are scored on all texts, and the rest on the first.
-    """
-    tokenizer = AutoTokenizer.from_pretrained(stock)
-    texts = {
-        f"{file.name}, {length}": Corpus.read(file, tokenizer, length, max_tokens=tokens) for file, length in files
-    }
-    samples = Corpus.read(
-        handed_over / "samples.json", tokenizer, defaults.OUTLIERS_SEQ_LEN, max_tokens=defaults.QUANTIZE_TOKENS
-    )
-    newline = torch.tensor([tokenizer("\n")["input_ids"]])
-    for way in ways or ("float", "handover-float", *WAYS):
-        if way not in WAYS:
-            model = AutoModelForCausalLM.from_pretrained(stock if way == "float" else handed_over, dtype=torch.float32)
-            click.echo(json.dumps({"way": way, **scores(lambda ids, model=model: model(ids).logits, texts)}))
-            continue
-        is_ours, rotates, has_prefix = WAYS[way]
-        prefix = newline if has_prefix else None
-        batches = [batch if is_ours else without_other_sinks(batch, tokenizer, newline) for batch in samples.batches(1)]
-        model = conditioned(handed_over if is_ours else stock, batches, rotates=rotates, prefix=prefix)
-        first = dict([next(iter(texts.items()))])
-        by_scheme = {"all": texts if is_ours or has_prefix else first, "linear": first}
-        with tempfile.TemporaryDirectory() as folder:
-            for scheme, found in measure(model, batches, by_scheme, prefix, Path(folder)):
-                click.echo(json.dumps({"way": way, "activations": scheme, **found}))
+    def scores(logits):
+        return [perplexity_of(lambda batch: logits(batch["input_ids"]), each) for each in batches.values()]
+
+    stock = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = scores(lambda ids: stock(ids).logits)
+    rows = [["", *batches], ["stock, float32", *(f"{score:.2f}" for score in base)]]
+    graphs = {"float": Engine(output_dir / "ghost/scratch" / MODEL_FILE)}
+    for way in ("ghost", *ways):
+        if way == "control":
+            quantized(model, output_dir / way, ghost=False)
+        if way == "prefix":
+            graphs[way], past = with_a_float_prefix(run, output_dir / "prefix.onnx")
+        else:
+            graphs[way], past = Engine(output_dir / way / MODEL_FILE), None
+        found = scores(lambda ids, way=way, past=past: graphs[way].step(ids, past=past)[0])
+        rows.append([way, *(f"{score / first - 1:+,.1%}" for score, first in zip(found, base, strict=True))])
+        click.echo(markdown_table(rows))
+    for length in (128, 1024):
+        speeds = report.speeds(graphs, torch.arange(1000, 1000 + length)[None])
+        cells = [[way, *(f"{x:.0f}" for x in each.values())] for way, each in speeds.items()]
+        click.echo(markdown_table([[f"tokens a second, at {length:,}", "prefill", "decoding"], *cells]))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ _TOKENS_TO_CHOOSE_A_SINK = 1024
 
 
 @dataclass(frozen=True)
-class _Scheme(Options):
+class Scheme(Options):
     ghost: bool
     activations: str
     symmetric: bool
@@ -72,7 +72,7 @@ def quantize(
     The arguments are the command's options. Returns what `--json` prints. If the float graph does not equal the
     source, raises `UnsupportedModelError` and writes nothing.
     """
-    scheme, text_options = _Scheme.among(locals()), TextOptions.among(locals())
+    scheme, text_options = Scheme.among(locals()), TextOptions.among(locals())
     loading = LoadOptions.among({**locals(), "ghost": None, "device": "cpu", "dtype": "float32"})
     support.require_libraries()
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
@@ -87,7 +87,7 @@ def quantize(
 
 
 class Run:
-    def __init__(self, source: Source, loading: LoadOptions, scheme: _Scheme, texts: Texts, scratch: Path) -> None:
+    def __init__(self, source: Source, loading: LoadOptions, scheme: Scheme, texts: Texts, scratch: Path) -> None:
         self.source, self.loading, self.scheme, self.texts, self.scratch = source, loading, scheme, texts, scratch
         self.n = source.saved_n if scheme.ghost else 0
         model = loading.model(source, n=self.n).eval()

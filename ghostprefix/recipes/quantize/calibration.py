@@ -18,7 +18,7 @@ from .simulation import Simulation
 from .sink import is_massive
 
 HADAMARD_SIZE = 128
-STEPS, LEARNING_RATE = 32, 0.05
+STEPS, LEARNING_RATE = 32, 0.06
 _TOKENS_A_STEP = 256
 
 
@@ -136,22 +136,25 @@ def _round_weights(
 ) -> tuple[list[Tensor], Linear]:
     """A block at a time. Returns the float head's input for each batch, and the float head."""
     states, ends = [decoder.table[ids] for ids, _ in batches], _Statistics()
-    for x, (_, real) in zip(states, batches, strict=True):
+    counted = [real.clone() for _, real in batches]
+    for x, tokens in zip(states, counted, strict=True):
         ends.see(x, "embeddings")
-        ends.keep(real)
+        ends.keep(tokens)
     with progress("rounding the weights", len(decoder.blocks), "layers") as advance:
         for block in decoder.blocks:
             ops = make(decoder, (found := _Statistics()).see)
-            for index, (_, real) in enumerate(batches):
-                before, states[index] = states[index], run_block(ops, block, states[index])
-                found.keep(real & ~(is_massive(before) | is_massive(states[index])) if clips_sinks else real)
+            for index, tokens in enumerate(counted):
+                states[index] = run_block(ops, block, states[index])
+                if clips_sinks:  # for good: the last layers take a sink's activations away, by as large ones
+                    tokens &= ~is_massive(states[index])
+                found.keep(tokens)
             found.start(ranges)
             for name, readers in READERS.items():
                 _round_together([block.linears[each] for each in readers], found.products[f"{block.index}.{name}.in"])
             advance()
-    for index, (_, real) in enumerate(batches):
+    for index, tokens in enumerate(counted):
         states[index] = ends.see(make(decoder).norm(states[index], decoder.gain), "head.in")
-        ends.keep(real)
+        ends.keep(tokens)
     ends.start(ranges)
     head = Linear(decoder.head.weight, decoder.head.bias)
     _round_together([decoder.head], ends.products["head.in"])

@@ -18,6 +18,7 @@ class Simulation:
 
     def __init__(self, decoder: Decoder, rounding: Rounding = lambda x, name: x) -> None:
         self.decoder, self.rounding = decoder, rounding
+        self.first_position = int(decoder.sink_token is not None)
 
     def states(self, ids: Tensor) -> Tensor:
         """The head's input."""
@@ -63,7 +64,7 @@ class Simulation:
         return attend_with_ghost(1, log_n, *call, scale=self.decoder.scaling, enable_gqa=True)
 
     def _rotated(self, x: Tensor) -> Tensor:
-        positions = torch.arange(x.shape[2]) + (self.decoder.sink_token is not None)
+        positions = torch.arange(x.shape[2]) + self.first_position
         angles = positions[:, None] * self.decoder.frequencies
         cos, sin = angles.cos() * self.decoder.rotary_gain, angles.sin() * self.decoder.rotary_gain
         first, second = x.chunk(2, -1)
