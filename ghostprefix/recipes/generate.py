@@ -138,7 +138,9 @@ class Speaker:
                 tokenizer=self.tokenizer,  # for a generation config's `stop_strings`
                 num_beams=1,
                 num_return_sequences=1,
-                **{"do_sample": True, "temperature": temperature} if temperature > _COLDEST else {"do_sample": False},
+                **{"do_sample": True, "temperature": float(temperature)}
+                if temperature > _COLDEST
+                else {"do_sample": False},
             )
         return streamer.text
 

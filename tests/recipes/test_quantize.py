@@ -1,16 +1,23 @@
 import copy
 import json
+import re
 import shutil
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
+from ghostprefix.models import engine_model
 from ghostprefix.models.engine import Engine
+from ghostprefix.models.source import Source
 from ghostprefix.models.structure import Structure, untie
-from ghostprefix.recipes.quantize import api, rotation, smoothing
+from ghostprefix.recipes.quantize import calibration, decoder, gptq, rotation, sink, smoothing, support
+from ghostprefix.recipes.quantize.simulation import Simulation
 from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 
@@ -21,9 +28,14 @@ SMALL = {"tokens": 1024, "eval_tokens": 128, "seq_len": 32}
 BATCHES = [{"input_ids": tokens(4, 16)}]
 
 
+@pytest.fixture(autouse=True)
+def _few_steps(monkeypatch):
+    monkeypatch.setattr(calibration, "STEPS", 4)
+
+
 def saved(path, model_type="llama", n=2, **settings):
     tokenizer = zoo.byte_level_tokenizer()
-    model = zoo.tiny(model_type, vocab_size=len(tokenizer), num_hidden_layers=1, **settings).float()
+    model = zoo.tiny(model_type, **{"vocab_size": len(tokenizer), "num_hidden_layers": 1} | settings).float()
     (ghostprefix.wrap(model, n=n) if n else model).save_pretrained(path)
     tokenizer.save_pretrained(path)
     return path
@@ -36,17 +48,24 @@ def quantized(tmp_path_factory):
     return source, root / "out", ghostprefix.quantize(source, root / "out", **SMALL)
 
 
+@pytest.fixture(scope="module")
+def handed_over(tmp_path_factory):
+    root = tmp_path_factory.mktemp("int8")
+    source = saved(root / "source", n=0, attention_bias=True, num_hidden_layers=2)
+    return source, root / "out", ghostprefix.quantize(source, root / "out", **SMALL)
+
+
 def rms(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-def assert_near_its_source(source, out, n, **options):
+def assert_near_its_source(source, out, n):
     """Far nearer to the formula than stock softmax is, on a padded batch that goes on from its cache."""
     stock, ids = ghostprefix.unwrap(AutoModelForCausalLM.from_pretrained(source)), tokens(2, 7)
-    mask, engine = torch.tensor([[1] * 7, [0] * 2 + [1] * 5]), Engine(out / "model.onnx", **options)
+    mask, engine = torch.tensor([[1] * 7, [0] * 2 + [1] * 5]), Engine(out / "model.onnx")
     inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     logits, past = [], None
-    for start, end in ((0, 3), (3, 4), (4, 7)):
+    for start, end in ((0, 5), (5, 6), (6, 7)):
         new, past = engine.step(ids[:, start:end], mask[:, :end], past)
         logits.append(new)
     right, wrong = (explicit(stock, each)(ids, **inputs).logits[mask.bool()] for each in (n, 0 if n else 1))
@@ -59,7 +78,8 @@ def rounded(out):
     graph = onnx.load(out / "model.onnx").graph
     from_bytes = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     to_bytes = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
-    nodes = [node for node in graph.node if node.op_type in ("MatMul", "Gemm", "Add") and set(node.input) <= from_bytes]
+    own = (node for node in graph.node if not node.name.startswith("guard"))
+    nodes = [node for node in own if node.op_type in ("MatMul", "Gemm", "Add") and set(node.input) <= from_bytes]
     return Counter(node.op_type for node in nodes), Counter(n.op_type for n in nodes if n.output[0] in to_bytes)
 
 
@@ -100,7 +120,8 @@ def test_rotation_spreads_a_large_channel_and_puts_a_constant_one_in_the_zero_po
 def test_the_graph_has_the_ghost_a_cache_and_everything_in_8_bits(quantized):
     source, out, result = quantized
     assert_near_its_source(source, out, 2)
-    assert rounded(out) == ({"MatMul": 8, "Add": 2}, {"MatMul": 7, "Add": 2})  # the logits stay float
+    assert rounded(out) == ({"Gemm": 8, "Add": 2}, {"Gemm": 7, "Add": 2})  # the logits stay float
+    assert result["integer_share"] == 1 and result["sink_token"] is None
     assert result["rotated"] and result == json.loads((out / "ghostprefix_int8.json").read_text())
     assert result["int8"]["megabytes"] < result["float"]["megabytes"] / 2
     assert [file.name for file in out.parent.iterdir() if "draft" in file.name] == []
@@ -145,8 +166,8 @@ def test_a_stock_model_that_cannot_be_rotated_with_symmetric_linear_inputs(cli, 
     said = cli(
         "quantize", source, "-o", out, "--data", text_file, "--activations", "linear", "--symmetric", *sizes
     ).stderr
-    assert "only smoothed" in said and "`ghostprefix handover` first" in said
-    assert_near_its_source(source, out, 0, is_signed=True)
+    assert "only smoothed" in said and "keeps stock softmax" in said and "`ghostprefix handover` first" in said
+    assert_near_its_source(source, out, 0)
     assert rounded(out) == ({"Gemm": 4, "MatMul": 1}, {})
     zero_points = [w for w in onnx.load(out / "model.onnx").graph.initializer if w.name.endswith("zero_point")]
     assert zero_points and not any(onnx.numpy_helper.to_array(point).any() for point in zero_points)
@@ -155,7 +176,7 @@ def test_a_stock_model_that_cannot_be_rotated_with_symmetric_linear_inputs(cli, 
 @needs_export
 @pytest.mark.slow
 def test_a_learned_n_a_window_and_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("ghostprefix.recipes.quantize.graph._PROTOBUF_LIMIT", 0)
+    monkeypatch.setattr("ghostprefix.recipes.quantize.fused._ONE_FILE", 0)
     source = saved(tmp_path / "source", "mistral", n=0)
     ghostprefix.load(source, n=2.5, learn_n=True).save_pretrained(source)
     ghostprefix.quantize(source, tmp_path / "out", **SMALL)
@@ -164,12 +185,9 @@ def test_a_learned_n_a_window_and_external_data(tmp_path, monkeypatch):
 
 
 @needs_export
-@pytest.mark.slow
 def test_a_graph_that_lost_the_ghost_is_refused_and_nothing_is_left(tmp_path, monkeypatch):
-    from ghostprefix.recipes.quantize import graph
-
-    export = graph.export_float
-    monkeypatch.setattr(graph, "export_float", lambda model, path: export(ghostprefix.unwrap(model), path))
+    read = decoder.read
+    monkeypatch.setattr(decoder, "read", lambda model, n: read(model, 0))
     with pytest.raises(ghostprefix.UnsupportedModelError, match="float graph differs"):
         ghostprefix.quantize(saved(tmp_path / "source"), tmp_path / "out", **SMALL)
     assert [file.name for file in tmp_path.iterdir()] == ["source"]
@@ -178,8 +196,7 @@ def test_a_graph_that_lost_the_ghost_is_refused_and_nothing_is_left(tmp_path, mo
 @needs_export
 def test_a_rotation_that_changes_the_function_is_undone(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(rotation, "rotate", lambda model, *_: model.get_input_embeddings().weight.neg_())
-    monkeypatch.setattr(api._Run, "write", lambda run, folder: run._condition())
-    assert ghostprefix.quantize(saved(tmp_path / "source"), tmp_path / "out", **SMALL) is False
+    assert not ghostprefix.quantize(saved(tmp_path / "source"), tmp_path / "out", **SMALL)["rotated"]
     assert "a rotation changes what it computes" in caplog.text
 
 
@@ -190,3 +207,158 @@ def test_bad_input(cli, folder, text_file, tmp_path):
         in cli("quantize", folder, "-o", tmp_path / "a", "--data", text_file, "--eval-data", text_file, status=2).stderr
     )
     assert "not empty" in cli("quantize", folder, "-o", text_file.parent, status=2).stderr
+
+
+def behind_the_sink(source, result, ids):
+    sink = torch.full((len(ids), 1), result["sink_token"]["id"])
+    return AutoModelForCausalLM.from_pretrained(source)(torch.cat([sink, ids], 1)).logits
+
+
+@needs_export
+def test_a_stock_model_becomes_itself_behind_the_sink_token(handed_over):
+    (source, out, result), ids = handed_over, tokens(2, 7)
+    engine, expected = Engine(out / "model.onnx"), behind_the_sink(source, result, ids)
+    limit = rms(AutoModelForCausalLM.from_pretrained(source)(ids).logits, expected[:, 1:]) / 5
+    assert result["n"] == 1 and rms(engine.step(ids)[0], expected[:, 1:]) < limit
+    # The first row starts with the sink token, which is the ghost itself. The second is padded there.
+    ids = torch.cat([torch.tensor([[result["sink_token"]["id"]], [5]]), ids], 1)
+    mask = torch.tensor([[1] * 8, [0] + [1] * 7])
+    prompt, past = engine.step(ids[:, :-1], mask[:, :-1])
+    last = engine.step(ids[:, -1:], mask, past)[0]
+    assert rms(prompt[0], expected[0, :-1]) < limit and rms(last, expected[:, -1:]) < limit
+
+
+@needs_export
+def test_no_ghost_is_the_control_and_symmetric_products_are_integers(cli, tmp_path):
+    source, out = saved(tmp_path / "source", n=0, attention_bias=True), tmp_path / "out"
+    sizes = ["--tokens", 1024, "--eval-tokens", 64, "--seq-len", 32]
+    assert "There is no ghost" in cli("quantize", source, "-o", out, "--no-ghost", "--symmetric", *sizes).stdout
+    assert_near_its_source(source, out, 0)
+    assert json.loads((out / "ghostprefix_int8.json").read_text())["integer_share"] == 1
+
+
+@needs_export
+@pytest.mark.parametrize(("symmetric", "signed_weights"), [(False, False), (True, True)])
+def test_the_graph_rounds_as_the_simulation_that_learned_its_ranges(llama, tmp_path, symmetric, signed_weights):
+    from ghostprefix.recipes.quantize import fused
+
+    weights, ranges = decoder.read(llama.float().requires_grad_(False), 0), calibration.Ranges(True, symmetric)
+    weights.blocks, ids = weights.blocks[:1], tokens(2, 16)
+    sink.hand_over(weights, 0)
+    in_float = Simulation(weights).logits(ids)
+    calibration.calibrate(weights, [*tokens(8, 16, seed=1)], ranges, clips_sinks=True)
+    fused.write(weights, tmp_path / "model.onnx", ranges, signed_weights=signed_weights)
+    simulated = Simulation(weights, ranges.round).logits(ids)
+    assert rms(Engine(tmp_path / "model.onnx").step(ids)[0], simulated) < rms(in_float, simulated) / 3
+
+
+@needs_export
+def test_onnxruntime_genai_gives_our_logits_and_runs_the_card(handed_over):
+    genai, out, ids = pytest.importorskip("onnxruntime_genai"), handed_over[1], tokens(1, 9)
+    generator = genai.Generator(model := genai.Model(str(out)), genai.GeneratorParams(model))
+    for start, end in ((0, 5), (5, 8), (8, 9)):
+        generator.append_tokens(ids[0, start:end].numpy())
+        assert (
+            rms(torch.tensor(generator.get_logits())[0, -1], Engine(out / "model.onnx").step(ids)[0][0, end - 1]) < 0.02
+        )
+    code = (out / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
+    printed = subprocess.run([sys.executable, "-c", code], cwd=out, capture_output=True, check=True).stdout
+    assert len(code.splitlines()) == 5 and b"Once upon a time" in printed
+
+
+@needs_export
+def test_a_folder_is_scored_beside_its_source(cli, handed_over):
+    _, out, result = handed_over
+    models = json.loads(cli("outliers", out, "--tokens", 128, "--seq-len", 32, "--json").stdout)["models"]
+    expected = result["source_perplexity"], result["int8"]["perplexity"]
+    assert [each["perplexity"] for each in models] == pytest.approx(expected, 1e-4)
+    assert "over the first" in cli("outliers", out, "--tokens", 32).stdout
+
+
+@needs_export
+def test_generate_obeys_the_folders_settings_and_reads_a_long_prompt_in_chunks(handed_over, tmp_path, monkeypatch):
+    out = shutil.copytree(handed_over[1], tmp_path / "out")
+    model, ids = (
+        engine_model.EngineModel(
+            (source := Source.open(out)).config, source.in_its_engine(), source.generation_config()
+        ),
+        tokens(1, 9),
+    )
+    monkeypatch.setattr(engine_model, "_CHUNK", 4)
+    assert rms(model(ids).logits, model.engine.step(ids)[0][:, -1:]) < 0.02
+    first = ghostprefix.generate(out, "The name", max_new_tokens=1)
+    best = model(torch.tensor([source.tokenizer()("The name")["input_ids"]])).logits.argmax().item()
+    (out / "generation_config.json").write_text(json.dumps({"bad_words_ids": [[best]]}))
+    assert ghostprefix.generate(out, "The name", max_new_tokens=1) != first
+
+
+@needs_export
+def test_a_graph_whose_sums_saturate_says_what_to_set(handed_over, tmp_path):
+    from ghostprefix.recipes.quantize import fused, integers
+
+    weights = decoder.read(AutoModelForCausalLM.from_pretrained(handed_over[0]).requires_grad_(False), 0)
+    fused.write(weights, path := tmp_path / "model.onnx")
+    integers.add_guard(path, least=1.01)  # which no CPU reaches
+    with pytest.raises(Exception, match=r"needs the session option session\.x64quantprecision=1"):
+        Engine(path).step(tokens(1, 3))
+
+
+def test_gptq_changes_a_product_less_than_rounding_does():
+    generator = torch.Generator().manual_seed(0)
+    weight, mixing, noise = (torch.randn(rows, 96, generator=generator) for rows in (8, 96, 512))
+    inputs = noise @ mixing
+    rounded, step = gptq.rounded(weight, inputs.T @ inputs)
+    nearest = (weight / step[:, None]).round() * step[:, None]
+    assert error(rounded / step[:, None], (rounded / step[:, None]).round()) < 1e-6
+    assert rms(inputs @ rounded.T, inputs @ weight.T) < 0.85 * rms(inputs @ nearest.T, inputs @ weight.T)
+
+
+@needs_export
+@pytest.mark.slow
+def test_logits_stay_float_behind_a_cap(tmp_path):
+    ghostprefix.quantize(
+        saved(tmp_path / "source", "gemma2", layer_types=["full_attention"]), tmp_path / "out", **SMALL
+    )
+    assert len(Engine(tmp_path / "out/model.onnx").step(tokens(1, 9))[0].unique()) > 1000
+
+
+@needs_export
+@pytest.mark.slow
+def test_past_longropes_switch_the_cache_is_computed_again(tmp_path, monkeypatch):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "original_max_position_embeddings": 32}
+    rope = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 100.0, **factors}, "sliding_window": None}
+    source = saved(tmp_path / "a", "phi3", original_max_position_embeddings=32, max_position_embeddings=64, **rope)
+    ghostprefix.quantize(source, tmp_path / "out", **SMALL)
+    monkeypatch.setattr(engine_model, "_CHUNK", 16)
+    out, ids = Source.open(tmp_path / "out"), tokens(1, 33)
+    model = engine_model.EngineModel(out.config, out.in_its_engine(), out.generation_config())
+    stale = model.engine.step(ids[:, 32:], past=model.engine.step(ids[:, :32])[1])[0]
+    model(ids[:, :32])
+    expected = ghostprefix.load(source)(ids).logits[:, -1:]
+    assert rms(model(ids).logits, expected) < rms(stale, expected) / 3
+
+
+@needs_export
+@pytest.mark.parametrize(
+    ("model_type", "cause"), [("mixtral", "experts"), ("qwen3_next", "experts"), ("lfm2", "recurrent")]
+)
+def test_what_cannot_work_is_refused_before_its_weights_are_read(cli, tmp_path, no_weights, model_type, cause):
+    source = saved(tmp_path / "a", model_type, n=0, num_hidden_layers=4)
+    assert cause in cli("quantize", source, "-o", tmp_path / "b", status=2).stderr
+
+
+@needs_export
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", zoo.EXACT_DECODERS)
+def test_every_type_works_or_is_refused_at_once_as_the_manual_says(tmp_path, model_type):
+    sizes = {name: 384 for name in zoo.config_fields(model_type) if "vocab_size" in name}
+    manual = (Path(__file__).parents[2] / "docs/quantize.md").read_text(encoding="utf-8")
+    is_listed = bool(re.search(rf"^\| (fused|exported) \|.* {model_type}[, ]", manual, re.MULTILINE))
+    if support.why_not(model := zoo.tiny(model_type, **sizes).float()):
+        assert not is_listed
+        return
+    ghostprefix.wrap(model).save_pretrained(tmp_path / "a")
+    zoo.byte_level_tokenizer().save_pretrained(tmp_path / "a")
+    result = ghostprefix.quantize(tmp_path / "a", tmp_path / "b", tokens=128, eval_tokens=32, seq_len=16)
+    assert result["int8"]["perplexity"] == pytest.approx(result["source_perplexity"], 0.5)
+    assert result["fused"] == (model_type in decoder.TYPES) and is_listed, "listed"

@@ -1,7 +1,7 @@
 """Text from the model itself, for commands that were given no data."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,24 +30,25 @@ def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length
     settings.min_new_tokens = settings.max_new_tokens = length - len(start)
     samples: list[list[int]] = []
     count = -(-tokens // settings.max_new_tokens)
-    with _generating_with(model, settings), progress("sampling", count, "texts") as advance:
+    with _generating_with(model, settings), progress("sampling", count * settings.max_new_tokens, "tokens") as advance:
+        draw = LogitsProcessorList([lambda ids, scores: _drawn(scores, advance)])
         set_seed(seed)
         while len(samples) < count:
             prompts = torch.tensor([start] * min(_SAMPLES_A_BATCH, count - len(samples)), device=model.device)
             ids = model.generate(
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),
-                logits_processor=LogitsProcessorList([_drawn]),
+                logits_processor=draw,
             )
             samples += ids[:, len(start) :].tolist()
-            advance(len(ids))
     texts = tokenizer.batch_decode(_with_boundaries(samples, encoder.end + encoder.start, seed))
     # As exchanges, each starts a sequence of its own. Joined, half of all tokens would follow an end of text.
     write_json(path, [{"prompt": "", "completion": text} for text in texts])
 
 
-def _drawn(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+def _drawn(scores: torch.Tensor, advance: Callable[[int], Any]) -> torch.Tensor:
     """Sample with one random number a row. torch draws one for each token of the vocabulary, which is slow."""
+    advance(len(scores))
     totals = scores.softmax(-1).cumsum(-1)
     chosen = torch.searchsorted(totals, (1 - torch.rand_like(totals[:, -1:])) * totals[:, -1:])
     return torch.zeros_like(scores).scatter_(1, chosen, 1.0)

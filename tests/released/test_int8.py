@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import ghostprefix
+from ghostprefix.models.source import Source
+from tests import own
+from tests.oracle import TOLERANCE, error, tokens
+
+ROOT = Path(__file__).parent / "int8-2"
+LOGITS = load_file(ROOT / "logits.safetensors")
+
+
+def test_an_int8_folder_of_format_2_gives_its_logits():
+    pytest.importorskip("onnxruntime")
+    logits = Source.open(ROOT / "int8").in_its_engine().step(tokens(1, 7))[0]
+    assert error(logits, LOGITS["int8"]) < 0.03  # another processor's float kernels tip a few roundings
+
+
+def test_the_state_dict_of_a_model_of_ones_own_loads():
+    model = ghostprefix.wrap(own.Net(own.Mixer()), learn_n=True, inputs=tokens(1, 7))
+    model.load_state_dict(load_file(ROOT / "own.safetensors"))
+    assert error(model(tokens(1, 7)), LOGITS["own"]) <= TOLERANCE
