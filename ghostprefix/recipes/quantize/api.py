@@ -119,7 +119,7 @@ class Run:
         result["warnings"] = report.warnings_for(result)
         keep_saveable(model := unwrap(self.model))
         runner = genai.config_for(
-            model.config, model.generation_config, graphs["int8"].shapes, is_fused=result["fused"]
+            model.config, model.generation_config, graphs["int8"].shapes, is_fused=not self.why_not_fused
         )
         with writing(folder):
             portable.save_tokenizer(self.texts.tokenizer, folder)
