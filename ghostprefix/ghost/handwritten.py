@@ -1,7 +1,8 @@
 """Tell attention that the ghost cannot reach from any other softmax, such as a router's, by what a model computes.
 
 Attention by hand is a product of two activations, a softmax, and a product of that with a third. A router's scores
-come from a product with weights. Only shapes are remembered, so the compiler can trace this.
+come from a product with weights. A softmax along the rows of squares, by batch and head, is attention however it is
+multiplied. Only shapes are remembered, so the compiler can trace this.
 """
 
 import re
@@ -22,14 +23,17 @@ _SOFTMAXES = ("softmax", "log_softmax", "special_softmax", "logsumexp")
 
 class Watch:
     def __init__(self) -> None:
-        self.has_scores = self.has_exponentials = False
+        self.has_scores = self.has_exponentials = self.has_routed_by_head = False
         self.rows: Any = None  # of the last softmax of scores
 
-    def fault_in(self, func: Any, args: Any) -> str | None:
+    def fault_in(self, func: Any, args: Any, kwargs: Any) -> str | None:
         """Take note of one call, and say what the model is doing if that is attention."""
         name = getattr(func, "__name__", "")
+        if name == "softmax" and args and _is_square_by_head(args, kwargs) and not self.has_routed_by_head:
+            return "computes attention by hand"
         if func is F.linear:
             self._note(has_scores=False)
+            compat.assign(self, "has_routed_by_head", bool(args) and args[0].ndim > 3)
         elif name in _PRODUCTS:
             factors = [x for x in (args[1] if isinstance(args[-1], (list, tuple)) else args) if isinstance(x, Tensor)]
             is_of_activations = not any([_is_weight(x, factors[-2:]) for x in factors[-2:]])
@@ -48,6 +52,11 @@ class Watch:
         if has_scores or self.has_scores:
             compat.assign(self, "has_scores", has_scores)
             compat.assign(self, "has_exponentials", False)
+
+
+def _is_square_by_head(args: Any, kwargs: Any) -> bool:
+    scores, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
+    return scores.ndim > 3 and dim in (-1, scores.ndim - 1) and scores.shape[-1] == scores.shape[-2] > 1
 
 
 def _is_weight(x: Tensor, factors: list[Tensor]) -> bool:

@@ -94,7 +94,7 @@ class GhostMode(TorchFunctionMode):
         if func is F.scaled_dot_product_attention or func is F.multi_head_attention_forward:
             return self._attend(func, args, kwargs)
         hooks = self.running[1]
-        if (fault := self.watch.fault_in(func, args)) and not (hooks.pauses and hooks.is_paused()):
+        if (fault := self.watch.fault_in(func, args, kwargs)) and not (hooks.pauses and hooks.is_paused()):
             raise UnsupportedModelError(f"{hooks.name} {fault}, out of the ghost's reach. {ADVICE}")
         return compat.pass_on(func, args, kwargs)
 

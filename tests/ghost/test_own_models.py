@@ -189,6 +189,11 @@ class ByEinsum(own.Mixer):
         return torch.einsum("bhqk,bhkd->bhqd", torch.einsum("bhqd,bhkd->bhqk", q, q).softmax(-1), q)
 
 
+class ByBroadcasting(own.Mixer):
+    def mix(self, q, *_):
+        return ((q[..., None, :] * q[..., None, :, :]).sum(-1).softmax(-1)[..., None] * q[..., None, :, :]).sum(-2)
+
+
 def flash_attn_func(q, k, v):
     return q
 
@@ -210,7 +215,7 @@ def by_hand():
     return mixer
 
 
-@pytest.mark.parametrize("make", [by_hand, ByEinsum, ByKernel])
+@pytest.mark.parametrize("make", [by_hand, ByEinsum, ByBroadcasting, ByKernel])
 def test_attention_out_of_reach_is_named(make):
     model = own.net(own.Mixer(), make())
     before, named = zoo.fingerprint(model), r"blocks\.1\.mixer .* reach\. Have it call"
