@@ -32,9 +32,11 @@ class Stage:
     @property
     def gain(self) -> Tensor:
         """What the norm multiplies by. Some, as Gemma's, add 1 to their weight."""
-        if isinstance(self.norm, nn.LayerNorm):
+        if type(self.norm) is nn.LayerNorm:
             return self.norm.weight.clone()
-        return self.norm(torch.full_like(self.norm.weight, 2.0**20))
+        signs = torch.ones_like(self.norm.weight)
+        signs[..., ::2] = -1  # so that a norm which takes the mean off leaves them
+        return (self.norm(2.0**20 * signs) - self.norm(-(2.0**20) * signs)) * signs / 2
 
     def divide(self, scales: Tensor) -> None:
         """Move scales from the norm into its readers: W (g x) = (W s) (g x / s)."""

@@ -92,6 +92,7 @@ def rounded(out):
         ("phi3", {}),
         ("gpt2", {}),
         ("gpt_neox", {}),
+        ("cohere", {}),
     ],
 )
 @torch.no_grad()
@@ -100,8 +101,8 @@ def test_rotating_and_smoothing_change_the_weights_and_not_the_function(model_ty
     expected, model = explicit(stock)(tokens(2, 9, seed=1)).logits, ghostprefix.wrap(copy.deepcopy(stock))
     untie(model)
     structure = Structure.of(model)
-    assert bool(rotation.why_not(model, structure)) == model_type.startswith("gpt")
-    if not model_type.startswith("gpt"):
+    assert bool(rotation.why_not(model, structure)) == (has_layer_norm := model_type.startswith(("gpt", "cohere")))
+    if not has_layer_norm:
         rotation.rotate(model, structure, BATCHES)
     smoothing.smooth(model, structure, BATCHES)
     assert error(model(tokens(2, 9, seed=1)).logits, expected) <= TOLERANCE
@@ -353,7 +354,7 @@ def test_what_cannot_work_is_refused_before_its_weights_are_read(cli, tmp_path, 
 def test_every_type_works_or_is_refused_at_once_as_the_manual_says(tmp_path, model_type):
     sizes = {name: 384 for name in zoo.config_fields(model_type) if "vocab_size" in name}
     manual = (Path(__file__).parents[2] / "docs/quantize.md").read_text(encoding="utf-8")
-    is_listed = bool(re.search(rf"^\| (fused|exported) \|.* {model_type}[, ]", manual, re.MULTILINE))
+    is_listed = bool(re.search(rf"^\| (fused|exported) \|(.*,)? {model_type}[, ]", manual, re.MULTILINE))
     if support.why_not(model := zoo.tiny(model_type, **sizes).float()):
         assert not is_listed
         return
@@ -361,4 +362,4 @@ def test_every_type_works_or_is_refused_at_once_as_the_manual_says(tmp_path, mod
     zoo.byte_level_tokenizer().save_pretrained(tmp_path / "a")
     result = ghostprefix.quantize(tmp_path / "a", tmp_path / "b", tokens=128, eval_tokens=32, seq_len=16)
     assert result["int8"]["perplexity"] == pytest.approx(result["source_perplexity"], 0.5)
-    assert result["fused"] == (model_type in decoder.TYPES) and is_listed, "listed"
+    assert result["fused"] == (model_type in decoder.TYPES) and is_listed

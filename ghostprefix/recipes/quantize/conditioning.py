@@ -61,8 +61,10 @@ def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Pr
     if reason:
         log.warning("This model cannot be rotated, so it is only smoothed: %s.", reason)
     smooth(model, Structure.of(model), batches)
-    probe.require_equal("smoothed model", probe.logits_of(model))
-    return model, not reason
+    if probe.error(probe.logits_of(model)) <= TOLERANCE:
+        return model, not reason
+    log.warning("Smoothing changes what this model computes, so it is rounded as it is.")
+    return load(), False
 
 
 def _batch(model: Any, row: Tensor, sink_token: int | None) -> Batch:

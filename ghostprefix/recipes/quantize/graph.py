@@ -61,14 +61,13 @@ def _quietly() -> Iterator[None]:
 @_quietly()
 def export_float(model: Any, path: Path) -> None:
     ids = torch.arange(6).view(2, 3)
-    layers = range(len(layers_of(model)))
     batch, new, old, total = "batch_size", "sequence_length", "past_length", "total_length"
     try:
         with implementation(model, attn="eager", experts="eager"):
             past = list(_Step(model)(ids.repeat(1, 2)[:, :5], None, None, [])[1:])
             inputs = ids, torch.ones(2, 8, dtype=torch.long), ids % 3 + 5, [states.clone() for states in past]
             shapes = {0: batch, 1: new}, {0: batch, 1: total}, {0: batch, 1: new}, [{0: batch, 2: old}] * len(past)
-            names = [f"{index}.{kind}" for index in layers for kind in ("key", "value")]
+            names = [f"{index}.{kind}" for index in range(len(past) // 2) for kind in ("key", "value")]
             program = torch.onnx.export(
                 _Step(model).eval(),
                 inputs,

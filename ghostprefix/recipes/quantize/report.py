@@ -117,7 +117,7 @@ def write_card(folder: Path, result: dict[str, Any], *, opens_in_genai: bool) ->
     what = {"linear": "inputs of the linear maps", "all": "linear maps' inputs and outputs, and the residual sums"}
     kind = "signed and symmetric" if result["symmetric"] else "unsigned, with zero points"
     runner = f"In this folder, after `pip install onnxruntime-genai`:\n\n{_IN_GENAI}\n\n" if opens_in_genai else ""
-    signed = f"On an x86 without VNNI it refuses to run until the session option `{EXACT_SUMS}` is 1, in code or genai_config.json.\n"
+    signed = f"On an x86 without VNNI it refuses to run until `{EXACT_SUMS}` is 1 in its session options.\n"
     usage = f"""\
 {runner}It needs no ghostprefix, and the source's licence applies.
 

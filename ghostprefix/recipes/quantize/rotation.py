@@ -24,7 +24,8 @@ def why_not(model: Any, structure: Structure) -> str | None:
     if not all(layer.is_plain for layer in layers) or len(structure.writers) != 2 * len(layers):
         return "its layers are not one attention and one MLP"
     width = model.get_input_embeddings().weight.shape[1]
-    if any(len(weight_of(writer)) != width for writer in structure.writers):
+    widths = {len(weight_of(writer)) for writer in structure.writers} | {len(x.norm.weight) for x in structure.stages}
+    if widths != {width}:
         return "its layers are not as wide as its embeddings"
     return None
 

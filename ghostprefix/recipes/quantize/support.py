@@ -1,5 +1,6 @@
 """What `quantize` refuses, from a model without weights."""
 
+import re
 from typing import Any
 
 import torch
@@ -10,9 +11,6 @@ from ...errors import InputError, UnsupportedModelError, require_extra
 from ...ghost import cache_name_of, layers_of, towers_of
 from ...models import engine
 from ...models.source import Source
-
-# Where the structure does not give the reason away. tests/recipes/test_quantize.py runs every other type.
-REFUSED: dict[str, str] = {}
 
 
 def require_libraries() -> None:
@@ -37,10 +35,10 @@ def require_support(source: Source) -> None:
 
 def why_not(model: Any) -> str | None:
     layers = layers_of(model)
-    if any("expert" in path or "router" in path for path, _ in model.named_parameters()):
+    if any(re.search(r"expert|moe\.router|mlp\.router", path) for path, _ in model.named_parameters()):
         return "it routes tokens to experts, and a static graph would run them all"
     for layer in layers:
         others = (part for path, part in layer.module.named_modules() if path and path not in layer.attentions)
         if not layer.attentions or any(map(cache_name_of, others)):
             return "it has recurrent or convolutional layers, and the graph's cache holds only keys and values"
-    return REFUSED.get(model.config.model_type) if layers else "it has no layers with softmax attention"
+    return None if layers else "it has no layers with softmax attention"
