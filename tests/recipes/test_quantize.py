@@ -101,7 +101,8 @@ def test_rotating_and_smoothing_change_the_weights_and_not_the_function(model_ty
     expected, model = explicit(stock)(tokens(2, 9, seed=1)).logits, ghostprefix.wrap(copy.deepcopy(stock))
     untie(model)
     structure = Structure.of(model)
-    assert bool(rotation.why_not(model, structure)) == (has_layer_norm := model_type.startswith(("gpt", "cohere")))
+    has_layer_norm = model_type.startswith(("gpt", "cohere"))
+    assert bool(rotation.why_not(model, structure)) == has_layer_norm
     if not has_layer_norm:
         rotation.rotate(model, structure, BATCHES)
     smoothing.smooth(model, structure, BATCHES)
