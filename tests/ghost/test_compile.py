@@ -51,10 +51,7 @@ def test_compiled_gradients(shallow):
 
 
 @pytest.mark.slow
-def test_a_learned_n_under_checkpointing_in_one_graph(shallow, monkeypatch):
-    # Which stock attention needs too.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
-
+def test_a_learned_n_under_checkpointing_in_one_graph(shallow):
     def run(model):
         model.train().activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
@@ -64,7 +61,8 @@ def test_a_learned_n_under_checkpointing_in_one_graph(shallow, monkeypatch):
         model(IDS, use_cache=False).logits.square().sum().backward()
         return [gradient for name, gradient in gradients(model).items() if "ghost" not in name]
 
-    assert_exact(shallow, run, n=0.5)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):  # as stock attention needs
+        assert_exact(shallow, run, n=0.5)
 
 
 @pytest.mark.parametrize("in_place", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -258,11 +258,11 @@ def test_the_graph_rounds_as_the_simulation_that_learned_its_ranges(llama, tmp_p
 def test_onnxruntime_genai_gives_our_logits_and_runs_the_card(handed_over):
     genai, out, ids = pytest.importorskip("onnxruntime_genai"), handed_over[1], tokens(1, 9)
     generator = genai.Generator(model := genai.Model(str(out)), genai.GeneratorParams(model))
-    for start, end in ((0, 5), (5, 8), (8, 9)):
-        generator.append_tokens(ids[0, start:end].numpy())
-        assert (
-            rms(torch.tensor(generator.get_logits())[0, -1], Engine(out / "model.onnx").step(ids)[0][0, end - 1]) < 0.02
-        )
+    engine, past = Engine(out / "model.onnx"), None
+    for part in ids.split([5, 3, 1], 1):
+        generator.append_tokens(part[0].numpy())
+        ours, past = engine.step(part, past=past)
+        assert rms(torch.tensor(generator.get_logits())[0, -1], ours[0, -1]) < 0.02
     code = (out / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
     printed = subprocess.run([sys.executable, "-c", code], cwd=out, capture_output=True, check=True).stdout
     assert len(code.splitlines()) == 5 and b"Once upon a time" in printed
@@ -278,18 +278,23 @@ def test_a_folder_is_scored_beside_its_source(cli, handed_over):
 
 
 @needs_export
-def test_generate_obeys_the_folders_settings_and_reads_a_long_prompt_in_chunks(handed_over, tmp_path, monkeypatch):
-    out = shutil.copytree(handed_over[1], tmp_path / "out")
-    model, ids = (
-        engine_model.EngineModel(
-            (source := Source.open(out)).config, source.in_its_engine(), source.generation_config()
-        ),
-        tokens(1, 9),
-    )
+def test_a_long_prompt_is_read_in_chunks(llama, tmp_path, monkeypatch):
+    from ghostprefix.recipes.quantize import fused
+
+    fused.write(decoder.read(llama.float().requires_grad_(False), 1), tmp_path / "model.onnx")
+    model = engine_model.EngineModel(llama.config, Engine(tmp_path / "model.onnx"), llama.generation_config)
     monkeypatch.setattr(engine_model, "_CHUNK", 4)
-    assert rms(model(ids).logits, model.engine.step(ids)[0][:, -1:]) < 0.02
-    first = ghostprefix.generate(out, "The name", max_new_tokens=1)
-    best = model(torch.tensor([source.tokenizer()("The name")["input_ids"]])).logits.argmax().item()
+    lengths, step = [], model.engine.step
+    monkeypatch.setattr(model.engine, "step", lambda ids, past: lengths.append(ids.shape[1]) or step(ids, past=past))
+    assert error(model(tokens(1, 9)).logits, explicit(llama)(tokens(1, 9)).logits[:, -1:]) <= TOLERANCE
+    assert lengths == [4, 4, 1]
+
+
+@needs_export
+def test_generate_obeys_the_folders_settings(handed_over, tmp_path):
+    out = shutil.copytree(handed_over[1], tmp_path / "out")
+    first, ids = ghostprefix.generate(out, "The name", max_new_tokens=1), AutoTokenizer.from_pretrained(out)("The name")
+    best = Engine(out / "model.onnx").step(torch.tensor([ids["input_ids"]]))[0][0, -1].argmax().item()
     (out / "generation_config.json").write_text(json.dumps({"bad_words_ids": [[best]]}))
     assert ghostprefix.generate(out, "The name", max_new_tokens=1) != first
 

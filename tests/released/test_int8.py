@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import ghostprefix
 from ghostprefix.models.source import Source
@@ -15,7 +16,9 @@ LOGITS = load_file(ROOT / "logits.safetensors")
 def test_an_int8_folder_of_format_2_gives_its_logits():
     pytest.importorskip("onnxruntime")
     logits = Source.open(ROOT / "int8").in_its_engine().step(tokens(1, 7))[0]
-    assert error(logits, LOGITS["int8"]) < 0.03  # another processor's float kernels tip a few roundings
+    stock = AutoModelForCausalLM.from_pretrained(ROOT.parent / "format-3/base")(tokens(1, 7)).logits
+    # Another processor's float kernels tip some roundings, so this is held against the control.
+    assert (logits - LOGITS["int8"]).norm() < (stock - LOGITS["int8"]).norm() / 10
 
 
 def test_the_state_dict_of_a_model_of_ones_own_loads():
