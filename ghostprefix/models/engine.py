@@ -83,6 +83,9 @@ class Engine:
         self.shapes = {entry.name: entry.shape for entry in self.session.get_inputs()}
         self.presents = [entry.name.replace(PRESENT, PAST) for entry in self.session.get_outputs()[1:]]
 
+    def logits(self, batch: dict[str, Tensor]) -> Tensor:
+        return self.step(batch["input_ids"])[0]
+
     def step(self, ids: Tensor, mask: Tensor | None = None, past: Feed | None = None) -> tuple[Tensor, Feed]:
         """Returns the logits, and the `past` for the next step."""
         logits, *present = self.session.run(None, feed_for(ids, self.shapes, mask, past))

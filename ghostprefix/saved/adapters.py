@@ -15,7 +15,7 @@ from ..compat import find_file, forget_adapter
 from ..errors import InputError
 from ..ghost import LEARNED, ghost_count, learned_in, transformers_models_in
 from . import mark, patches
-from .admitting import admit_adapter, require_place, settle_on
+from .admitting import LOG_N, admit_adapter, require_place, settle_on
 from .checkpoints import HUB_OPTIONS as HUB_OPTIONS
 from .checkpoints import given_weights, saving, setting
 from .generation import add_end_tokens, end_tokens
@@ -25,7 +25,6 @@ from .softmaxes import BASE, Softmaxes, learning_attentions, running_record
 from .weights import origin_digest
 
 CONFIG_FILE = "adapter_config.json"
-_LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 _FOLDER = "ghostprefix_folder"  # on each tensor that PEFT reads, so that its record can be found when it is put to use
 _is_loading = ContextVar("is_loading_an_adapter", default=False)
 
@@ -71,10 +70,10 @@ def _fields_to_save(model: Any, config: Any) -> dict[str, Any] | None:
         return None
     fields = record.to_dict() | {"base_digest": origin_digest(base)}
     if known and record.learn_n and name != known.owner and name in known.log_n:
-        fields[_LOG_N] = [row.tolist() for row in known.log_n[name]]
+        fields[LOG_N] = [row.tolist() for row in known.log_n[name]]
     elif learned := learned_in(model):
         whole = {id(own): (given_weights.get() or {}).get(path, own) for path, own in learned.items()}
-        fields[_LOG_N] = [whole[id(getattr(attention, LEARNED))].tolist() for attention in learning_attentions(model)]
+        fields[LOG_N] = [whole[id(getattr(attention, LEARNED))].tolist() for attention in learning_attentions(model)]
     return fields
 
 
@@ -91,9 +90,9 @@ def load_adapter(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def read_weights(original: Method, file: Any, /, *args: Any, **kwargs: Any) -> Any:
-    weights = original(file, *args, **kwargs)
+    weights, folder = original(file, *args, **kwargs), str(Path(str(file)).absolute().parent)
     for tensor in weights.values() if str(file).endswith((".safetensors", ".bin")) else ():
-        setattr(tensor, _FOLDER, str(Path(file).absolute().parent))
+        setattr(tensor, _FOLDER, folder)
     return weights
 
 

@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..ghost import learned_in, transformers_models_in
+from ..ghost import LEARNED, learned_in, transformers_models_in
 from . import softmaxes
 from .record import KEY, Record, is_by_loading, is_imposed
 from .softmaxes import BASE, Softmaxes, described, learning_attentions, running_record
 from .wrapping import make_room_for_learned_n, unwrap, wrap_as_saved
 
 Fields = dict[str, Any] | None  # of a record as it was saved; None for stock weights
+LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 
 
 def require_place(model: nn.Module, fields: Fields, source: str, name: str = BASE) -> None:
@@ -83,7 +84,7 @@ def _give_ghost(model: Any, fields: dict[str, Any]) -> None:
 
 
 def _learned_n(model: nn.Module, fields: dict[str, Any], source: str) -> list[Tensor]:
-    own, rows = [each.ghost_log_n for each in learning_attentions(model)], fields.get("log_n", ())
+    own, rows = [getattr(each, LEARNED) for each in learning_attentions(model)], fields.get(LOG_N, ())
     if len(rows) == len(distinct := [*map(id, learned_in(model).values())]):  # replicated layers may share theirs
         rows = [rows[distinct.index(id(parameter))] for parameter in own]
     if [len(row) for row in rows] != [len(parameter) for parameter in own]:

@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from ...data.corpus import Batch, Corpus
+from ...data.corpus import Corpus
 from ...errors import InputError
 from ...models import engine
 from ...models.evaluation import evaluating, perplexity, perplexity_of
@@ -28,10 +27,8 @@ def scores(sources: list[Source], loading: LoadOptions, read: Callable[..., Corp
         corpus = read(source.tokenizer(), *(each.context for each in sources))
         corpus.require_vocabulary(source.vocab_size)
         if source.is_int8:
-            score, n = (
-                perplexity_of(partial(_logits, source.in_its_engine()), corpus.batches_to_score(1)),
-                _record(source)["n"],
-            )
+            n = _record(source)["n"]
+            score = perplexity_of(source.in_its_engine().logits, corpus.batches_to_score(1))
         else:
             with evaluating(model := loading.model(source, n=(n := source.saved_n), default_dtype=loading.fast_dtype)):
                 score = perplexity(model, corpus.batches_to_score(1))
@@ -44,7 +41,3 @@ def _record(source: Source) -> dict[str, Any]:
     file = source.file(engine.RECORD_FILE)
     assert file is not None
     return engine.read_record(file)
-
-
-def _logits(graph: engine.Engine, batch: Batch) -> Any:
-    return graph.step(batch["input_ids"])[0]

@@ -60,16 +60,13 @@ def speeds(graphs: dict[str, Engine], prompt: Tensor) -> dict[str, dict[str, flo
     }
 
 
-def perplexity_in(graph: Engine, text: Corpus) -> float:
-    return perplexity_of(lambda batch: graph.step(batch["input_ids"])[0], text.batches(1))
-
-
 def measured(graphs: dict[str, Engine], paths: dict[str, Path], held_out: Corpus) -> dict[str, dict[str, float]]:
     prompt = torch.cat([batch["input_ids"] for batch in held_out.part(None, _PROMPT_TOKENS).batches(1)], 1)
     found = speeds(graphs, prompt[:, : min(_PROMPT_TOKENS, held_out.seq_len - 1)])
     for name, path in paths.items():
         size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
-        found[name] = {"perplexity": perplexity_in(graphs[name], held_out), "megabytes": size / 1e6, **found[name]}
+        perplexity = perplexity_of(graphs[name].logits, held_out.batches(1))
+        found[name] = {"perplexity": perplexity, "megabytes": size / 1e6, **found[name]}
     return found
 
 
