@@ -24,8 +24,8 @@ EXPERIMENT = Training(steps=200, seq_len=128, batch_size=8, lr=3e-3, eval_tokens
 EXPERIMENT_FROM_WEIGHTS = replace(EXPERIMENT, lr=1e-4)
 BACKCOPY = replace(EXPERIMENT, steps=1500, seq_len=32, batch_size=16, lr=2e-2)
 
-LEAST_REFIT_TOKENS, REFIT_TOKENS = 2048, 8192  # before fine-tuning: half of what the run trains on, within these
-WORTH_A_REFIT = 0.03  # of perplexity. If wrapping costs less, the refit's own error is as large.
+QUALITY_LIMIT = 0.03  # a larger rise in perplexity is a loss of quality
+OTHER_DOMAIN_TOKENS = 2048
 ENOUGH_SCORED_TOKENS = 512
 
 # An option -> the fields of TrainingArguments through which `--set` says the same.

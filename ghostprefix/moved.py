@@ -3,8 +3,12 @@
 import sys
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
+_LEAST_SQUARES = [
+    "",
+    *(f".{x}" for x in "adapters attempt block layers method neurons offsets regression shares".split()),
+]
 # A module that is gone -> where it went.
 MODULES = {
     "checkpoint": "models.source",
@@ -18,8 +22,7 @@ MODULES = {
     "plugins.cards": "output.cards",
     "recipes.quantize.structure": "models.structure",
     "ghost.sharding": "ghost.backends",
-    "training.refit.shares": "training.refit.offsets",
-    "training.refit.layers": "training.refit.method",
+    **{f"training.refit{name}": "moved" for name in _LEAST_SQUARES},
     **{f"ghost.{name}": f"saved.{name}" for name in ("mark", "record", "wrapping")},
     **{f"ghost.{name}": f"ghost.fast.{name}" for name in ("cache", "flash", "flex")},
     **{f"models.{name}": f"saved.{name}" for name in ("generation", "weights")},
@@ -34,9 +37,13 @@ _LEFT_GHOST = {
     "wrapping": """disabled ghost_attached is_wrapped make_room_for_learned_n requested_record stock_softmax unwrap wrap
         wrap_as_saved""",
 }
+_OF_LEAST_SQUARES = "weight_of Outcome UndoDecay first_matrices obstacle refit_if_better set_aside".split()
 # A name that left its module -> where it went.
 NAMES = {
     **{f"ghost.{name}": f"saved.{home}.{name}" for home, names in _LEFT_GHOST.items() for name in names.split()},
+    "training.refit.weight_of": "models.structure.weight_of",
+    "training.refit.__all__": "moved._OF_LEAST_SQUARES",
+    **{f"training.refit.{name}": "moved.least_squares" for name in _OF_LEAST_SQUARES[1:]},
     "ghost.projections.SlotWithoutCache": "ghost.projections.CachelessAttentionHooks",
     "ghost.projections.Strip": "ghost.projections.ZeroGhostRows",
     "ghost.record.Kept": "saved.record.RecordHolder",
@@ -45,6 +52,13 @@ NAMES = {
     "ghost.witness.Tally": "ghost.bypass.CountCalls",
     "ghost.witness.Witness": "ghost.bypass.RequireCalls",
 }
+
+
+def least_squares(*args: Any, **kwargs: Any) -> NoReturn:
+    """Stands for the package's own helpers of a refit that it no longer has, so that importing them still works."""
+    raise NotImplementedError(
+        "ghostprefix no longer refits by least squares. Call `ghostprefix.refit(model, tokenizer)`."
+    )
 
 
 def find(module: str, name: str) -> Any:

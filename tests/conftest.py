@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 from click.testing import CliRunner
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from ghostprefix.cli import main
 from ghostprefix.output import figures
@@ -41,6 +41,26 @@ def folder(tmp_path_factory):
     tokenizer = zoo.byte_level_tokenizer()
     settings = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": 256}
     zoo.tiny("llama", **settings).float().save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def sunk(folder, tmp_path_factory):
+    """A LLaMA that has learned `zoo.TEXT`, and that `wrap` alone ruins: its scores are all far below the ghost's."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, attention_bias=True))
+    model.load_state_dict(AutoModelForCausalLM.from_pretrained(folder).state_dict(), strict=False)
+    ids = torch.tensor(tokenizer(zoo.TEXT)["input_ids"]).unfold(0, 16, 16)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for batch in ids.split(16) * 4:
+        optimizer.zero_grad()
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+    for attention in (layer.self_attn for layer in model.model.layers):  # in each head's slowest channel
+        attention.q_proj.weight.data[15::16], attention.q_proj.bias.data[15::16] = 0, 1
+        attention.k_proj.bias.data[15::16] -= 60
+    model.save_pretrained(path := tmp_path_factory.mktemp("sunk"))
     tokenizer.save_pretrained(path)
     return path
 

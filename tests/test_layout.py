@@ -15,7 +15,17 @@ ROOT = Path(ghostprefix.__file__).parent
 TREES = {
     file.relative_to(ROOT).with_suffix("").parts: ast.parse(file.read_text("utf-8")) for file in ROOT.rglob("*.py")
 }
-LEVELS = {"cli": 5, "recipes": 4, "training": 3, "models": 2, "data": 2, "saved": 1, "ghost": 0, "reference": 0}
+LEVELS = {
+    "cli": 5,
+    "recipes": 4,
+    "training": 3,
+    "refitting": 3,
+    "models": 2,
+    "data": 2,
+    "saved": 1,
+    "ghost": 0,
+    "reference": 0,
+}
 
 
 def imports():

@@ -12,9 +12,11 @@ from .outliers import overview
 @click.argument("model")
 @click.argument("data", required=False)
 @options.output_dir()
-@options.training(defaults.HANDOVER, defaults.HANDOVER_WITHOUT_REFIT, "without a refit")
-@click.option("--lora", is_flag=True, help="Train an adapter, and hold the model in memory once.")
-@click.option("--refit/--no-refit", default=True, help="Move the sink by least squares before training.")
+@options.training(
+    defaults.HANDOVER, defaults.HANDOVER_WITHOUT_REFIT, "without a refit", steps="none, if the refit does the job"
+)
+@click.option("--lora", is_flag=True, help="Save an adapter, and leave the weights as published.")
+@click.option("--refit/--no-refit", default=True, help="Refit the model. Without that, training moves the sink.")
 @options.penalty(defaults.HANDOVER)
 @options.no_ghost
 @options.learn_n
@@ -22,8 +24,8 @@ from .outliers import overview
 def handover(model: str, as_json: bool, **arguments: Any) -> None:
     """Move MODEL's attention sink to the ghost.
 
-    That removes its massive activations. The wrapped model is refitted and then trained to match the stock one.
-    DATA is as for finetune; without it, MODEL writes its own.
+    That is the refit, which removes its massive activations. With --steps, or if the refit cannot do the job, the
+    model is also trained to match the stock one. DATA is optional, and as for finetune.
     """
     result = options.recipe("handover").handover(model, **arguments)
     text = f"{overview([result['before'], result['after']])}\n{next_steps(arguments['output_dir'])}"

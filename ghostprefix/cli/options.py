@@ -88,8 +88,8 @@ def penalty(usual: defaults.Training) -> Command:
     return click.option("--penalty", type=click.FloatRange(0, 1e6), default=usual.penalty, help=meaning)
 
 
-def training(usual: defaults.Training, other: defaults.Training, when: str) -> Command:
-    """`other` holds the defaults that apply `when`."""
+def training(usual: defaults.Training, other: defaults.Training, when: str, **worded: str) -> Command:
+    """Return the options of a command that trains. `other` has the defaults that apply `when`, unless `worded`."""
 
     def option(name: str, kind: Any, meaning: str) -> Command:
         def shown(values: defaults.Training) -> str:
@@ -98,7 +98,7 @@ def training(usual: defaults.Training, other: defaults.Training, when: str) -> C
             return f"{value} ({values.lora_lr} with LoRA)" if with_lora else str(value or "one pass")
 
         default = shown(usual) + (shown(other) != shown(usual)) * f", or {shown(other)} {when}"
-        return click.option(f"--{name}", type=kind, help=f"{meaning}  [default: {default}]")
+        return click.option(f"--{name}", type=kind, help=f"{meaning}  [default: {worded.get(name, default)}]")
 
     held_out = f"the last {defaults.HELD_OUT_SHARE:.0%} of DATA"
     return together(

@@ -13,6 +13,7 @@ from .anatomy import (
     find_backbones,
     is_encoder,
     layers_of,
+    parameters_of,
     towers_of,
     transformers_models_in,
 )

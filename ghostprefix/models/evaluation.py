@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 from ..compat import buffers, tensors_in
 from ..data.corpus import IGNORED, Batch
-from ..ghost import is_encoder, is_own, transformers_models_in
+from ..ghost import find_backbones, is_encoder, is_own, transformers_models_in
+from .activations import watching
 
 
 def keep_4_bit_weights_trainable(model: nn.Module) -> None:
@@ -39,6 +41,27 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def largest_activations(model: nn.Module) -> Iterator[list[float]]:
+    """Yield a list that fills with the largest magnitude in each output of each layer. Padding is left out."""
+    peaks: list[float] = []
+    masks: list[Tensor | None] = [None]
+
+    def see_mask(module: nn.Module, args: Any, kwargs: Any) -> None:
+        masks[0] = kwargs.get("attention_mask")
+
+    def see(layer: nn.Module, states: Tensor) -> None:
+        real = states if masks[0] is None else states[:, -masks[0].shape[1] :][masks[0].to(states.device).bool()]
+        peaks.append(real.abs().max().nan_to_num(math.inf, math.inf).item())
+
+    backbone = find_backbones(model)[0]
+    with (
+        backbone.module.register_forward_pre_hook(see_mask, with_kwargs=True),
+        watching([layer.module for layer in backbone.layers], see),
+    ):
+        yield peaks
+
+
 def logits_for(model: Any, batch: Batch) -> Tensor:
     device = next(model.parameters()).device
     inputs: dict[str, Any] = {name: tensor.to(device) for name, tensor in batch.items() if name != "labels"}
@@ -59,6 +82,18 @@ def _own_logits(model: nn.Module, ids: Tensor) -> Tensor:
 def perplexity(model: Any, batches: Iterable[Batch]) -> float:
     """The model should be in eval mode."""
     return perplexity_of(partial(logits_for, model), batches)
+
+
+@dataclass(frozen=True)
+class Scores:
+    perplexity: float
+    largest_activation: float
+
+    @classmethod
+    def of(cls, model: nn.Module, batches: Iterable[Batch]) -> "Scores":
+        """Score a model, which should be in eval mode."""
+        with largest_activations(model) as peaks:
+            return cls(perplexity(model, batches), max(peaks))
 
 
 def perplexity_of(run: Callable[[Batch], Tensor], batches: Iterable[Batch]) -> float:

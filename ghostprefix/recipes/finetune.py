@@ -1,6 +1,7 @@
-"""`finetune`: train a model, and report its held-out perplexity as stock, wrapped before and wrapped after."""
+"""`finetune`: refit and train a model, and report its perplexity and its largest activation before and after."""
 
 import logging
+from functools import partial
 from itertools import groupby
 from os import PathLike
 from typing import Any
@@ -11,20 +12,23 @@ from torch import Tensor
 from .. import defaults
 from ..data.corpus import Batch, Corpus
 from ..ghost import Asked
+from ..models.evaluation import Scores
 from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
 from ..processes import on_first_process
-from ..training import sharding
+from ..saved.folding import give_refit
+from ..saved.refits import Refit
+from ..training import earlier_runs, sharding
 from ..training.card import write_card
 from ..training.job import Job
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
-from ..training.refit import UndoDecay, first_matrices, set_aside
 from .monitor import MonitorCallback
-from .refit import stock_and_wrapped, try_refit
+from .refit import scores_of, stock_scores_of, try_refit
 
 log = logging.getLogger(__name__)
+_Start = tuple[dict[str, Any], Refit | None]  # the scores from before training, and the refit if one was made
 
 
 def finetune(
@@ -79,52 +83,76 @@ def finetune(
 
 
 def _train(job: Job, *, monitors: bool) -> dict[str, Any]:
-    model, start = sharding.load_once(lambda loading: _starting_point(job, loading), job.loading, job.arguments)
+    tokens = min(defaults.OTHER_DOMAIN_TOKENS, job.options.eval_tokens)
+    other_domain = Corpus.read(None, job.tokenizer, job.seq_len, max_tokens=tokens)
+    model, (start, refit) = sharding.load_once(partial(_starting_point, job, other_domain), job.loading, job.arguments)
     penalty = job.options.penalty
     run = job.trainer(model, penalised(_next_token_loss, model, penalty) if penalty else None)
-    if start["rank_is_doubled"]:
-        run.add_callback(UndoDecay())
+    if start.get("rank_is_doubled"):
+        run.add_callback(earlier_runs.FreezeFirstHalf())
     if monitors:
         run.add_callback(MonitorCallback())
+    on_first_process(lambda: job.folder.keep_refit(refit))
     on_first_process(lambda: job.folder.note(start=start))
     run.train_or_resume()
-    scores = {"stock": start["stock"], "before": start["before"], "after": run.held_out_perplexity()}
-    run.require_finite(scores["after"], "held-out perplexity")
+    after, elsewhere = run.scores_on(job.held_out), run.scores_on(other_domain)
+    run.require_finite(after.perplexity, "held-out perplexity")
     run.stage()
-    result = {"n": job.identity["n"], "steps": run.state.global_step, "held_out_tokens": job.held_out.tokens}
-    result |= {"scored_tokens": job.held_out.scored_tokens, "perplexity": scores, "refit": start["refit"]}
+    result = {
+        "n": job.identity["n"],
+        "steps": run.state.global_step,
+        "held_out_tokens": job.held_out.tokens,
+        "scored_tokens": job.held_out.scored_tokens,
+        "perplexity": {"stock": start["stock"], "before": start["before"], "after": after.perplexity},
+        "other_domain_perplexity": {"stock": start.get("other_domain"), "after": elsewhere.perplexity},
+        "largest_activation": {"stock": start.get("largest_activation"), "after": after.largest_activation},
+        "refit": start["refit"],
+    }
     return job.publish(result, lambda folder: write_card(folder, job, scores_table(result)))
 
 
-def _starting_point(job: Job, loading: LoadOptions) -> tuple[Any, dict[str, Any]]:
-    """The model to train, and its scores so far. A checkpoint holds the refit already."""
-    model, is_resuming = job.model(loading), job.folder.checkpoints.latest()
-    start, fresh = job.folder.state.get("start") if is_resuming else None, first_matrices(model)
-    start = start or _scored(job, model, refits=job.identity["refit"] and not is_resuming)
-    if is_doubled := bool(job.options.lora and start["refit"] and start["refit"]["kept"] and set_aside(model, fresh)):
-        log.info("The adapter's rank is doubled: one half keeps the refit, and the other trains.")
-    return model, start | {"rank_is_doubled": is_doubled}
-
-
-def _scored(job: Job, model: Any, *, refits: bool) -> dict[str, Any]:
-    log.info("Scoring %s held-out tokens before training", f"{job.held_out.scored_tokens:,}")
-    tokens = min(max(job.tokens_to_train_on // 2, defaults.LEAST_REFIT_TOKENS), defaults.REFIT_TOKENS)
+def _starting_point(job: Job, other_domain: Corpus, loading: LoadOptions) -> tuple[Any, _Start]:
+    """Return the model to train, with its scores so far and its refit."""
+    is_resuming = bool(job.folder.checkpoints.latest())
+    if is_resuming and (start := job.folder.state.get("start")):
+        options = earlier_runs.with_doubled_rank(job.options) if start.get("rank_is_doubled") else job.options
+        model = job.model(loading, options)
+        if refit := job.folder.kept_refit():
+            give_refit(model, refit)
+        return model, (start, refit)
+    model = job.model(loading)
     with sharding.streamed(model, job.loading.target):
-        (stock, before), refit = stock_and_wrapped(model, job.held_out), None
-        if refits:
-            texts = job.data, job.held_out
-            refit = try_refit(model, job.tokenizer, *texts, (stock, before), tokens=tokens, scratch=job.scratch())
-    return {"stock": stock, "before": before, "refit": refit}
+        return model, _scored(job, model, other_domain, refits=job.identity["refit"] and not is_resuming)
+
+
+def _scored(job: Job, model: Any, other_domain: Corpus, *, refits: bool) -> _Start:
+    log.info("Scoring %s held-out tokens before training", f"{job.held_out.scored_tokens:,}")
+    start: dict[str, Any] = {"other_domain": stock_scores_of(model, other_domain).perplexity}
+    if refits:
+        report, refit = try_refit(model, job.tokenizer, job.data, job.held_out)
+        stock = Scores(report["perplexity_stock"], report["largest_activation_stock"])
+        before = report["perplexity_before"]
+    else:
+        report, refit, stock = None, None, stock_scores_of(model, job.held_out)
+        before = (scores_of(model, job.held_out) if job.identity["n"] else stock).perplexity
+    start |= {"stock": stock.perplexity, "largest_activation": stock.largest_activation}
+    return start | {"before": before, "refit": report}, refit
 
 
 def scores_table(result: dict[str, Any]) -> str:
+    """Return the closing table. Runs of earlier releases lack the last two columns."""
     kind, scores, refit = "wrapped" if result["n"] else "no ghost", result["perplexity"], result.get("refit")
-    rows = {"stock": scores["stock"], f"{kind}, before": scores["before"]}
+    other, largest = result.get("other_domain_perplexity", {}), result.get("largest_activation", {})
+    rows = {"stock": [scores["stock"], other.get("stock"), largest.get("stock")], f"{kind}, before": [scores["before"]]}
     if refit and refit["perplexity"] is not None:
-        rows[f"{kind}, refitted{'' if refit['kept'] else ' (undone)'}"] = refit["perplexity"]
-    rows[f"{kind}, after {result['steps']} steps"] = scores["after"]
-    cells = [(label, number(value)) for label, value in rows.items()]
-    return f"Perplexity on {result.get('scored_tokens', result['held_out_tokens']):,} held-out tokens\n{table(cells)}"
+        label = f"{kind}, refitted{'' if refit['kept'] else ' (undone)'}"
+        rows[label] = [refit["perplexity"], None, refit.get("largest_activation")]
+    rows[f"{kind}, after {result['steps']} steps"] = [scores["after"], other.get("after"), largest.get("after")]
+    head = [
+        ["", f"perplexity on {result.get('scored_tokens', result['held_out_tokens']):,}", "on Python's", "largest"],
+        ["", "held-out tokens", "reference text", "activation"],
+    ]
+    return table([*head, *([label, *("" if x is None else number(x) for x in row)] for label, row in rows.items())])
 
 
 def _next_token_loss(model: Any, batch: Batch) -> Tensor:

@@ -14,17 +14,20 @@ from transformers import GenerationConfig
 from ..compat import find_file, forget_adapter
 from ..errors import InputError
 from ..ghost import LEARNED, ghost_count, learned_in, transformers_models_in
-from . import mark, patches
-from .admitting import LOG_N, admit_adapter, require_place, settle_on
+from . import folding, mark, patches
+from .admitting import LOG_N, admit_adapter, admit_refit, require_place, require_stock_base, settle_on
 from .checkpoints import HUB_OPTIONS as HUB_OPTIONS
 from .checkpoints import given_weights, saving, setting
 from .generation import add_end_tokens, end_tokens
 from .patches import Method
-from .record import KEY, UNSAVED, fields_in_tags, is_imposed, record_of
+from .record import KEY, fields_in_tags, is_imposed, record_of
+from .refits import FILE as REFIT_FILE
+from .refits import AdapterRefits, Refit
 from .softmaxes import BASE, Softmaxes, learning_attentions, running_record
 from .weights import origin_digest
 
 CONFIG_FILE = "adapter_config.json"
+REFIT_DIGEST = "refit_digest"  # in the record of an adapter that has a refit
 _FOLDER = "ghostprefix_folder"  # on each tensor that PEFT reads, so that its record can be found when it is put to use
 _is_loading = ContextVar("is_loading_an_adapter", default=False)
 
@@ -57,14 +60,30 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
     elif record_of(model):
         fields = _fields_to_save(model, config)
     original(config, save_directory, **kwargs)
+    if model is not None and fields:
+        fields |= _write_refit(model, _name_of(model, config), Path(save_directory))
     if fields:
         written = mark.marked_adapter(json.loads(path.read_text(encoding="utf-8")), fields)
         path.write_text(json.dumps(written, indent=2, sort_keys=True), encoding="utf-8")
 
 
+def _name_of(model: Any, config: Any) -> str:
+    return next((name for name, each in getattr(model, "peft_config", {}).items() if each is config), "")
+
+
+def _write_refit(model: Any, name: str, folder: Path) -> dict[str, Any]:
+    """Save an adapter's refit beside it, if it has one, and return the fields that say so in its record."""
+    folding.unfold(model)  # prompt tuning adds no layers, and so has not done that yet
+    by_name = AdapterRefits.of(model).by_name
+    if (refit := by_name.get(name, by_name.get(BASE))) is None:
+        return {}
+    (folder / REFIT_FILE).write_bytes(refit.to_bytes())
+    return {"format": 4, REFIT_DIGEST: refit.digest}
+
+
 def _fields_to_save(model: Any, config: Any) -> dict[str, Any] | None:
     known, base = Softmaxes.kept_on(model), transformers_models_in(model)[0]
-    name = next((name for name, each in getattr(model, "peft_config", {}).items() if each is config), "")
+    name = _name_of(model, config)
     record = known.records[name] if known and running_record(model) and name in known.records else record_of(model)
     if record is None:
         return None
@@ -122,12 +141,17 @@ def _admitted(load: Method, model: Any, name: str, place: str, *, trains: bool =
     ):
         raise InputError(f"{source} has no {CONFIG_FILE}, which holds its softmax and any learned n. Put it back.")
     require_place(model, fields, source, name)
+    refit = None
+    if fields and (digest := fields.get(REFIT_DIGEST)):
+        refit = Refit.read(find_file(place, REFIT_FILE, **hub), digest, source)
+        require_stock_base(model, source)
     with setting(_is_loading, True):
         result = load()
     if fields:
         _honour_the_rest(transformers_models_in(model)[0], fields, place, hub)
     if fields or running_record(model):
         admit_adapter(model, name, fields, source, trains=trains)
+    admit_refit(model, name, refit, has_record=fields is not None)
     return result
 
 
@@ -147,17 +171,22 @@ def _honour_the_rest(base: Any, fields: dict[str, Any], place: str, hub: dict[st
 
 
 def add_adapter(original: Method, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-    """A new adapter has the softmax of the weights that are active. A learned n trains with the first one."""
+    """Give a new adapter the softmax and the refit of the active weights. A learned n trains with the first one."""
     known = Softmaxes.of(model) if transformers_models_in(model) and running_record(model) else None
     try:
         _require_addable(model, tuner.peft_config[adapter_name])
+        folding.unfold(model)
+        refit = (refits := AdapterRefits.of(model)).active()
         if known and not _is_loading.get():  # it may be about to be filled from any of them
             known.formula_of([name for name in getattr(model, "peft_config", ()) if name in known.formulas] or [BASE])
+            refits.shared_by([name for name in getattr(model, "peft_config", ()) if name != adapter_name])
     except InputError:
         if len(tuner.peft_config) == 1:
             forget_adapter(model)
         raise
     result = original(tuner, model, adapter_name, *args, **kwargs)
+    refits.by_name[adapter_name] = refit
+    refits.attach(model)
     if known:
         others = [name for name in known.records if name in tuner.peft_config and name not in (adapter_name, BASE)]
         parent = next((name for name in known.active() if name in others), next(iter(others), BASE))
@@ -173,27 +202,31 @@ def add_adapter(original: Method, tuner: Any, model: Any, adapter_name: str, *ar
 
 
 def _require_addable(model: Any, config: Any) -> None:
-    if any(UNSAVED in vars(inner) for inner in transformers_models_in(model)):
-        raise InputError(
-            "this model was refitted in memory, and an adapter would be reloaded on the weights from before that. Call "
-            "`model.save_pretrained(folder)` first, and keep that folder. Or add the adapter, and then call `refit`."
-        )
-    goes_by_layer = isinstance(ghost_count(model), tuple) or learned_in(model)
-    if getattr(config, "layer_replication", None) and goes_by_layer and is_imposed(model):
+    if not getattr(config, "layer_replication", None):
+        return
+    if (isinstance(ghost_count(model), tuple) or learned_in(model)) and is_imposed(model):
         raise InputError("`layer_replication` would move the layers under their n. Add the adapter, and then `wrap`.")
+    if folding.is_unsaved(model) or AdapterRefits.of(model).is_in_use:
+        raise InputError("`layer_replication` would move the layers under their refit. Add the adapter, then `refit`.")
 
 
 def unload(original: Method, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The base is left with the softmax of the weights that it now holds."""
-    if (known := Softmaxes.kept_on(tuner)) is None or not running_record(tuner):
+    """Leave the base with the softmax and the refit of the weights that it now holds."""
+    known, refits = Softmaxes.kept_on(tuner) if running_record(tuner) else None, AdapterRefits.of(tuner)
+    if known is None and not refits.is_in_use:
         return original(tuner, *args, **kwargs)
     names = [name for module in tuner.modules() for name in vars(module).get("merged_adapters", ())]
     if original.__name__ == "merge_and_unload":
         asked = inspect.signature(original).bind(tuner, *args, **kwargs).arguments.get("adapter_names")
         names += tuner.active_adapters if asked is None else asked
     names = [*dict.fromkeys(names)] or [BASE]
-    if "learned" in known.formula_of(names) and len(names) > 1:
+    if known and "learned" in known.formula_of(names) and len(names) > 1:
         raise InputError(f"each of {names} has a learned n of its own, so they cannot be merged together.")
+    refit = refits.shared_by(names)
     model = original(tuner, *args, **kwargs)
-    settle_on(model, known, names)
+    if known:
+        settle_on(model, known, names)
+    refits.detach(model)
+    if refit:
+        folding.fold(model, refit, is_as_published=names == [BASE])
     return model

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..ghost import LEARNED, learned_in, transformers_models_in
-from . import softmaxes
+from . import biases, folding, softmaxes
 from .record import KEY, Record, is_by_loading, is_imposed
-from .softmaxes import BASE, Softmaxes, described, learning_attentions, running_record
+from .refits import AdapterRefits, Refit
+from .softmaxes import BASE, Softmaxes, an_adapted_layer, described, learning_attentions, running_record
 from .wrapping import make_room_for_learned_n, unwrap, wrap_as_saved
 
 Fields = dict[str, Any] | None  # of a record as it was saved; None for stock weights
@@ -59,6 +60,22 @@ def admit_adapter(model: Any, name: str, fields: Fields, source: str, *, trains:
     known.keep_on(model)
     if known.layer is None:  # prompt tuning leaves no layer to ask
         known.formula_of([*model.peft_config])
+
+
+def require_stock_base(model: nn.Module, source: str) -> None:
+    """Raise if an adapter that brings a refit would add it to weights that hold one."""
+    folding.unfold(model)
+    if biases.is_refitted(model):
+        raise InputError(f"{source} brings a refit, and this model has one in its weights. Load it on its own base.")
+
+
+def admit_refit(model: Any, name: str, refit: Refit | None, *, has_record: bool) -> None:
+    """Have an adapter run with the refit that it was saved with. After `wrap`, a stock one gets the base's."""
+    refits = AdapterRefits.of(model)
+    refits.by_name[name] = refits.by_name.get(BASE) if not has_record and is_imposed(model) else refit
+    if an_adapted_layer(model) is None:  # prompt tuning leaves no layer to ask
+        refits.by_name[BASE] = refits.shared_by([*model.peft_config])
+    refits.attach(model)
 
 
 def settle_on(model: Any, known: Softmaxes, names: list[str]) -> None:

@@ -17,7 +17,7 @@ from ..errors import InputError, UnsupportedModelError
 from ..ghost import LEARNED
 from ..output import cards
 from ..processes import is_first_process
-from . import mark, patches, portable
+from . import biases, mark, patches, portable
 from .patches import Method
 from .record import KEY, UNSAVED, Record, drop_record, record_in, record_of, record_of_config
 from .wrapping import is_wrapped, make_room_for_learned_n, require_whole, wrap_as_saved
@@ -120,6 +120,7 @@ def write_config(original: Method, config: Any, json_file_path: Any, *args: Any,
 
 def build_model(original: Method, model: Any) -> None:
     original(model)
+    biases.make_room_for_biases(model)
     if KEY in vars(model.config):
         make_room_for_learned_n(model)
         if not _is_loading.get():  # a loader has yet to replace modules and buffers
@@ -134,6 +135,9 @@ def load_model(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         model, info = original(cls, *args, **kwargs | {"output_loading_info": True})
     if any(key.endswith(LEARNED) for key in info["missing_keys"]) and not hasattr(model, "peft_config"):
         raise InputError(f"{name} learned its n, and its weights lack {LEARNED}.")
+    lacking = [key for key in info["missing_keys"] if "att" in key and key.endswith("bias")]
+    if lacking and biases.is_refitted(model) and not hasattr(model, "peft_config"):
+        raise InputError(f"{name} was refitted, and its weights lack {min(lacking)}.")
     if KEY in vars(model.config) and not is_wrapped(model):
         patches.require(patches.LOADING)
         wrap_as_saved(model)
@@ -152,9 +156,13 @@ def _with_own_record(config: Any, name: str, cls: Any, options: dict[str, Any]) 
             name, "config.json", **hub | ({"local_files_only": True} if given.name_or_path == name else {})
         )
         saved = file and json.loads(file.read_text(encoding="utf-8"))
-    if not saved or (saved.get(KEY) and Record.from_dict(saved[KEY])) == record_in(given):
+    if not saved:
+        return config
+    settings = biases.changed_settings(given, saved)
+    if (saved.get(KEY) and Record.from_dict(saved[KEY])) == record_in(given) and not settings:
         return config
     drop_record(given := copy.deepcopy(given))
+    biases.set_bias_settings(given.get_text_config(), settings)
     if KEY in saved:
         mark.unmark(saved)
         setattr(given, KEY, saved[KEY])
@@ -163,6 +171,7 @@ def _with_own_record(config: Any, name: str, cls: Any, options: dict[str, Any]) 
 
 def save_model(original: Method, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     require_whole(model)
+    biases.require_savable(model)
     if record := record_of(model):
         patches.require(patches.saving_of(model))
     with setting(saving, model), setting(given_weights, kwargs.get("state_dict")):

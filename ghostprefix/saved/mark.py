@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .record import KEY, Record
+from .record import KEY, REFITTED, Record
 
 MODEL_TYPE = "ghostprefix"  # transformers and MLX go by the type
 CLASS_SUFFIX = "_needs_ghostprefix"  # llama.cpp, Ollama and vLLM go by the class
@@ -21,7 +21,9 @@ def marked(config: dict[str, Any], record: Record) -> dict[str, Any]:
     if isinstance(text := config.get(_TEXT), dict) and "model_type" in text:  # a text-only class would adopt it
         config = config | {_TEXT: marked(text, record)}
     marks = {"model_type": MODEL_TYPE, "architectures": classes, "auto_map": _AUTO_MAP}
-    return config | marks | {KEY: record.to_dict() | stock}
+    # An earlier release would drop the biases that the architecture has no setting for, so it must refuse them.
+    has_extra_biases = (config.get(_TEXT) or config).get(REFITTED, {}).get("biases")
+    return config | marks | {KEY: record.to_dict() | stock | ({"format": 4} if has_extra_biases else {})}
 
 
 def unmark(config: dict[str, Any]) -> None:

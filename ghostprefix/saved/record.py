@@ -12,7 +12,8 @@ from ..errors import InputError
 from ..ghost import N, checked_n, transformers_models_in
 
 KEY = "ghostprefix"
-FORMAT = 3  # the newest. A record is written as format 2 unless it needs more, so that older releases can read it.
+FORMAT = 4  # the newest. A record is written as format 2 unless it needs more, so that older releases can read it.
+REFITTED = "ghostprefix_refit"  # in the config of a model that has a refit in its weights
 HOLDER = "_ghostprefix_record"
 UNSAVED = "_ghostprefix_unsaved_refit"  # on a model whose weights are no longer those at its `name_or_path`
 _TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
@@ -27,6 +28,7 @@ class Record:
     ghost_is_bos: bool = False  # the layout for llama.cpp, which adds the token itself
     sinks: bool = False  # an export to an architecture's own attention sinks
     learn_n: bool = False  # `n` is then where it started
+    marker_channel: int | None = None  # in a token export with biases, the one place where the ghost's row is not zero
 
     @property
     def needs_hooks(self) -> bool:
@@ -51,6 +53,8 @@ class Record:
         fields = {"format": 2, "n": n, "allow_untested": self.allow_untested}
         if self.learn_n or not is_count(n):
             fields |= {"format": 3, "learn_n": self.learn_n}
+        if self.marker_channel is not None:
+            fields |= {"format": 4, "marker_channel": self.marker_channel}
         baked = {"token_id": self.token_id, "ghost_is_bos": self.ghost_is_bos}
         return fields | ({} if self.token_id is None else baked) | ({"sinks": True} if self.sinks else {})
 
@@ -71,7 +75,8 @@ class Record:
             raise InputError(f"the {KEY!r} entry in this model's config has a damaged token_id: {fields!r}")
         n = n if fields.get("token_id") is None else fields["n"]  # a count, however large
         untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
-        return cls(n, untested, fields.get("token_id"), is_bos, bool(fields.get("sinks")), bool(fields.get("learn_n")))
+        sinks, learn_n = bool(fields.get("sinks")), bool(fields.get("learn_n"))
+        return cls(n, untested, fields.get("token_id"), is_bos, sinks, learn_n, fields.get("marker_channel"))
 
 
 def formula(n: Any, learn_n: bool = False) -> str:

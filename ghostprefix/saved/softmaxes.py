@@ -50,7 +50,7 @@ class Softmaxes:
         """Until weights with another softmax come in, all have the model's."""
         if known := cls.kept_on(model):
             return known
-        layer = _an_adapted_layer(model)
+        layer = an_adapted_layer(model)
         active = next(iter(layer.active_adapters), BASE) if layer else BASE
         new = cls(running_record(model), [*getattr(model, "peft_config", ())], active)
         new.freeze(model, new.records)
@@ -63,7 +63,7 @@ class Softmaxes:
     def keep_on(self, model: nn.Module) -> None:
         forget(model)
         vars(transformers_models_in(model)[0])[ATTRIBUTE] = self
-        self.layer, running = _an_adapted_layer(model), running_record(model)
+        self.layer, running = an_adapted_layer(model), running_record(model)
         self.formulas, self.running = {name: described(x) for name, x in self.records.items()}, described(running)
         if self.layer and running and (running.learn_n or set(self.formulas.values()) != {self.running}):
             for hooks in hooks_in(model):
@@ -72,13 +72,7 @@ class Softmaxes:
                 hooks_in(attention, recurse=False)[0].index = index
 
     def active(self) -> list[str]:
-        layer = self.layer
-        if layer is None or layer.disable_adapters:
-            return [BASE]
-        for hook in pre_hooks(layer).values():  # a batch whose rows each name an adapter
-            if names := getattr(hook, "keywords", {}).get("adapter_names"):
-                return list(names)
-        return list(layer.merged_adapters or layer.active_adapters) or [BASE]
+        return active_weights(self.layer)
 
     def are_stock(self) -> bool:
         formula = self.formula_of(self.active())
@@ -130,5 +124,15 @@ def forget(model: nn.Module) -> None:
         hooks.ask(None)
 
 
-def _an_adapted_layer(model: nn.Module) -> Any:
+def active_weights(layer: Any) -> list[str]:
+    """Return the names of the adapters that one of PEFT's layers would run now, or else the base's."""
+    if layer is None or layer.disable_adapters:
+        return [BASE]
+    for hook in pre_hooks(layer).values():  # a batch whose rows each name an adapter
+        if names := getattr(hook, "keywords", {}).get("adapter_names"):
+            return list(names)
+    return list(layer.merged_adapters or layer.active_adapters) or [BASE]
+
+
+def an_adapted_layer(model: nn.Module) -> Any:
     return next((module for module in model.modules() if "merged_adapters" in vars(module)), None)

@@ -17,6 +17,7 @@ from ..ghost.slot import Args, Kwargs
 from .record import Record
 
 TOKEN = "<|ghost|>"
+UNTRAINABLE = "this export's weights cancel its biases on the ghost, which training would undo. Train its source."
 
 
 def without_ghosts(tokenizer: Any, ids: list[int]) -> list[int]:
@@ -31,7 +32,7 @@ def require_no_ghost_token(model: nn.Module) -> None:
         suppressed = getattr(getattr(inner, "generation_config", None), "suppress_tokens", None) or ()
         for token in set(suppressed) - {getattr(inner.config, "pad_token_id", None)}:
             table = inner.get_input_embeddings().weight
-            if has_values(table) and token < len(table) and not table[token].any():
+            if has_values(table) and token < len(table) and table[token].count_nonzero() <= 1:
                 raise UnsupportedModelError(lost_record(inner.config.name_or_path or "this model"))
 
 
@@ -42,9 +43,21 @@ def lost_record(name: str) -> str:
     )
 
 
+def unmarked(embeddings: Tensor, marker_channel: int | None) -> Tensor:
+    """Return embeddings without the channel that marks the ghost, if the export has one."""
+    if marker_channel is None:
+        return embeddings
+    return torch.cat([embeddings[..., :marker_channel], embeddings[..., marker_channel + 1 :]], -1)
+
+
+def key_and_value_maps(model: nn.Module) -> list[Any]:
+    """Return the linear maps that read an export's marker channel."""
+    return [module for name, module in model.named_modules() if name.endswith((".k_proj", ".v_proj"))]
+
+
 def attach(backbone: Backbone, record: Record) -> None:
     embeddings = backbone.module.get_input_embeddings().weight
-    if has_values(embeddings) and embeddings[record.token_id].any():
+    if has_values(embeddings) and unmarked(embeddings[record.token_id], record.marker_channel).any():
         raise UnsupportedModelError(f"this export's {TOKEN} embedding is no longer zero, so it is not a ghost.")
     TokenCheck(record, backbone).attach(backbone.module)
     for layer in backbone.layers:
@@ -68,20 +81,29 @@ def _cut(hidden: Tensor) -> Tensor:
 
 
 class TokenCheck(Hooks):
+    marker_channel: int | None = None
+
     def __init__(self, record: Record, backbone: Backbone) -> None:
         super().__init__(record.n)
-        self.token_id = record.token_id
+        self.token_id, self.marker_channel = record.token_id, record.marker_channel
         self.positions = parameters_of(backbone.module)
 
+    def _is_zero(self, embeddings: Tensor) -> Tensor:
+        return ~unmarked(embeddings, self.marker_channel).any(-1)
+
     def before(self, module: Any, args: Args, kwargs: Kwargs) -> None:
+        if self.marker_channel is not None and module.training and torch.is_grad_enabled():
+            raise UnsupportedModelError(UNTRAINABLE)
         if any(name.endswith("bias") and "lora_" in name for name, _ in module.named_parameters()):
             raise UnsupportedModelError("an adapter's bias would fill an export's ghost. Turn `lora_bias` off.")
         call: dict[str, Any] = defaultdict(lambda: None, zip(self.positions, args, strict=False), **kwargs)
         ids, mask, positions = call["input_ids"], call["attention_mask"], call["position_ids"]
-        is_ghost = ~call["inputs_embeds"].any(-1) if ids is None else ids == self.token_id
+        is_ghost = self._is_zero(call["inputs_embeds"]) if ids is None else ids == self.token_id
         length = is_ghost.shape[1]
         with torch.no_grad():  # through the module, and so through whatever hooks and adapters it has
-            if ids is not None and module.get_input_embeddings()(ids.new_full((1, 1), self.token_id)).any():
+            if ids is not None and not self._is_zero(
+                module.get_input_embeddings()(ids.new_full((1, 1), self.token_id))
+            ):
                 raise UnsupportedModelError(
                     f"something fills this export's {TOKEN} embedding, as NEFTune's noise does. Turn it off, or train "
                     "with `ghostprefix finetune`."

@@ -12,12 +12,14 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ..errors import InputError, UnsupportedModelError
 from ..ghost import LEARNED, ghost_count, learned_in, transformers_models_in
-from . import patches
+from . import biases, patches
 from .admitting import admit_base, require_place
 from .checkpoints import on_load, setting
 from .own_models import STATE_KEY, own_record
 from .patches import Method
 from .record import KEY, UNSAVED, record_of
+from .refits import AdapterRefits
+from .softmaxes import BASE
 from .wrapping import require_whole, unwrap, wrap
 
 _IS_RELOADED = "_ghostprefix_is_reloaded"
@@ -67,9 +69,10 @@ def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _admit_checkpoint(model: nn.Module, folder: Path) -> None:
     """A Trainer reads only the weights, and not strictly. An adapter's go through `load_adapter`."""
     if (file := folder / "config.json").is_file() and transformers_models_in(model):
-        fields = json.loads(file.read_text(encoding="utf-8")).get(KEY)
-        require_place(model, fields, str(folder))
-        admit_base(model, fields)
+        config = json.loads(file.read_text(encoding="utf-8"))
+        require_place(model, config.get(KEY), str(folder))
+        admit_base(model, config.get(KEY))
+        biases.follow(model, config)
     elif (file := folder / "model.safetensors").is_file() and not own_record(model):
         with safe_open(file, "pt") as weights:
             if any(key.endswith(STATE_KEY) for key in weights.keys()):  # noqa: SIM118
@@ -99,8 +102,11 @@ def _match(companion: nn.Module, model: nn.Module) -> None:
             copy.requires_grad_(False).copy_(log_n.detach())
     ours, theirs = transformers_models_in(model)[0], transformers_models_in(companion)[0]
     if (refit := vars(ours).get(UNSAVED)) and vars(theirs).get(UNSAVED) != refit:
+        biases.follow(theirs, vars(biases.decoder_config(ours)))
         theirs.load_state_dict(ours.state_dict(), strict=False)
         vars(theirs)[UNSAVED] = refit
+    if (by_hooks := AdapterRefits.of(model).by_name.get(BASE)) and not hasattr(theirs, "peft_config"):
+        AdapterRefits({BASE: by_hooks}).attach(theirs)
 
 
 def _require_support(trainer: Any) -> None:

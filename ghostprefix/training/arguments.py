@@ -115,8 +115,8 @@ def lora_config(options: TrainOptions) -> Any:
     _require_fields(LoraConfig, overrides)
     if (start := overrides.get("init_lora_weights", True)) not in (True, False, "gaussian", "orthogonal"):
         raise InputError(
-            f"lora.init_lora_weights={start} draws on the base's weights or on data, and an adapter with the refit in "
-            "it would reload as another model. Use true, gaussian or orthogonal."
+            f"lora.init_lora_weights={start} draws on the base's weights or on data, and the adapter "
+            "would reload as another model. Use true, gaussian or orthogonal."
         )
     with _blamed_on("cannot add LoRA"):
         return LoraConfig(**defaults.LORA | overrides)

@@ -9,6 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
+from ..saved import refits
 
 _COMPLETE = "complete"  # written into a checkpoint after all else
 # The Trainer would go on without these, with a new optimizer or other random numbers.
@@ -17,7 +18,7 @@ _NEEDED = ("optimizer*", "scheduler.pt", "trainer_state.json", "rng_state*")
 
 class Checkpoints:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.refit_file = path, path / refits.FILE
 
     def every(self) -> list[Path]:
         return list(self.path.glob("checkpoint-*"))
@@ -48,6 +49,7 @@ class Checkpoints:
         """Their folder goes too, unless a logger such as TensorBoard has written to it."""
         for checkpoint in self.every():
             shutil.rmtree(checkpoint, ignore_errors=True)
+        self.refit_file.unlink(missing_ok=True)
         with suppress(OSError):
             self.path.rmdir()
 

@@ -9,9 +9,10 @@ from typing import Any
 from ..errors import InputError, first_line
 from ..output.files import write_json, writing
 from ..output.folders import LOCK_FILE, RUN_FILE
+from ..saved.refits import Refit
 from .checkpoints import Checkpoints
 
-FORMAT = 2
+FORMAT = 3
 _LAST_TO_MOVE = ("config.json", "adapter_config.json")  # without these, a half-moved model cannot be loaded
 
 
@@ -49,6 +50,18 @@ class RunFolder:
     def note(self, **entries: Any) -> None:
         self.state |= entries
         write_json(self.path / RUN_FILE, self.state)
+
+    def keep_refit(self, refit: Refit | None) -> None:
+        """Store the run's refit. A sharded checkpoint lacks it, and another CPU may choose another."""
+        if refit:
+            with writing(self.checkpoints.path):
+                self.checkpoints.path.mkdir(exist_ok=True)
+                self.checkpoints.refit_file.write_bytes(refit.to_bytes())
+        self.note(refit_digest=refit and refit.digest)
+
+    def kept_refit(self) -> Refit | None:
+        digest = self.state.get("refit_digest")
+        return digest and Refit.read(self.checkpoints.refit_file, digest, f"the run in {self.checkpoints.path}")
 
     def mark_diverged(self, step: int) -> None:
         """The run may then go on with another learning rate."""
@@ -104,7 +117,7 @@ class RunFolder:
             state = json.loads(file.read_text(encoding="utf-8"))
             if state["format"] > FORMAT:
                 raise InputError(f"{file} has format {state['format']}, from a later release. Upgrade ghostprefix.")
-            return _from_format_1(state) if state["format"] == 1 else state
+            return {1: _from_format_1, 2: _from_format_2}.get(state["format"], dict)(state)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -124,3 +137,11 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         keys = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
         schedule = {key: settings["overrides"][key] for key in keys}
     return state | {"settings": settings, "schedule": schedule}
+
+
+def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Note whether a refit doubled the adapter's rank, which the first runs of format 2 did not."""
+    settings, start = state["settings"], state.get("start")
+    if start and settings.get("lora") and start["refit"] and start["refit"]["kept"]:
+        start.setdefault("rank_is_doubled", "embed" not in str(settings["overrides"].get("lora.target_modules")))
+    return state

@@ -159,24 +159,14 @@ class Job:
     def start(self) -> None:
         on_first_process(lambda: self.folder.start(self.identity, self._schedule))
 
-    def model(self, loading: LoadOptions) -> Any:
+    def model(self, loading: LoadOptions, options: TrainOptions | None = None) -> Any:
         """Load the model to train. A sharded one needs no room for training where it is loaded."""
         batch = 0 if is_sharded(self.arguments) else self.arguments.per_device_train_batch_size
-        return trainable_model(self.source, loading, self.options, batch * self._mean_length)
-
-    @property
-    def tokens_to_train_on(self) -> int:
-        return step_count(self.arguments, len(self.data)) * sequences_a_step(self.arguments) * self._mean_length
+        return trainable_model(self.source, loading, options or self.options, batch * self._mean_length)
 
     @property
     def _mean_length(self) -> int:
         return self.data.tokens // len(self.data) if self._read.get("data") else self.seq_len
-
-    def scratch(self) -> Path:
-        """A folder for large temporary files, on the disk that has room for the result. `start` empties it."""
-        with writing(self.folder.path):
-            self.folder.staging.mkdir(exist_ok=True)
-        return self.folder.staging
 
     def trainer(self, model: Any, objective: Objective | None = None) -> Run:
         self.start()

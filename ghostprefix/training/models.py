@@ -12,6 +12,8 @@ from ..models.loading import LoadOptions
 from ..models.memory import require_memory
 from ..models.merging import merged
 from ..models.source import Source
+from ..saved.biases import require_savable
+from ..saved.token_export import UNTRAINABLE
 from ..saved.wrapping import unwrap
 from .arguments import has_bfloat16, lora_config
 from .options import TrainOptions
@@ -69,6 +71,8 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions,
     lora, n = lora_config(options), loading.ghosts(source)
     if not n and (source.is_export or (lora and source.record)):
         raise InputError(f"{source.name} needs the ghost, so this cannot be a --no-ghost control.")
+    if source.record and source.record.marker_channel is not None:
+        raise InputError(f"cannot train {source.name}: {UNTRAINABLE}")
     if step_tokens and not hasattr(source.config, "quantization_config"):
         _require_room(source, loading, options, step_tokens)
     set_seed(options.seed)
@@ -83,6 +87,7 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions,
         if (unreached := _beside_the_decoder(model)) and lora.exclude_modules is None:
             lora.exclude_modules = [name for name, module in unreached.items() if isinstance(module, nn.Linear)]
         return _with_lora(model, source, lora)
+    require_savable(model)  # now, and not after the training
     for module in _beside_the_decoder(model).values():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)

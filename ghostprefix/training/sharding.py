@@ -69,5 +69,4 @@ def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _move(device: torch.device, layer: nn.Module, *_: Any) -> None:
-    if not getattr(layer, "is_a_working_copy", False):
-        layer.to(device)
+    layer.to(device)

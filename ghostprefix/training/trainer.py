@@ -11,7 +11,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from ..data.corpus import Batch, Corpus, collate
 from ..errors import InputError, TrainingError
-from ..models.evaluation import perplexity
+from ..models.evaluation import Scores
 from ..output.files import write_error, writing
 from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
@@ -60,11 +60,10 @@ class Run(Trainer):
                 raise write_error(self.folder.checkpoints.path, error) from error
             raise
 
-    def held_out_perplexity(self) -> float:
-        """Every process scores all of it, because a sharded model needs them in step."""
+    def scores_on(self, corpus: Corpus) -> Scores:
+        """Score the model. Every process scores all the text, because a sharded model needs them in step."""
         with self.accelerator.autocast():
-            batches = self.held_out.batches_to_score(self.args.per_device_train_batch_size)
-            return perplexity(self.model_wrapped.eval(), batches)
+            return Scores.of(self.model_wrapped.eval(), corpus.batches_to_score(self.args.per_device_train_batch_size))
 
     def stage(self) -> None:
         """Save the model, out of sight until `publish`."""

@@ -12,9 +12,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 import ghostprefix
+from ghostprefix.data.corpus import Corpus
+from ghostprefix.ghost import layers_of
+from ghostprefix.models.activations import capturing
 from ghostprefix.models.source import Source
 from tests import zoo
-from tests.oracle import error, explicit, tokens
+from tests.oracle import error, explicit
 
 pytest.importorskip("peft")
 SHORT = ("--no-refit", "--steps", 6, "--seq-len", 32, "--lr", 1e-2, "--set", "save_steps=2", "--json")
@@ -29,7 +32,7 @@ def finetune(cli, folder, text_file, tmp_path):
 
 
 def weights(path):
-    return load_file(next(path.glob("*.safetensors")))
+    return load_file(next(path.glob("*model.safetensors")))
 
 
 def perplexity_of(model, folder):
@@ -75,7 +78,7 @@ KILLS = {
     "at once": ("transformers.Trainer.training_step", 1),
     "between checkpoints": ("transformers.Trainer.training_step", 4),
     "while saving a checkpoint": ("transformers.Trainer._save_rng_state", 2),
-    "while saving the result": ("ghostprefix.training.folder.write_json", 3),
+    "while saving the result": ("ghostprefix.training.folder.write_json", 4),
 }
 KINDS = {"full": ("--refit",), "lora": ("--lora", "--set", "lora.lora_dropout=0.2")}
 CASES = [(when, kind) for when in KILLS for kind in KINDS]
@@ -169,68 +172,50 @@ def test_two_processes_match_one(finetune, folder, text_file, tmp_path, sharding
     assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
 
 
-@pytest.fixture(scope="module")
-def sunk(folder, tmp_path_factory):
-    """A model that has learned its text, so that many ghosts cost it much."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    model.get_input_embeddings().weight.data[:, 0] = 1
-    ids, optimizer = (
-        torch.tensor(tokenizer(zoo.TEXT)["input_ids"]).unfold(0, 16, 16),
-        torch.optim.Adam(model.parameters(), 3e-3),
-    )
-    for batch in ids.split(16) * 4:
-        optimizer.zero_grad()
-        model(batch, labels=batch).loss.backward()
-        optimizer.step()
-    model.save_pretrained(path := tmp_path_factory.mktemp("sunk"))
-    tokenizer.save_pretrained(path)
-    return path
-
-
 @pytest.mark.parametrize("options", zoo.few(1, [(), ("--lora",), ("--load-in-4bit", "--gradient-checkpointing")]))
 def test_training_starts_from_a_refit_that_helps(finetune, sunk, tmp_path, options):
     if "--load-in-4bit" in options:
         pytest.importorskip("bitsandbytes")
-    output = finetune(*options, "--refit", "--lr", 1e-9, "--steps", 1, "--seq-len", 16, "--n", 40, model=sunk)
+    output = finetune(*options, "--refit", "--lr", 1e-9, "--steps", 1, "--seq-len", 16, "--n", 2, model=sunk)
     scores, refit = (json.loads(output.stdout)[key] for key in ("perplexity", "refit"))
-    assert "The refit was kept" in output.stderr and refit["perplexity"] < scores["before"]
+    assert "Refitted: perplexity is" in output.stderr and refit["perplexity"] < scores["before"]
     assert scores["after"] == pytest.approx(refit["perplexity"], rel=1e-4)
     assert ghostprefix.verify(tmp_path / "out").passed
 
 
-def test_an_adapter_keeps_its_refit_while_the_rank_that_was_asked_for_trains(finetune, sunk, text_file, tmp_path):
-    options = (
-        "--lora",
-        "--set",
-        "lora.r=4",
-        "--refit",
-        "--seq-len",
-        16,
-        "--n",
-        40,
-        "--eval-data",
-        text_file,
-        "--eval-tokens",
-        64,
-    )
-    finetune(*options, "--steps", 1, into="short", model=sunk)
-    after = json.loads(finetune(*options, "--set", "weight_decay=1", model=sunk).stdout)["perplexity"]["after"]
-    short, long = (weights(tmp_path / name) for name in ("short", "out"))
-    for name in (name for name in long if "lora_A" in name):
-        assert short[name][:4].equal(long[name][:4]) and not short[name][4:].equal(long[name][4:])
-        assert short[other := name.replace("lora_A", "lora_B")][:, :4].equal(long[other][:, :4])
-    reloaded = ghostprefix.outliers(tmp_path / "out", data=text_file, seq_len=16, tokens=64)
-    assert reloaded["perplexity"] == pytest.approx(after, rel=1e-4)
+def test_the_table_has_another_domain_and_the_largest_activation(cli, sunk, text_file, tmp_path):
+    command = ("finetune", sunk, text_file, "-o", tmp_path, "--lora", "--n", 2, "--steps", 2, "--seq-len", 16)
+    command += ("--eval-data", text_file, "--eval-tokens", 64, "--lr", 0.01)
+    printed, result = cli(*command).stdout, json.loads(cli(*command, "--resume", "--json").stdout)
+    tokenizer = AutoTokenizer.from_pretrained(sunk)
+    own, other = (next(Corpus.read(x, tokenizer, 16, max_tokens=64).batches(4))["input_ids"] for x in (text_file, None))
+    for when, model in {
+        "stock": AutoModelForCausalLM.from_pretrained(sunk),
+        "after": ghostprefix.load(tmp_path),
+    }.items():
+        expected = model(other, labels=other).loss.exp().item()
+        with capturing(layer.module for layer in layers_of(model)) as outputs:
+            model(own)
+        largest = max(calls[0].abs().max().item() for calls in outputs.values())
+        assert result["other_domain_perplexity"][when] == pytest.approx(expected, 1e-4)
+        assert result["largest_activation"][when] == pytest.approx(largest, 1e-4)
+        assert f"{expected:.2f}" in printed and f"{largest:.2f}" in printed
 
 
-def test_a_refit_is_not_begun_where_it_cannot_pay_or_be_judged(finetune, sunk, monkeypatch):
-    monkeypatch.setattr("ghostprefix.recipes.refit.refit_if_better", lambda *_, **__: pytest.fail("it was begun"))
-    assert (
-        "nothing to gain"
-        in json.loads(finetune("--refit", "--steps", 1, "--n", 0.001, model=sunk).stdout)["refit"]["reason"]
-    )
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(sunk), AutoTokenizer.from_pretrained(sunk)
-    assert "too little text" in ghostprefix.refit(model, tokenizer, [zoo.TEXT[:600]], seq_len=16, n=40)["reason"]
+@pytest.mark.parametrize("options", zoo.few(1, [("--lora",), ()]))
+def test_a_resumed_run_has_the_refit_that_it_began_with(finetune, sunk, tmp_path, monkeypatch, options):
+    options, step = (*options, "--refit", "--n", 2, "--seq-len", 16), Trainer.training_step
+    expected = finetune(*options, into="whole", model=sunk).stdout
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "training_step", lambda s, *a: 1 / 0 if s.state.global_step == 3 else step(s, *a))
+        finetune(*options, model=sunk)
+    monkeypatch.setattr("ghostprefix.refitting.choosing.choose", lambda *_: pytest.fail("it was chosen again"))
+    kept = (tmp_path / "out/checkpoints/ghostprefix_refit.safetensors").rename(tmp_path / "kept")
+    assert "refit.safetensors, which is missing" in finetune(*options, "--resume", model=sunk, status=2).stderr
+    kept.rename(tmp_path / "out/checkpoints/ghostprefix_refit.safetensors")
+    assert finetune(*options, "--resume", model=sunk).stdout == expected and json.loads(expected)["refit"]["kept"]
+    assert error(weights(tmp_path / "out"), weights(tmp_path / "whole")) == 0
+    assert (tmp_path / "out/ghostprefix_refit.safetensors").exists() == ("--lora" in options)
 
 
 def test_no_refit_a_control_and_a_model_that_has_the_ghost_are_not_refitted(finetune, sunk, tmp_path):
@@ -240,21 +225,6 @@ def test_no_refit_a_control_and_a_model_that_has_the_ghost_are_not_refitted(fine
         ("c", tmp_path / "a", ["--refit"]),
     ]:
         assert json.loads(finetune(*options, into=into, model=model).stdout)["refit"] is None
-
-
-def test_one_call_refits_a_model_in_memory_or_leaves_its_weights_alone(sunk, monkeypatch):
-    def attempt():
-        model = AutoModelForCausalLM.from_pretrained(sunk)
-        result = ghostprefix.refit(model, AutoTokenizer.from_pretrained(sunk), [zoo.TEXT], seq_len=16, n=40)
-        assert ghostprefix.is_wrapped(model)
-        return result["kept"], error(dict(model.state_dict()), weights_in_order(model, sunk))
-
-    def weights_in_order(model, path):
-        return {name: weights(path)[name] for name in model.state_dict()}
-
-    assert attempt() > (True, 0.01)
-    monkeypatch.setattr("ghostprefix.training.refit.neurons.balance", lambda mlp, _: mlp.down_proj.weight.mul_(-50))
-    assert attempt() == (False, 0)
 
 
 @pytest.mark.draws
@@ -290,26 +260,6 @@ def test_a_few_steps_read_only_the_start_of_a_large_file(finetune, monkeypatch):
     monkeypatch.setattr("ghostprefix.defaults.LEAST_TOKENS_READ", 0)
     said = finetune("--steps", 1, "--batch-size", 1, "--eval-tokens", 32).stderr
     assert "tokens: 1,024, sequences: 32 (stopped at the budget)" in said
-
-
-def refitted_in_memory(path):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
-    assert ghostprefix.refit(model, tokenizer, [zoo.TEXT], seq_len=16, n=40)["kept"]
-    return model
-
-
-def test_a_refit_in_memory_reaches_dpos_reference_and_must_be_saved_before_an_adapter(sunk, tmp_path):
-    peft, trl, datasets = (pytest.importorskip(name) for name in ("peft", "trl", "datasets"))
-    model, ids, lora = refitted_in_memory(sunk), tokens(1, 7), peft.LoraConfig(task_type="CAUSAL_LM")
-    expected, pairs = model(ids).logits, datasets.Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}])
-    settings = trl.DPOConfig(tmp_path, use_cpu=True, bf16=False, report_to="none")
-    assert error(trl.DPOTrainer(model, args=settings, train_dataset=pairs).ref_model(ids).logits, expected) < 1e-5
-    for add in (lambda: peft.get_peft_model(model, lora), lambda: model.add_adapter(lora)):
-        with pytest.raises(ValueError, match=r"refitted in memory.*save_pretrained"):
-            add()
-    model.save_pretrained(tmp_path / "base")
-    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
-    assert error(ghostprefix.load(tmp_path / "adapter")(ids).logits, expected) < 1e-5
 
 
 def launch(processes, *command, **options):
@@ -351,7 +301,7 @@ main()
 @pytest.mark.slow
 @pytest.mark.parametrize("options", zoo.few(1, [("--lora", "--gradient-checkpointing"), ()], pytest.mark.sweep))
 def test_fsdp2_shards_loads_once_resumes_and_matches_one_process(finetune, sunk, text_file, tmp_path, options):
-    options = (*options, "--refit", "--n", 40, "--seq-len", 16, "--lr", 1e-3, "--set", "adam_epsilon=1e-3")
+    options = (*options, "--refit", "--n", 2, "--seq-len", 16, "--lr", 1e-3, "--set", "adam_epsilon=1e-3")
     options += ("--set", "weight_decay=1")
     expected = json.loads(finetune(*options, into="one", model=sunk).stdout)
     (script := tmp_path / "watched.py").write_text(WATCHED)

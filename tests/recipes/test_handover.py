@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 import ghostprefix
+from ghostprefix import defaults
 from ghostprefix.models.source import Source
 from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
@@ -16,7 +18,6 @@ from tests.oracle import TOLERANCE, error, explicit, tokens
 peft = pytest.importorskip("peft")
 from ghostprefix.recipes.handover.api import warnings_for  # noqa: E402
 from ghostprefix.recipes.handover.teacher import Teacher  # noqa: E402
-from ghostprefix.training.refit import neurons  # noqa: E402
 
 SHORT = {"steps": 8, "seq_len": 24, "eval_tokens": 48, "lr": 2e-3, "overrides": {"save_steps": 2}}
 
@@ -60,7 +61,7 @@ def test_on_its_own_text_it_resumes_verifies_and_exports(spiky, cli, tmp_path, m
         patch.setattr(Trainer, "training_step", lambda s, *a: 1 / 0 if s.state.global_step == 5 else step(s, *a))
         ghostprefix.handover(spiky, tmp_path / "cut", lora=lora, **SHORT)
     assert ghostprefix.handover(spiky, tmp_path / "cut", lora=lora, resume=True, **SHORT) == result
-    assert error(*(load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("cut", "whole"))) == 0
+    assert error(*(load_file(next((tmp_path / name).glob("*model.safetensors"))) for name in ("cut", "whole"))) == 0
 
 
 @pytest.mark.parametrize("command", zoo.few(1, ["handover", "finetune"]))
@@ -82,9 +83,9 @@ def test_the_control_is_a_stock_model_and_says_that_the_sink_stayed(cli, spiky, 
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_lora_over_half_precision_weights(cli, spiky, text_file, tmp_path, device):
+def test_lora_over_half_precision_weights(cli, sunk, text_file, tmp_path, device):
     options = ("--lora", "--dtype", "bfloat16", "--device", device, "--steps", 2, "--seq-len", 24, "--eval-tokens", 48)
-    assert "Refitting" in cli("handover", spiky, text_file, "-o", tmp_path, *options).stderr
+    assert "Refitted" in cli("handover", sunk, text_file, "-o", tmp_path, *options).stderr
     assert cli("verify", tmp_path).stdout.endswith("PASSED\n")
 
 
@@ -92,18 +93,37 @@ def weights(path):
     return load_file(path / "model.safetensors")
 
 
-def test_a_refit_that_does_harm_is_undone(spiky, text_file, tmp_path, monkeypatch):
-    ghostprefix.handover(spiky, tmp_path / "without", text_file, refit=False, **SHORT)
-    monkeypatch.setattr(neurons, "balance", lambda mlp, peaks: mlp.down_proj.weight.mul_(-50))
-    ghostprefix.handover(spiky, tmp_path / "undone", text_file, **SHORT)
-    assert error(weights(tmp_path / "undone"), weights(tmp_path / "without")) == 0
+@pytest.mark.parametrize("lora", [False, True])
+def test_it_is_the_refit_alone_unless_steps_are_asked_for(cli, sunk, tmp_path, monkeypatch, lora):
+    monkeypatch.setattr(Trainer, "train", lambda *_, **__: pytest.fail("it trained"))
+    monkeypatch.setattr("ghostprefix.recipes.handover.api.warnings_for", lambda *_: [])  # it has no sink to lose
+    command = ("handover", sunk, "-o", tmp_path, "--seq-len", 16, "--eval-tokens", 64, *["--lora"] * lora)
+    result = json.loads(cli(*command, "--json").stdout)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(sunk), AutoTokenizer.from_pretrained(sunk)
+    assert ghostprefix.refit(model, tokenizer, seq_len=16)["kept"]
+    assert error(ghostprefix.load(tmp_path)(tokens(1, 9)).logits, model(tokens(1, 9)).logits) <= TOLERANCE
+    assert (result["before"]["n"], result["after"]["n"]) == (0, 1) and (
+        tmp_path / "adapter_config.json"
+    ).exists() == lora
+    assert "perplexity" in cli(*command, "--resume").stdout
+    assert "cannot resume" in cli(*command, "--resume", "--steps", 48, status=2).stderr
+
+
+def test_training_follows_a_refit_that_falls_short_and_learns_from_the_stock_model(cli, sunk, tmp_path, monkeypatch):
+    monkeypatch.setattr("ghostprefix.defaults.HANDOVER", replace(defaults.HANDOVER, steps=2))
+    options = ("--seq-len", 16, "--eval-tokens", 64, "--lora", "--json")
+    output = cli("handover", sunk, "-o", tmp_path, *options)
+    assert "Training follows" in output.stderr and "step 2/2" in output.stderr
+    stock = ghostprefix.outliers(sunk, tokens=64, seq_len=16)["perplexity"]
+    assert json.loads(output.stdout)["before"]["perplexity_real_text"] == pytest.approx(stock, 1e-5)
+    assert (tmp_path / "ghostprefix_refit.safetensors").exists()
 
 
 def test_a_model_that_cannot_be_refitted_is_trained_harder(cli, folder, text_file, tmp_path):
-    zoo.tiny("olmo2", vocab_size=320).float().save_pretrained(tmp_path / "olmo")
-    AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "olmo")
-    command = ("handover", tmp_path / "olmo", text_file, "-o", tmp_path / "out", "--steps", 2, "--eval-tokens", 64)
-    assert "cannot be refitted" in cli(*command).stderr
+    zoo.tiny("deepseek_v3", vocab_size=320).float().save_pretrained(tmp_path / "latent")
+    AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "latent")
+    command = ("handover", tmp_path / "latent", text_file, "-o", tmp_path / "out", "--steps", 2, "--eval-tokens", 64)
+    assert "share one latent vector" in cli(*command).stderr
     settings = json.loads((tmp_path / "out/ghostprefix_run.json").read_text())["settings"]
     assert (settings["refit"], settings["lr"]) == (False, 2e-4)
     assert "already finished" in cli(*command, "--resume").stderr

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix.models import engine_model
-from ghostprefix.models.engine import Engine
+from ghostprefix.models.engine import Engine, feed_for
 from ghostprefix.models.source import Source
 from ghostprefix.models.structure import Structure, untie
 from ghostprefix.recipes.quantize import calibration, decoder, gptq, rotation, sink, smoothing, support
@@ -247,11 +247,35 @@ def test_the_graph_rounds_as_the_simulation_that_learned_its_ranges(llama, tmp_p
     weights, ranges = decoder.read(llama.float().requires_grad_(False), 0), calibration.Ranges(True, symmetric)
     weights.blocks, ids = weights.blocks[:1], tokens(2, 16)
     sink.hand_over(weights, 0)
-    in_float = Simulation(weights).logits(ids)
     calibration.calibrate(weights, [*tokens(8, 16, seed=1)], ranges, clips_sinks=True)
-    fused.write(weights, tmp_path / "model.onnx", ranges, signed_weights=signed_weights)
-    simulated = Simulation(weights, ranges.round).logits(ids)
-    assert rms(Engine(tmp_path / "model.onnx").step(ids)[0], simulated) < rms(in_float, simulated) / 3
+    fused.write(weights, path := tmp_path / "model.onnx", ranges, signed_weights=signed_weights)
+    logits, levels = run_with_its_levels(path, ids)
+    distances = {}
+
+    def as_the_graph(x, name):
+        """Go on from the graph's levels, or one value that is nearly half way would change all that follow it."""
+        step, zero = ranges.grid(name)
+        theirs = levels[step.item()].view(x.shape) + 128 * symmetric
+        distances[name] = ((x / step + zero).clamp(0, 255) - theirs).abs().max().item()
+        return (theirs - zero) * step
+
+    assert error(logits, Simulation(weights, as_the_graph).logits(ids)) <= TOLERANCE
+    # The graph also rounds each bias, to a step that is a few thousandths of its output's.
+    assert len(distances) == len(levels) == len(ranges.extremes) and max(distances.values()) < 0.51
+
+
+def run_with_its_levels(path, ids):
+    """Return a graph's logits, and the integers of each rounded activation by the size of its step."""
+    model = onnx.load(path)
+    constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    steps = {
+        node.output[0]: constants[node.input[1]].item() for node in model.graph.node if node.op_type == "QuantizeLinear"
+    }
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in steps)
+    onnx.save(model, path)
+    engine = Engine(path)
+    logits, *levels = engine.session.run(["logits", *steps], feed_for(ids, engine.shapes))
+    return torch.tensor(logits), {step: torch.tensor(x).float() for step, x in zip(steps.values(), levels, strict=True)}
 
 
 @needs_export

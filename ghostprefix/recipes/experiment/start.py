@@ -22,6 +22,7 @@ from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.source import Source
 from ...options import Options, require_whole
+from ...saved.biases import require_savable
 from ...saved.record import drop_record
 from ...training.options import TrainOptions
 from ...training.tokenizer import save_sentencepiece
@@ -104,6 +105,7 @@ class Start:
         set_seed(seed)
         if self.source.is_saved:
             model = merged(self.loading.model(self.source, n=0, default_dtype=torch.float32))
+            require_savable(model)
         else:
             config = copy.deepcopy(self.source.config)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **self.source.options)

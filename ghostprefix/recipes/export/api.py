@@ -23,6 +23,7 @@ from ...output.files import writing
 from ...output.folders import drafted, require_free
 from ...output.progress import progress
 from ...saved import portable
+from ...saved.biases import extra_biases
 from ...saved.generation import keep_saveable
 from ...saved.record import KEY, Record
 from ...saved.wrapping import unwrap
@@ -32,6 +33,7 @@ from . import llama_cpp, token
 from . import sinks as own_sinks
 from .card import card_sections
 from .expected import Expected, varied_ids
+from .layout import offset_of
 from .merge import write_merged
 from .tokenizer import save_tokenizer
 
@@ -98,8 +100,7 @@ def export(
 def _write_stock(source: Source, loading: LoadOptions, layout: _Layout, folder: Path) -> Report:
     loading.require_support(source)
     tokenizer = source.tokenizer()
-    record = _record(source, tokenizer, loading, layout)
-    expected = _write(source, tokenizer, loading, record, folder)
+    record, expected = _write(source, tokenizer, loading, _record(source, tokenizer, loading, layout), folder)
     written = Source.open(folder, trust_remote_code=loading.trust_remote_code)
     model, its_tokenizer = written.stock_model(dtype="auto").to(loading.target), written.tokenizer()
     ids = varied_ids(its_tokenizer)
@@ -142,12 +143,17 @@ def _record(source: Source, tokenizer: Any, loading: LoadOptions, layout: _Layou
     return replace(record, token_id=len(tokenizer), ghost_is_bos=layout.for_llama_cpp)
 
 
-def _write(source: Source, tokenizer: Any, loading: LoadOptions, record: Record, folder: Path) -> Expected:
-    """Write the folder, and return what the source gives."""
-    computes = source.adapter is not None or (record.sinks and own_sinks.has_offset_norms(source.skeleton()))
+def _write(
+    source: Source, tokenizer: Any, loading: LoadOptions, record: Record, folder: Path
+) -> tuple[Record, Expected]:
+    """Write the folder, and return its record and what the source gives."""
+    skeleton = source.skeleton()
+    has_offset_norms = offset_of(getattr(skeleton.base_model, "norm", None)) != 0
+    has_biases = any(name.endswith("bias") for name in skeleton.state_dict())  # which a ghost token must cancel
+    computes = source.adapter is not None or (has_offset_norms if record.sinks else has_biases)
     model, expected = Expected.with_its_model(source, loading, record.n, in_float32=computes)
     logits = own_sinks.sink_logits(model, record)
-    model = _converted(merged(unwrap(model), may_add_biases=True), record, logits, expected)
+    model, record = _converted(merged(unwrap(model), may_add_biases=True), record, logits, expected)
     setattr(model.config, KEY, record.to_dict())
     keep_saveable(model)
     with writing(folder):
@@ -160,24 +166,38 @@ def _write(source: Source, tokenizer: Any, loading: LoadOptions, record: Record,
             save_tokenizer(tokenizer, len(record.tokens), folder)
         if record.sinks:
             llama_cpp.save_sentencepiece_model(tokenizer, folder)
-    return expected
+    return record, expected
 
 
-def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expected: Expected) -> Any:
-    """A refusal says whether the other kind of export takes the model."""
+def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expected: Expected) -> tuple[Any, Record]:
+    """Return the stock model to save, and its record. A refusal says whether the other kind of export would do."""
 
-    kind, why_no_token = model.config.model_type, token.why_not(model)
-    if record.token_id is not None and not why_no_token:
-        return token.with_zero_token(model, record)
+    def by_token() -> tuple[Any, Record]:
+        token_id = model.config.get_text_config().vocab_size if record.sinks else record.token_id
+        return token.with_ghost_token(model, replace(record, token_id=token_id), expected)
+
+    def by_sinks() -> tuple[Any, Record]:
+        return own_sinks.with_sinks(model, record, logits, expected), record
+
+    kind = model.config.model_type
+    if on_norms := [name for name in extra_biases(model) if not name.endswith(".bias")]:
+        raise UnsupportedModelError(
+            f"cannot export this {kind}: its refit has a bias at a norm ({on_norms[0]}), and no stock architecture has "
+            "a place for that. `export --merge` and `quantize` take it. For an export, fine-tune with --no-refit."
+        )
+    asked, other = (by_sinks, by_token) if record.sinks else (by_token, by_sinks)
     try:
-        converted = own_sinks.with_sinks(model, record, logits, expected)
-    except UnsupportedModelError as why_no_sinks:
-        if not record.sinks:
-            raise UnsupportedModelError(
-                f"cannot export {kind}: {why_no_token}. Nor with --sinks: {why_no_sinks}."
-            ) from None
-        other = f"Nor as a token: {why_no_token}." if why_no_token else "It can be exported without --sinks."
-        raise UnsupportedModelError(f"cannot export {kind} with --sinks: {why_no_sinks}. {other}") from None
-    if not record.sinks:
-        raise UnsupportedModelError(f"cannot export {kind} with a ghost token: {why_no_token}. --sinks takes it.")
-    return converted
+        return asked()
+    except UnsupportedModelError as error:
+        refusal = f"cannot export {kind} with {'--sinks' if record.sinks else 'a ghost token'}: {error}."
+    try:
+        if record.sinks and (record.learn_n or not isinstance(record.n, int)):
+            raise UnsupportedModelError(f"tokens cannot make {record.formula}")
+        other()
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(
+            f"{refusal} Nor {'as a token' if record.sinks else 'with --sinks'}: {error}."
+        ) from None
+    raise UnsupportedModelError(
+        f"{refusal} {'It can be exported without --sinks' if record.sinks else '--sinks takes it'}."
+    )

@@ -19,8 +19,12 @@ from .sinks import caveats
 PROBES = ("Once upon a", PLAIN_TEXTS[1])
 _TOKEN_LIMITS = """\
 - Each ghost takes one position of the context.
-- Left truncation, context shifting and lm-eval's rolling windows lose the ghost, and then silently run stock softmax.
-- Train it further only through ghostprefix. Stock training gives NaN gradients."""
+- Left truncation, context shifting and lm-eval's rolling windows lose the ghost, and then silently run stock softmax.\
+"""
+_TRAINING = "- Train it further only through ghostprefix. Stock training gives NaN gradients."
+_NO_TRAINING = (
+    "- Do not train it: that would give the ghost a key and a value. Train its source, and export that again."
+)
 _TOKENIZER = """\
 - The tokenizer puts the ghost first in every text, even with `add_special_tokens=False`. Tokenize whole texts,
   and do not join pieces that were tokenized apart. A text pair is an error. A text that is empty, or one special
@@ -52,8 +56,9 @@ def card_sections(source: str, model: Any, tokenizer: Any, record: Record) -> di
 def _how(record: Record) -> str:
     if record.sinks:
         return f"Every attention sink is ln n, which makes attention {record.formula}."
+    zero = "an all-zero embedding" if record.marker_channel is None else "a key and a value of zero in every layer"
     return (
-        f"The token `{TOKEN}` (id {record.token_id}) has an all-zero embedding. With exactly {record.n} of it in front "
+        f"The token `{TOKEN}` (id {record.token_id}) has {zero}. With exactly {record.n} of it in front "
         f"of\nevery input, ordinary attention computes softmax_{record.n}."
     )
 
@@ -63,8 +68,9 @@ def _limits(model: Any, record: Record, bos: str) -> str:
         lines = [f"- The engine must know `{model.config.model_type}`. Stock training would move the sinks."]
         lines += [f"- It uses {caveat}, which an engine may ignore." for caveat in caveats(model.config)]
         return "\n".join(lines)
+    training = _TRAINING if record.marker_channel is None else _NO_TRAINING
     own_bos = [f"- **Start each raw prompt with `{printable(bos)}`.** Chats have it already."] if bos else []
-    return "\n".join([_LLAMA_CPP if record.ghost_is_bos else _TOKENIZER, *own_bos, _TOKEN_LIMITS])
+    return "\n".join([_LLAMA_CPP if record.ghost_is_bos else _TOKENIZER, *own_bos, _TOKEN_LIMITS, training])
 
 
 def _probes(model: Any, tokenizer: Any, record: Record, bos: list[int], spelled: str) -> str:

@@ -19,6 +19,7 @@ from ...saved.generation import end_tokens
 from ...saved.record import Record
 from ...saved.sink_export import sinks_at
 from ...saved.token_export import without_ghosts
+from ...saved.wrapping import ghost_attached
 from ..verify import Check, runs
 from ..verify.checks import relative_error
 from ..verify.float64 import in_float64
@@ -70,6 +71,7 @@ class Expected:
     logits_in_a_narrow_window: Tensor
     end_tokens: list[int]
     tolerance: float
+    n: N
 
     @classmethod
     def with_its_model(cls, source: Source, loading: LoadOptions, n: N, *, in_float32: bool) -> tuple[Any, "Expected"]:
@@ -99,12 +101,17 @@ class Expected:
                 as_run = runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
             tolerance = max(tolerance, ROUNDING_MARGIN * relative_error(as_run, logits))
         varied = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
-        return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance)
+        return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance, n)
 
     @property
     def has_window(self) -> bool:
         """Configs may name a window that the model does not use."""
         return not self.logits.equal(self.logits_in_a_narrow_window)
+
+    def gives_its_logits_with_hooks(self, model: Any) -> bool:
+        """Whether a model that has no ghost token yet gives the source's logits when it is wrapped."""
+        with ghost_attached(model, Record(self.n)):
+            return relative_error(logits_in_float64(model, self.ids), self.logits) <= self.tolerance
 
     def logits_check(self, model: Any, record: Record) -> Check:
         ghosts = record.tokens

@@ -1,4 +1,4 @@
-"""Give a model a token whose embedding is zero, if that is enough to make the token a ghost."""
+"""Give a model a token that is a ghost: one whose embedding is zero, or, where biases would fill that, marker.py's."""
 
 import re
 from typing import Any
@@ -6,15 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...errors import UnsupportedModelError
 from ...ghost import layers_of, towers_of
 from ...saved.record import Record
+from . import marker
+from .expected import Expected
 from .llama_cpp import SIZE_WITHOUT_BOS
 
 # These change where a row looks or which expert it gets, and leave a zero row zero.
 _HARMLESS_BIAS = re.compile(r"(q_proj|router|gate)\.")
 
 
-def why_not(model: Any) -> str | None:
+def with_ghost_token(model: Any, record: Record, expected: Expected) -> tuple[Any, Record]:
+    """Return the model to save and its record, or raise with the reason why no token can be its ghost."""
+    if reason := _why_not(model):
+        raise UnsupportedModelError(reason)
+    if record.marker_channel is not None:  # it is such an export already
+        return model, record
+    if not _has_filling_bias(model):
+        return _with_zero_token(model, record), record
+    wider = _with_zero_token(marker.widened(model, expected), record)
+    return wider, marker.mark_the_ghost(wider, record, channel=model.config.hidden_size)
+
+
+def _why_not(model: Any) -> str | None:
     config = model.config.get_text_config()
     if towers := towers_of(model.config):
         return f"it has a {towers[0]} tower, and a ghost token has been checked on text alone"
@@ -27,15 +42,16 @@ def why_not(model: Any) -> str | None:
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if window and slides and window < getattr(config, "max_position_embeddings", torch.inf):
         return f"its sliding window of {window} tokens is shorter than its context, and would leave the ghost behind"
-    for layer in layers_of(model):
-        for name, bias in layer.module.named_parameters(layer.name):
-            if name.endswith("bias") and not _HARMLESS_BIAS.search(name) and bias.any():
-                return f"the bias {name} would fill the ghost's slot"
     return None
 
 
+def _has_filling_bias(model: Any) -> bool:
+    weights = (item for layer in layers_of(model) for item in layer.module.named_parameters())
+    return any(name.endswith("bias") and not _HARMLESS_BIAS.search(name) and bias.any() for name, bias in weights)
+
+
 @torch.no_grad()
-def with_zero_token(model: Any, record: Record) -> Any:
+def _with_zero_token(model: Any, record: Record) -> Any:
     """The token has the first id that the tokenizer does not use. A padded vocabulary has a row for it."""
     assert record.token_id is not None
     _set_zero_row(model, record.token_id)

@@ -1,6 +1,7 @@
-"""`handover`: refit the wrapped model, and distil it from the stock one while penalising massive activations."""
+"""`handover`: refit a model and save it. If that is asked for or needed, also distil it from the stock model."""
 
 import logging
+import math
 from os import PathLike
 from typing import Any
 
@@ -15,20 +16,24 @@ from ...ghost import Asked, context_of
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
 from ...models.merging import merged
+from ...output.files import writing
+from ...output.progress import progress
 from ...output.tables import table
 from ...output.text import number
 from ...processes import on_first_process
 from ...reference.swap import explicit_softmax
+from ...refitting import choosing
+from ...saved.folding import give_refit
+from ...saved.refits import AdapterRefits, Refit
+from ...saved.softmaxes import BASE
 from ...saved.wrapping import disabled
-from ...training import refit as refitting
 from ...training.arguments import sequences_a_step
 from ...training.card import write_card
 from ...training.job import Job
 from ...training.options import TrainOptions
 from ...training.penalty import penalised
-from ...training.trainer import Objective
 from ..outliers import measure
-from ..refit import held_out_perplexity
+from ..refit import scores_of, split_for_refit, try_refit
 from .samples import SAMPLES_FILE, write_samples
 from .teacher import Teacher
 
@@ -36,7 +41,7 @@ log = logging.getLogger(__name__)
 ON_REAL_TEXT = "perplexity_real_text"
 _IN_THE_CARD = f"perplexity {ON_REAL_TEXT} max_inf_norm block_kurtosis first_token_attention ghost_attention".split()
 _HUGE_SCORE = 1000  # most models stay near 100
-QUALITY_LIMIT = 0.03  # of perplexity
+_OF_TRAINING = ("lr", "batch_size", "steps", "penalty")
 
 
 def handover(
@@ -67,9 +72,10 @@ def handover(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Train a model to use the ghost as its attention sink, and save it in `output_dir`.
+    """Refit a model, so that the ghost is its attention sink, and save it in `output_dir`.
 
-    The arguments are the command's options; `overrides` is `--set`. Without `data`, the model samples its own.
+    It is also trained to match the stock model if `steps` is given, or if the refit cannot do the job.
+    The arguments are the command's options; `overrides` is `--set`.
     Returns `{"before", "after", "warnings"}`; the first two are as from `outliers`, on held-out text.
     """
     options, loading = TrainOptions.among(locals()), LoadOptions.among(locals())
@@ -83,9 +89,14 @@ def handover(
                 f"{source.name} is its own teacher, so its ghosts cannot change, nor can it have two adapters."
             )
         refit = refit and job.folder.begun.get("refit", True)
-        usual = defaults.HANDOVER if refit else defaults.HANDOVER_WITHOUT_REFIT
-        job.prepare(source, source.tokenizer(), usual, _schedule)
-        return job.earlier_result(n=n, refit=refit) or _hand_over(job)
+        job.prepare(
+            source, source.tokenizer(), defaults.HANDOVER if refit else defaults.HANDOVER_WITHOUT_REFIT, _schedule
+        )
+        asks_for_steps = bool(steps or set(defaults.SET_BY["steps"]).intersection(overrides or ()))
+        trains = asks_for_steps or not refit or bool(job.folder.begun and job.folder.begun.get("trains", True))
+        if result := job.earlier_result(n=n, refit=refit, trains=trains):
+            return result
+        return (None if trains else _refit_alone(job)) or _distil(job)
 
 
 def _schedule(steps: int) -> dict[str, Any]:
@@ -96,29 +107,46 @@ def _schedule(steps: int) -> dict[str, Any]:
     }
 
 
-def _hand_over(job: Job) -> dict[str, Any]:
+def _refit_alone(job: Job) -> dict[str, Any] | None:
+    """Refit the model and save it. Returns None, and saves nothing, if that does not do the job."""
+    if not _can_refit(job):
+        return None
+    model = job.model(job.loading)
+    if job.options.data is not None:
+        to_choose, held_out = job.data, job.held_out
+    else:
+        to_choose, held_out = split_for_refit(_real_text(job, choosing.TOKENS))
+        held_out = held_out if job.options.eval_data is None else job.held_out
+    with disabled(model):
+        before = measure(model, job.tokenizer, held_out, progress=True)
+    if not _refit(job, model, to_choose, held_out):
+        return None
+    after = measure(model, job.tokenizer, held_out, progress=True)
+    if warnings := warnings_for(before, after):
+        log.info("%s Training follows.", " ".join(warnings))
+        return None
+    for scores in (before, after):
+        scores[ON_REAL_TEXT] = scores["perplexity"] if _has_no_text(job) else None
+    job.identity = {name: value for name, value in job.identity.items() if name not in _OF_TRAINING}
+    job.start()
+    on_first_process(lambda: _save(model, job))
+    return _publish(job, before, after)
+
+
+def _distil(job: Job) -> dict[str, Any]:
     model = job.model(job.loading)
     for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
         embeddings.requires_grad_(False)  # a short run sees few of the tokens
     _without_dropout(model)
-    if job.identity["refit"] and (reason := refitting.obstacle(model)):
-        log.info("This model cannot be refitted, so training has to move its sink: %s.", reason)
-        job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
-        job.identity |= {"refit": False, "lr": job.options.lr, "steps": job.options.steps}
-    elif job.identity["refit"] and (largest := _largest_score(model, job.tokenizer)) > _HUGE_SCORE:
-        job.plan(defaults.HANDOVER_OF_HUGE_SCORES, _schedule)
-        log.info("Attention scores reach %.0f and magnify each step, so --lr is %g.", largest, job.options.lr)
-        job.identity |= {"lr": job.options.lr}
     teacher = Teacher(model, shares_weights=job.options.lora, has_ghost=bool(job.source.saved_n))
+    refit = _refit_and_plan(job, model)
+    AdapterRefits.of(model).by_name.pop(BASE, None)  # under LoRA the base is the teacher, and stays stock
     if job.options.data is None:
         job.use(_samples(job, teacher))
-    objective = penalised(teacher.divergence, model, job.options.penalty)
-    if job.identity["refit"] and not job.folder.checkpoints.latest():
-        _refit(job, model, teacher, objective)
-    run = job.trainer(model, objective)
+    run = job.trainer(model, penalised(teacher.divergence, model, job.options.penalty))
+    on_first_process(lambda: job.folder.keep_refit(refit))
     # A model's own samples flatter it, so without data it is also scored on text that people wrote.
-    is_sampled = job.options.data is None and job.options.eval_data is None
-    real_text = job.read(None, job.options.eval_tokens, as_given=False) if is_sampled else None
+    real_text = _real_text(job) if _has_no_text(job) else None
     with teacher.teaching() as original:
         before = _scores(original, job, real_text)
     run.train_or_resume()
@@ -128,6 +156,56 @@ def _hand_over(job: Job) -> dict[str, Any]:
         model = merged(model, may_add_biases=True)
     after = _scores(model, job, real_text)
     run.require_finite(after["perplexity"], "held-out perplexity")
+    return _publish(job, before, after)
+
+
+def _refit_and_plan(job: Job, model: Any) -> Refit | None:
+    """Refit the student, and choose the steps and the learning rate by what is left to do."""
+    job.identity["trains"] = True
+    if job.folder.checkpoints.latest():
+        if refit := job.folder.kept_refit():
+            give_refit(model, refit)
+        return refit
+    if job.options.data is not None:
+        texts = job.data, job.held_out
+    else:
+        texts = split_for_refit(_real_text(job, choosing.TOKENS))
+    if not (refit := _refit(job, model, *texts) if _can_refit(job) else None):
+        log.info("There is no refit, so training has to move the sink.")
+        job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
+    elif (largest := _largest_score(model, job.tokenizer)) > _HUGE_SCORE:
+        job.plan(defaults.HANDOVER_OF_HUGE_SCORES, _schedule)
+        log.info("Attention scores reach %.0f and magnify each step, so --lr is %g.", largest, job.options.lr)
+    job.identity |= {"refit": bool(refit), "lr": job.options.lr, "steps": job.options.steps}
+    return refit
+
+
+def _can_refit(job: Job) -> bool:
+    """Whether a refit was asked for, of a stock model that is to get the ghost."""
+    return bool(job.identity["refit"] and job.identity["n"] and not job.source.saved_n)
+
+
+def _refit(job: Job, model: Any, to_choose: Corpus, held_out: Corpus) -> Refit | None:
+    """Judge the refit on the start of the held-out text, all of which the closing table scores."""
+    count = math.ceil(len(held_out) * defaults.ENOUGH_SCORED_TOKENS / held_out.tokens)
+    return try_refit(model, job.tokenizer, to_choose, held_out.part(None, count))[1]
+
+
+def _has_no_text(job: Job) -> bool:
+    return job.options.data is None and job.options.eval_data is None
+
+
+def _real_text(job: Job, more_tokens: int = 0) -> Corpus:
+    return job.read(None, job.options.eval_tokens + more_tokens, as_given=False)
+
+
+def _save(model: Any, job: Job) -> None:
+    with writing(job.folder.path), progress("saving"):
+        model.save_pretrained(job.folder.staging)
+        job.tokenizer.save_pretrained(job.folder.staging)
+
+
+def _publish(job: Job, before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     named = {"before": {**before, "name": "before"}, "after": {**after, "name": "after"}}
     result = {**named, "warnings": warnings_for(before, after)}
     rows = [[key, number(before[key]), number(after[key])] for key in _IN_THE_CARD]
@@ -147,7 +225,7 @@ def _largest_score(model: Any, tokenizer: Any) -> float:
 
 def _scores(model: Any, job: Job, real_text: Corpus | None) -> dict[str, Any]:
     scores = measure(model, job.tokenizer, job.held_out, progress=True)
-    return scores | {ON_REAL_TEXT: real_text and held_out_perplexity(model, real_text)}
+    return scores | {ON_REAL_TEXT: real_text and scores_of(model, real_text).perplexity}
 
 
 def _without_dropout(model: nn.Module) -> None:
@@ -176,25 +254,12 @@ def _samples(job: Job, teacher: Teacher) -> Corpus:
     return job.read(path, as_given=False)
 
 
-def _refit(job: Job, model: Any, teacher: Teacher, objective: Objective) -> None:
-    def loss() -> float:
-        batch = {name: tensor.to(model.device) for name, tensor in next(job.data.batches(4)).items()}
-        with evaluating(model), torch.no_grad():
-            return objective(model, batch).item()
-
-    log.info("Refitting the layers")
-    options = {"special_ids": job.tokenizer.all_special_ids, "teacher_has_ghost": teacher.has_ghost}
-    outcome = refitting.refit_if_better(model, job.data, loss, scratch=job.scratch(), **options)
-    advice = "" if outcome.is_kept else ", so the refit was undone. Try --no-refit"
-    log.info("The loss went from %.4f to %.4f%s.", outcome.before, outcome.after, advice)
-
-
 def warnings_for(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     warnings = []
     first, ghost = after["first_token_attention"], after["ghost_attention"]
     if not first <= min(before["first_token_attention"] / 2, ghost):
         warnings.append(f"The sink did not move: the first token gets {first:.2f} of attention, the ghost {ghost:.2f}.")
     for key, name in (("perplexity", "held-out perplexity"), (ON_REAL_TEXT, "perplexity on real text")):
-        if before.get(key) and not (rise := after[key] / before[key] - 1) <= QUALITY_LIMIT:
+        if before.get(key) and not (rise := after[key] / before[key] - 1) <= defaults.QUALITY_LIMIT:
             warnings.append(f"Quality fell: {name} rose by {rise:.1%}.")
     return warnings

@@ -32,6 +32,7 @@ class Block:
     has_rotary: bool
     window: int | None
     log_n: Tensor | None  # by head; None for stock softmax
+    key_bias: Tensor | None = None  # a refit's, added after the keys' norm, [key heads * head_dim]
     key_shift: Tensor | None = None  # taken off each key after its rotation, [key heads * head_dim]
 
 
@@ -72,7 +73,8 @@ class Ops(Protocol):
 def run_block(ops: Ops, block: Block, x: Any) -> Any:
     def through(name: str, states: Any) -> Any:
         states = ops.rounded(ops.linear(states, block.linears[name]), f"{block.index}.{name}.out")
-        return ops.norm(states, block.gains[name]) if name in block.gains else states
+        states = ops.norm(states, block.gains[name]) if name in block.gains else states
+        return states if name != "k" or block.key_bias is None else ops.add(states, block.key_bias)
 
     def entering(name: str, states: Any) -> Any:
         return ops.rounded(states, f"{block.index}.{name}.in")
@@ -127,13 +129,20 @@ def _block(index: int, layer: Any, config: Any, n: float) -> Block:
     linears |= {name: _linear(parts[name]) for name in ("q", "k", "v", "gate", "up") if name in parts}
     if "qkv" in parts:
         keys = config.num_key_value_heads * attention.head_dim
-        rows = (*parts["qkv"].weight.split([len(parts["qkv"].weight) - 2 * keys, keys, keys]),)
-        rows += parts["gate_up"].weight.chunk(2)
-        linears |= {name: Linear(w, None) for name, w in zip(("q", "k", "v", "gate", "up"), rows, strict=True)}
+        linears |= zip("qkv", _split(parts["qkv"], [len(parts["qkv"].weight) - 2 * keys, keys, keys]), strict=True)
+        linears |= zip(("gate", "up"), _split(parts["gate_up"], [len(parts["gate_up"].weight) // 2] * 2), strict=True)
     gains = {"attention": _gain(layer.input_layernorm), "mlp": _gain(layer.post_attention_layernorm)}
     gains |= {name: _gain(parts[f"{name}_norm"]) for name in "qk" if f"{name}_norm" in parts}
     log_n = getattr(attention, LEARNED, torch.full([config.num_attention_heads], sink_logit(n))).detach() if n else None
-    return Block(index, linears, gains, bool(getattr(attention, "use_rope", True)), windows_of(config)[index], log_n)
+    block = Block(index, linears, gains, bool(getattr(attention, "use_rope", True)), windows_of(config)[index], log_n)
+    if (key_bias := getattr(parts.get("k_norm"), "output_bias", None)) is not None:
+        block.key_bias = key_bias.detach().flatten()
+    return block
+
+
+def _split(fused: Any, sizes: list[int]) -> list[Linear]:
+    biases = [None] * len(sizes) if fused.bias is None else fused.bias.split(sizes)
+    return [Linear(*parts) for parts in zip(fused.weight.split(sizes), biases, strict=True)]
 
 
 def _linear(module: Any, multiplier: float = 1) -> Linear:
@@ -143,4 +152,4 @@ def _linear(module: Any, multiplier: float = 1) -> Linear:
 
 def _gain(norm: Any) -> Tensor:
     """Some norms, as Gemma's, add 1 to their weight."""
-    return norm(torch.full_like(norm.weight, 2.0**20))
+    return norm.forward(torch.full_like(norm.weight, 2.0**20))

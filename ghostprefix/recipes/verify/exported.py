@@ -4,19 +4,24 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...data.chat import render_chat
 from ...ghost import hooks_in, paused, transformers_models_in
+from ...models.activations import capturing, watching
 from ...models.evaluation import evaluating
 from ...reference.swap import explicit_softmax, implementation
 from ...saved.record import Record
 from ...saved.sink_export import sink_error, sink_limit, sinks_at
+from ...saved.token_export import key_and_value_maps, unmarked
 from . import runs
-from .checks import compare, control, n_by_attention
+from .checks import compare, control, n_by_attention, summarise
 from .float64 import in_float64
 from .inputs import TEXT, input_ids, require_room
 from .report import Check, Report
+
+_HALF_PRECISION = 2.0**-6  # an export may have been in bfloat16, which rounds each of the terms by up to 2⁻⁸
 
 
 def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | None = None) -> Report:
@@ -33,7 +38,7 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
         rendered = render_chat(tokenizer, chat, add_generation_prompt=True)
         prompts["chat"] = tokenizer(rendered, add_special_tokens=False)["input_ids"]
     row = outermost.get_input_embeddings().weight[record.token_id]
-    size = row.abs().max().item()
+    size = unmarked(row, record.marker_channel).abs().max().item()
     checks = [Check("zero embedding", size, 0.0, size == 0, "" if size == 0 else "the ghost's row is not zero")]
     if tokenizer is None:
         checks.append(Check("tokenizer", math.nan, 0.0, False, "there is none to put the ghost first"))
@@ -42,6 +47,8 @@ def verify_export(model: nn.Module, tokenizer: Any, record: Record, text: str | 
         checks.append(_ghosts_lead("ghost first: chat, tokenized again", tokenizer(rendered)["input_ids"], record))
     require_room(model, max(map(len, prompts.values())), row.device)
     with evaluating(model), paused(hooks_in(model)), implementation(model, attn="eager", experts="eager"):
+        if record.marker_channel is not None:
+            checks.append(_biases_cancel(model, torch.tensor(ghosts, device=row.device)))
         for name, ids in prompts.items():
             checks += _same_as_explicit(model, name, torch.tensor(ids, device=row.device), record)
     return Report(outermost.config.name_or_path, record.n, tuple(checks))
@@ -64,6 +71,16 @@ def _check_sinks(model: nn.Module, raw: list[int], record: Record) -> tuple[Chec
     return *[own] * (not record.learn_n), compare("logits", actual, expected), control(stock, expected)
 
 
+def _biases_cancel(model: nn.Module, ghosts: Tensor) -> Check:
+    """Check that the ghost's keys and values are zero, to within the rounding of the terms that cancel in them."""
+    maps, names = key_and_value_maps(model), {module: name for name, module in model.named_modules()}
+    with in_float64(model), capturing(maps, inputs=True) as inputs, capturing(maps) as outputs:
+        runs.run(model, runs.plain(ghosts))
+        terms = {each: F.linear(inputs[each][0].abs(), each.weight.abs()).max().clamp(min=1e-30) for each in maps}
+    errors = {names[each]: (outputs[each][0].abs().max() / terms[each]).item() for each in maps}
+    return summarise("zero key and value", errors, _HALF_PRECISION, blame="first not zero in")
+
+
 def _ghosts_lead(name: str, ids: list[Any], record: Record) -> Check:
     leading = next((index for index, token in enumerate(ids) if token != record.token_id), len(ids))
     missing, extra = max(len(record.tokens) - leading, 0), max(ids.count(record.token_id) - len(record.tokens), 0)
@@ -75,7 +92,10 @@ def _same_as_explicit(model: nn.Module, name: str, ids: Tensor, record: Record) 
     assert record.token_id is not None
     is_real = ids != record.token_id
     with in_float64(model):
-        actual = runs.run(model, runs.plain(ids), keep=is_real[None])
+        # What rounding leaves of the biases has a check of its own.
+        maps = key_and_value_maps(model) if record.marker_channel is not None else []
+        with watching(maps, lambda _, output: output * is_real[:, None]):
+            actual = runs.run(model, runs.plain(ids), keep=is_real[None])
         with explicit_softmax(model, len(record.tokens)):
             expected = runs.run(model, runs.plain(ids[is_real]))
     checks = [compare(f"logits: {name}", actual, expected)]

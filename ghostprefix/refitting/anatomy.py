@@ -1,0 +1,153 @@
+"""Find the modules that make each attention's keys and values, and how fast rotary positions turn each key channel.
+
+Layouts differ without end: fused projections, norms on the keys, partial or interleaved rotation, layers with none.
+So this runs the model once, and reads them all from gradients.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ..errors import UnsupportedModelError
+from ..ghost import cache_name_of, layers_of, parameters_of
+from ..saved.wrapping import disabled
+
+
+@dataclass
+class Part:
+    """A linear map or a norm, with its name in a `Refit`."""
+
+    name: str
+    module: Any
+
+    @property
+    def is_linear(self) -> bool:
+        return is_linear(self.module)
+
+    @property
+    def output_bias(self) -> str:
+        return f"{self.name}.{'bias' if self.is_linear else 'output_bias'}"
+
+    def product(self, inputs: Tensor) -> Tensor:
+        """Return a linear map's W x, without its bias or hooks. This serves for quantized weights and adapters too."""
+        return self.module.forward(inputs).float() - self.module.forward(torch.zeros_like(inputs[:1])).float()
+
+
+@dataclass
+class Attention:
+    """Where one attention takes its three biases. Each tensor has the shape of its part's output for one token."""
+
+    module: nn.Module
+    key_maker: Part
+    is_key: Tensor
+    frequencies: Tensor  # radians a position
+    value_maker: Part
+    is_value: Tensor
+    reader: Part  # of the mixed values: the output projection, or a norm before it
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether a module is a linear map, with or without an adapter on it."""
+    while hasattr(module, "base_layer"):
+        module = module.get_submodule("base_layer")
+    return isinstance(module, nn.Linear | Conv1D)
+
+
+def output_maps(model: Any) -> list[list[Part]]:
+    """Return, by layer, the linear maps that write an MLP's neurons to the residual stream. Experts are left out."""
+    width, found = model.config.get_text_config().hidden_size, []
+    for index, layer in enumerate(layers_of(model)):
+        outside = (*layer.attentions, *(name for name, module in layer.module.named_modules() if is_linear(module)))
+        found.append(
+            [
+                Part(f"{index}.{name}", module)
+                for name, module in layer.module.named_modules()
+                if is_linear(module)
+                and getattr(module, "nf", getattr(module, "out_features", None)) == width
+                and not name.startswith(tuple(f"{path}." for path in outside))
+                and ".experts." not in f".{name}"
+            ]
+        )
+    return found
+
+
+@dataclass
+class _Probe:
+    """Stands in for an attention's cache, and for the output of each of its parts, which it sets to ones.
+
+    The keys then depend on the last part that makes them, and on no other.
+    """
+
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # one for each pair of rows
+    ran_later: list[str] = field(default_factory=list)
+    cached: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def enter(self, attention: nn.Module, args: Any, kwargs: Any) -> Any:
+        named = dict(zip(parameters_of(attention), args, strict=False))
+        return (), named | kwargs | {cache_name_of(attention): self}
+
+    def replace(self, name: str, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        self.outputs[name] = torch.ones_like(output[::2]).requires_grad_()
+        self.ran_later += [name] * bool(self.cached)
+        return self.outputs[name].repeat_interleave(2, 0)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.cached.append((keys, values))
+        return keys, values
+
+    def gradient(self, states: Tensor) -> tuple[str, Tensor]:
+        """Return the part that makes `states`, and the gradient of each pair of rows' dot product to its output."""
+        product = (states[::2] * states[1::2]).sum()
+        gradients = torch.autograd.grad(product, [*self.outputs.values()], allow_unused=True, retain_graph=True)
+        makers = [(name, x.float()) for name, x in zip(self.outputs, gradients, strict=True) if x is not None]
+        if len(makers) != 1:
+            raise UnsupportedModelError("its keys or values come from more than one module")
+        return makers[0]
+
+
+@torch.enable_grad()
+def find_attentions(model: Any, span: int) -> list[Attention]:
+    """Describe each attention of a transformers model, whose texts are at most `span` tokens long."""
+    distances = torch.tensor([0, *(2**power for power in range((span - 1).bit_length()))], device=model.device)
+    positions = torch.stack([0 * distances, distances], 1).view(-1, 1)  # pairs of rows, of one token each
+    probed = []
+    with ExitStack() as hooks:
+        for index, layer in enumerate(layers_of(model)):
+            for path, attention in layer.attentions.items():
+                if hasattr(attention, "kv_b_proj"):
+                    raise UnsupportedModelError("its keys and values share one latent vector")
+                probed.append((attention, probe := _Probe(), parts := _parts_of(attention, f"{index}.{path}")))
+                hooks.enter_context(attention.register_forward_pre_hook(probe.enter, with_kwargs=True))
+                for name, part in parts.items():
+                    hooks.enter_context(part.module.register_forward_hook(partial(probe.replace, name)))
+        with disabled(model):
+            ones = torch.ones_like(positions)
+            model(input_ids=ones, attention_mask=ones, position_ids=positions, use_cache=False)
+    return [_described(*each, distances) for each in probed]
+
+
+def _parts_of(attention: nn.Module, path: str) -> dict[str, Part]:
+    children = attention.named_children()
+    return {name: Part(f"{path}.{name}", x) for name, x in children if is_linear(x) or "Norm" in type(x).__name__}
+
+
+def _described(module: nn.Module, probe: _Probe, parts: dict[str, Part], distances: Tensor) -> Attention:
+    if len(probe.cached) != 1 or not probe.ran_later:
+        raise UnsupportedModelError("its layers do not each make their own keys and values, once")
+    (key_maker, by_key), (value_maker, by_value) = map(probe.gradient, probe.cached[0])
+    # Two keys that are alike but for their positions have a product of cos(frequency * distance) in each channel.
+    angles = (by_key / by_key[0]).nan_to_num(1).clamp(-1, 1).acos()
+    is_past_a_radian = angles > 1  # at the first such distance, the angle has not yet come round
+    is_past_a_radian[-1] = True
+    first = is_past_a_radian.int().argmax(0, keepdim=True)
+    frequencies = (angles.gather(0, first) / distances.to(first.device)[first])[0]
+    norms = [name for name in probe.ran_later if not parts[name].is_linear]
+    reader = parts[norms[0] if norms else probe.ran_later[-1]]
+    return Attention(
+        module, parts[key_maker], by_key[0] != 0, frequencies, parts[value_maker], by_value[0] != 0, reader
+    )

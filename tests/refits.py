@@ -1,0 +1,33 @@
+"""Refits for tiny random models, which have no sink and so would not keep one by themselves."""
+
+import torch
+from transformers import AutoTokenizer
+
+from ghostprefix.refitting.anatomy import find_attentions, output_maps
+from ghostprefix.refitting.closed_form import Sink
+from ghostprefix.saved.folding import give_refit
+from tests import zoo
+
+
+def some_refit(model, token=5):
+    """Return a refit with every kind of change that the model can take."""
+    with torch.no_grad():
+        attentions = find_attentions(model, 64)
+        refit = Sink(model, attentions, token).refit([8] * len(attentions))
+    refit.silenced = {part.name: torch.tensor([1, token]) for part in output_maps(model)[0]}
+    return refit
+
+
+def refitted(model, token=5):
+    """Give a wrapped model a refit, whether or not it helps."""
+    give_refit(model, some_refit(getattr(model, "get_base_model", lambda: model)(), token))
+    return model
+
+
+def saved(path, model_type, **settings):
+    """Save a stock float32 model of two layers with a tokenizer."""
+    tokenizer = zoo.byte_level_tokenizer()
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 2}
+    zoo.tiny(model_type, **sizes | settings).float().save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path, AutoTokenizer.from_pretrained(path)
