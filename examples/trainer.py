@@ -10,7 +10,7 @@ import ghostprefix
 name, text_file, output_dir = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-ghostprefix.wrap(model)  # the only change
+ghostprefix.refit(model, tokenizer)  # the only change
 
 ids = tokenizer(Path(text_file).read_text(encoding="utf-8"), return_tensors="pt")["input_ids"][0]
 rows = [{"input_ids": block, "labels": block} for block in ids.unfold(0, 64, 64)]

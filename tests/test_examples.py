@@ -16,10 +16,11 @@ def run(monkeypatch, script, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("script", "needs"), [("trainer.py", "accelerate"), ("trl_lora.py", "trl")])
-def test_training_examples_save_a_ghost_model(monkeypatch, cli, folder, text_file, tmp_path, script, needs):
+def test_training_examples_save_a_refitted_model(monkeypatch, cli, sunk, text_file, tmp_path, script, needs):
     pytest.importorskip(needs)
-    run(monkeypatch, script, folder, text_file, tmp_path)
+    run(monkeypatch, script, sunk, text_file, tmp_path)
     assert Source.open(str(tmp_path)).saved_n == 1
+    assert "refit" in (tmp_path / ("adapter_config.json" if needs == "trl" else "config.json")).read_text()
     assert cli("verify", tmp_path).stdout.endswith("PASSED\n")
 
 

@@ -28,7 +28,7 @@ def test_round_trip(llama, tmp_path, n):
         assert error(model(IDS).logits, expected) <= TOLERANCE
 
 
-@pytest.mark.parametrize(("record", "message"), [({"format": 4}, "Upgrade"), ({"format": 1, "n": 0}, "damaged")])
+@pytest.mark.parametrize(("record", "message"), [({"format": 99}, "Upgrade"), ({"format": 1, "n": 0}, "damaged")])
 def test_a_newer_or_damaged_record_is_refused(folder, tmp_path, cli, record, message):
     path = with_record(folder, tmp_path / "m", record)
     with pytest.raises(ValueError, match=message):

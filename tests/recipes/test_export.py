@@ -135,7 +135,7 @@ def test_lora_is_merged(source, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "cause"),
     [
-        ("llama", {"attention_bias": True}, "the bias model.layers.0.self_attn.k_proj.bias"),
+        ("stablelm", {}, "it has biases, and norms that take off a mean"),
         ("gpt2", {}, "learned or fixed positions"),
         ("mistral", {}, "sliding window of 4 tokens"),
     ],
@@ -155,13 +155,14 @@ def test_refusals_name_the_cause_and_leave_nothing(cli, tmp_path, model_type, se
     ],
 )
 def test_an_export_that_fails_its_check_does_not_appear(folder, tmp_path, monkeypatch, fault, check):
-    convert = token.with_zero_token
+    convert = token.with_ghost_token
 
-    def faulty(model, record):
-        fault(convert(model, record))
-        return model
+    def faulty(*arguments):
+        model, record = convert(*arguments)
+        fault(model)
+        return model, record
 
-    monkeypatch.setattr(token, "with_zero_token", faulty)
+    monkeypatch.setattr(token, "with_ghost_token", faulty)
     with pytest.raises(UnsupportedModelError, match=rf"{check} .* FAIL"):
         ghostprefix.export(folder, tmp_path / "out")
     assert not os.listdir(tmp_path)

@@ -1,4 +1,4 @@
-"""An export of a real model, in engines that know nothing of ghostprefix."""
+"""Token exports, in engines that know nothing of ghostprefix."""
 
 import json
 import subprocess
@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
+from tests import zoo
 from tests.oracle import explicit
 
 pytestmark = [pytest.mark.download, pytest.mark.slow]
@@ -34,16 +35,24 @@ def prompts(tokenizer):
     return tokenizer(TEXT)["input_ids"], tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
 
 
-@pytest.fixture(scope="module")
-def case(hub, tmp_path_factory):
+@pytest.fixture(scope="module", params=["real and refitted", "tiny, without biases"])
+def case(request, hub, tmp_path_factory):
     """The export, and for each prompt its ids and the log-probabilities of softmax_1 and of stock softmax."""
-    name, folder = hub("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path_factory.mktemp("export")
-    ghostprefix.export(name, folder, dtype="float32")
-    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    name, root = hub("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path_factory.mktemp("engines")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    if request.param == "real and refitted":
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        assert ghostprefix.refit(model, tokenizer)["kept"]
+    else:
+        model = ghostprefix.wrap(zoo.tiny("llama", vocab_size=len(tokenizer), max_position_embeddings=256).float())
+    model.save_pretrained(root / "source")
+    tokenizer.save_pretrained(root / "source")
+    ghostprefix.export(root / "source", root / "export")
+    stock = ghostprefix.unwrap(model)
     with torch.no_grad():
-        return folder, [
-            (ids, *(model(torch.tensor([ids])).logits[0].log_softmax(-1) for model in (explicit(stock), stock)))
-            for ids in prompts(AutoTokenizer.from_pretrained(name))
+        return root / "export", [
+            (ids, *(each(torch.tensor([ids])).logits[0].log_softmax(-1) for each in (explicit(stock), stock)))
+            for ids in prompts(tokenizer)
         ]
 
 

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoTokenizer
 
 import ghostprefix
-from tests import zoo
+from tests import refits, zoo
 from tests.oracle import explicit
 
 pytestmark = pytest.mark.slow
@@ -75,12 +75,14 @@ def source(kind, path, hub):
         tokenizer = AutoTokenizer.from_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
         size = len(tokenizer)
     model = zoo.tiny("llama", vocab_size=size, max_position_embeddings=256, head_dim=16).float()
+    if "refitted" in kind:
+        refits.refitted(ghostprefix.wrap(model))
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
-    return model, AutoTokenizer.from_pretrained(path)
+    return ghostprefix.unwrap(model), AutoTokenizer.from_pretrained(path)
 
 
-@pytest.mark.parametrize("kind", ["sentencepiece", "sentencepiece, padded, with a BOS", "byte-level"])
+@pytest.mark.parametrize("kind", ["sentencepiece", "sentencepiece, padded, with a BOS", "byte-level, refitted"])
 def test_the_layout_for_it_gives_the_sources_ids_and_log_probabilities(convert, hub, tmp_path, kind):
     stock, tokenizer = source(kind, tmp_path / "source", hub)
     bos = "<s>" * kind.endswith("BOS")

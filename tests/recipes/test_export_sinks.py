@@ -92,7 +92,7 @@ def test_half_precision_stays_but_for_the_sinks_and_for_norms_that_it_would_roun
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("qwen2", (), "--sinks takes it"),
+        ("mistral", (), "--sinks takes it"),
         ("gpt2", (), "Nor with --sinks"),
         ("olmo2", ("--sinks",), "no place for its model.layers.0.self_attn.q_norm.weight. It can be exported without"),
     ],
