@@ -18,6 +18,7 @@ FINETUNE = Training(steps=None, seq_len=256, batch_size=4, lr=5e-5, lora_lr=3e-4
 FINETUNE_ON_A_GPU = replace(FINETUNE, seq_len=1024)
 # After a refit, training only polishes. Without one, it has to move the sink.
 HANDOVER = Training(steps=48, seq_len=96, batch_size=4, lr=5e-5, lora_lr=2e-4, eval_tokens=2048, penalty=0.3)
+HANDOVER_WITHOUT_TRAINING = replace(HANDOVER, seq_len=FINETUNE.seq_len)
 HANDOVER_WITHOUT_REFIT = replace(HANDOVER, steps=160, lr=2e-4, lora_lr=1e-3)
 HANDOVER_OF_HUGE_SCORES = replace(HANDOVER, lr=5e-6, lora_lr=2e-5)
 EXPERIMENT = Training(steps=200, seq_len=128, batch_size=8, lr=3e-3, eval_tokens=4096)

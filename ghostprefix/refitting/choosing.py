@@ -1,7 +1,8 @@
 """Choose a refit's token and reach: those that keep a model's predictions nearest to the stock model's."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -19,12 +20,19 @@ from ..saved.refits import Refit, trying
 from ..saved.wrapping import disabled
 from .anatomy import find_attentions
 from .closed_form import Sink
-from .neurons import massive_neurons, remaining_neurons
+from .neurons import SinkNeurons
 from .reach import choose_reaches, span_of
 
 TOKENS = 192  # of text to choose on
 _WORDS = ("\n", " the", ".")
 _OPENING = 16  # tokens, in which a sink forms
+# Words and marks that often start a piece of text, whatever the data is like.
+_COMMON = """In an old town, a man and his wife (who was a doctor) had to wait for it: "Is that all?" he said.
+The road is not on this map; but we can go by train, or with them, as they do at night from 1 May.
+
+    if x == 0 and y in [a, b]:
+        return self.size - 2  # of the list
+"""
 _QUESTION = "Why does bread go stale, and what can I do about it?"
 _ANSWER = """Bread goes stale because its starch slowly forms crystals and lets go of water. Here are two tips:
 
@@ -43,65 +51,63 @@ class Choice:
 
 
 def choose(model: Any, tokenizer: Any, corpus: Corpus) -> Choice:
-    """Return the best refit of a wrapped transformers model, judged on the start of `corpus` and on one chat."""
+    """Return the best refit of a wrapped transformers model, judged on the start of `corpus` and on a fixed text."""
     search = _Search(model, Encoder(tokenizer), corpus)
     with progress("refitting", len(search.tokens), "tokens") as advance:
-        reaches = choose_reaches(model, Sink(model, search.attentions, search.tokens[0]), search.longest)
+        reaches = choose_reaches(model, Sink(model, search.attentions, search.tokens[0]), search.text)
         trials = []
         for token in search.tokens:
-            trials.append(search.trial(token, reaches))
+            refit = Sink(model, search.attentions, token).refit(reaches)
+            trials.append(search.judged(Choice(search.neurons.silenced_in(refit), token, reaches)))
             advance()
-    return _best(trials)
-
-
-def _best(trials: list[Choice]) -> Choice:
-    """Return the nearest to stock of those that leave no sink behind, which would be nearer still."""
-    least = min(trial.largest_activation for trial in trials)
-    return min(trials, key=lambda trial: (not trial.largest_activation <= 2 * least, trial.divergence))
+        # A model may need a lesser sink, such as its first full stop, so try sparing all but the massive neurons.
+        best = search.best(trials)
+        sparing = replace(best, refit=replace(best.refit, silenced=search.neurons.massive))
+        return search.best([best, search.judged(sparing)])
 
 
 class _Search:
+    """The tokens to try, and the texts to judge them on."""
+
     def __init__(self, model: Any, encoder: Encoder, corpus: Corpus) -> None:
         self.model, counts = model, by_attention(layers_of(model), ghost_count(model))
         every = find_attentions(model, span_of(model.config.get_text_config()))
         self.attentions = [each for each in every if counts[each.module]]
-        texts, chat = _first_rows(corpus), _chat(encoder)[: context_of(model.config)]
-        self.longest = max(texts, key=len)
-        self.openings = torch.tensor(_openings(encoder, texts, chat), device=model.device)
-        self.batches = [self.openings, *([self.openings.new_tensor([chat])] if chat else [])]
-        with disabled(model):
+        special = [*encoder.tokenizer.all_special_ids, *encoder.tokenizer.added_tokens_decoder]
+        self.text, chat = _plain_text(encoder, corpus, special), _chat(encoder)[: context_of(model.config)]
+        openings = torch.tensor(_openings(encoder, self.text, chat), device=model.device)
+        self.batches = [openings, *([openings.new_tensor([chat])] if chat else [])]
+        with disabled(model), largest_activations(model) as self.stock_peaks:
             self.expected = [self._log_probabilities(ids) for ids in self.batches]
+        self.neurons = SinkNeurons(model, openings, torch.isin(openings, openings.new_tensor(special)))
         # A model whose texts or chats all start alike has learned to make that token its sink.
         words = [encoder.tokenizer(word, add_special_tokens=False)["input_ids"][-1] for word in _WORDS]
         self.tokens = [*dict.fromkeys([*encoder.start[:1], *chat[:1], *words])]
-        special = [*encoder.tokenizer.all_special_ids, *encoder.tokenizer.added_tokens_decoder]
-        self.may_be_sink = torch.isin(self.openings, self.openings.new_tensor(special))
-        self.may_be_sink[:, 0] = True
-        self.massive = massive_neurons(model, self.openings, self.may_be_sink)
 
-    def trial(self, token: int, reaches: list[int]) -> Choice:
-        refit = Sink(self.model, self.attentions, token).refit(reaches)
-        refit.silenced = dict(self.massive)
-        with trying(self.model, refit):
-            remaining = remaining_neurons(self.model, self.openings, self.may_be_sink)
-        for name, neurons in remaining.items():
-            refit.silenced[name] = torch.cat([self.massive.get(name, neurons), neurons]).unique()
-        with trying(self.model, refit), largest_activations(self.model) as peaks:
+    def judged(self, trial: Choice) -> Choice:
+        with trying(self.model, trial.refit), largest_activations(self.model) as peaks:
             by_token = [self._divergence(ids, stock) for ids, stock in zip(self.batches, self.expected, strict=True)]
-        return Choice(refit, token, reaches, torch.cat(by_token).mean().item(), max(peaks))
+        return replace(trial, divergence=torch.cat(by_token).mean().item(), largest_activation=max(peaks))
+
+    def best(self, trials: list[Choice]) -> Choice:
+        """Return the nearest to stock of those that leave no massive activation, which would be nearer still."""
+        limit = max(2 * min(trial.largest_activation for trial in trials), max(self.stock_peaks) / 10)
+        return min(trials, key=lambda trial: (not trial.largest_activation <= limit, trial.divergence))
 
     def _log_probabilities(self, ids: Tensor) -> Tensor:
-        return self.model(input_ids=ids, use_cache=False).logits.flatten(0, 1).float().log_softmax(-1)
+        """Leave out the first predictions, which differ under any refit, and would drown the harm that lasts."""
+        logits = self.model(input_ids=ids, use_cache=False).logits[:, ids.shape[1] // 4 :]
+        return logits.flatten(0, 1).float().log_softmax(-1)
 
     def _divergence(self, ids: Tensor, stock: Tensor) -> Tensor:
         return F.kl_div(self._log_probabilities(ids), stock, reduction="none", log_target=True).sum(-1)
 
 
-def _first_rows(corpus: Corpus) -> list[list[int]]:
-    rows: list[list[int]] = []
-    while len(rows) < len(corpus) and (room := TOKENS - sum(map(len, rows))) > _OPENING:
-        rows.append(corpus[len(rows)]["input_ids"][:room].tolist())
-    return rows
+def _plain_text(encoder: Encoder, corpus: Corpus, special: list[int]) -> list[int]:
+    """Return `TOKENS` ids or fewer, with no special one: common words, and then the start of `corpus`."""
+    common = encoder.tokenizer(_COMMON, add_special_tokens=False)["input_ids"][: TOKENS // 2]
+    own = (token for index in range(len(corpus)) for token in corpus[index]["input_ids"].tolist())
+    return [*islice(chain(common, (token for token in own if token not in special)), TOKENS)]
 
 
 def _chat(encoder: Encoder) -> list[int]:
@@ -111,13 +117,12 @@ def _chat(encoder: Encoder) -> list[int]:
     return []
 
 
-def _openings(encoder: Encoder, texts: list[list[int]], chat: list[int]) -> list[list[int]]:
+def _openings(encoder: Encoder, text: list[int], chat: list[int]) -> list[list[int]]:
     """Return short rows of one length, which hold each kind of token that may become a sink.
 
-    Without a BOS, that is any token which happens to come first, so the texts are cut into many rows.
+    Without a BOS, that is any token which happens to come first, so the text is cut into many rows.
     """
-    words = [token for text in texts for token in text[len(encoder.start) :]]
-    pieces = [words[start : start + _OPENING] for start in range(0, max(len(words) - _OPENING, 1), _OPENING)]
+    pieces = [text[start : start + _OPENING] for start in range(0, len(text) - _OPENING, _OPENING)]
     first, last = pieces[0], pieces[-1]
     special = [encoder.end + first, encoder.start + last[: _OPENING // 2] + encoder.end + encoder.start + first, chat]
     rows = [*(encoder.start + piece for piece in pieces), *filter(None, special)]

@@ -1,66 +1,99 @@
-"""Find the few MLP neurons that turn a token into a sink. They fire on that token, and hardly on any other."""
+"""Find the few MLP neurons that turn a token into a sink. They fire on a first or special token alone."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..ghost import layers_of
 from ..models.activations import capturing, watching
+from ..saved.refits import Refit, trying
 from ..saved.wrapping import disabled
 from .anatomy import Part, output_maps
 
-_SELECTIVE = 10  # times more on a possible sink than on any other token
+_SELECTIVE = 4  # times more on a possible sink than on any ordinary token
 _NOTABLE, _MASSIVE = 0.5, 10  # what a neuron writes there, over the usual norm of a token
 _MOST = 32  # neurons of one layer
 
 
-def massive_neurons(model: Any, ids: Tensor, may_be_sink: Tensor) -> dict[str, Tensor]:
-    """Return the neurons that write the stock model's largest activations, by linear map, if those are massive.
+class SinkNeurons:
+    """Learns from the stock model how each neuron fires on ordinary tokens, and finds those that stand out from that.
 
-    Which first tokens wake them after a refit is a matter of degree, so they are always silenced.
+    Args:
+        model: A wrapped transformers model.
+        rows: Token ids, of shape [rows, tokens].
+        is_special: Which of them are special tokens.
     """
-    with disabled(model):
-        found = _sink_neurons(model, ids, may_be_sink, silences=False)
-    name = max(found, key=lambda name: found[name][1].max().item(), default=None)
-    neurons = None if name is None else found[name][0][found[name][1] > _MASSIVE]
-    return {name: neurons} if name and neurons is not None and len(neurons) else {}
+
+    def __init__(self, model: Any, rows: Tensor, is_special: Tensor) -> None:
+        self.model = model
+        self.ordinary_peaks: dict[str, Tensor] = {}
+        self.usual_norms: dict[str, float] = {}
+        may_be_sink = is_special.clone()
+        may_be_sink[:, 0] = True
+        is_ordinary, found = ~may_be_sink, {}
+        # Each token is also tried in first place. It is among the ordinary ones too, so only its place can stand out.
+        firsts, has_special = rows[is_ordinary].unique()[:, None], is_special.any(1)
+        self.probes = [(firsts, firsts >= 0), (rows[has_special], may_be_sink[has_special])]
+
+        def learn(part: Part, activations: Tensor, stream: Tensor) -> None:
+            written = part.product(activations).norm(dim=-1).view(rows.shape).to(rows.device)
+            self.usual_norms[part.name] = usual = max(x.median().item() for x in (stream.norm(dim=-1), written))
+            is_ordinary[written > _MASSIVE * usual] = False  # a later token can be a sink too, such as a repeated one
+            self.ordinary_peaks[part.name] = _peaks(activations, is_ordinary)
+            found[part.name] = self._selective(part, _peaks(activations, may_be_sink))
+
+        with disabled(model):
+            self._run(rows, learn)
+        # Which first tokens wake the strongest neurons after a refit is a matter of degree, so those always go.
+        strongest = sorted(found, key=lambda name: found[name][1].max().item())[-1:]
+        massive = {name: found[name][0][found[name][1] > _MASSIVE] for name in strongest}
+        self.massive = {name: neurons for name, neurons in massive.items() if len(neurons)}
+
+    def silenced_in(self, biases: Refit) -> Refit:
+        """Return a refit with the neurons added that would still make a sink under it."""
+        refit = replace(biases, silenced=dict(self.massive))
+
+        def silence(may_be_sink: Tensor, part: Part, activations: Tensor, stream: Tensor) -> Tensor | None:
+            """Silence each neuron as soon as it is found, so that those which only echo it are spared."""
+            neurons, writes = self._selective(part, _peaks(activations, may_be_sink))
+            if not len(neurons := neurons[writes > _NOTABLE]):
+                return None
+            refit.silenced[part.name] = torch.cat([refit.silenced.get(part.name, neurons), neurons]).unique()
+            return activations.index_fill(-1, neurons, 0)
+
+        for ids, may_be_sink in self.probes:
+            if len(ids):
+                with trying(self.model, refit):
+                    self._run(ids, partial(silence, may_be_sink))
+        return refit
+
+    def _selective(self, part: Part, peaks: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the neurons whose peaks are far above their ordinary ones, and the size of what each writes."""
+        is_selective = peaks > _SELECTIVE * self.ordinary_peaks[part.name]
+        sizes, neurons = (peaks * is_selective).topk(min(_MOST, len(peaks)))
+        each_alone = peaks.new_zeros(len(neurons), len(peaks)).scatter(1, neurons[:, None], sizes[:, None])
+        return neurons, part.product(each_alone).norm(dim=1) / self.usual_norms[part.name]
+
+    def _run(self, ids: Tensor, see: Callable[[Part, Tensor, Tensor], Tensor | None]) -> None:
+        """Call `see` with each MLP's neurons and its layer's input. What it returns replaces the neurons."""
+        layers = [layer.module for layer in layers_of(self.model)]
+
+        def on_input(part: Part, layer: Any, module: Any, activations: Tensor) -> Tensor | None:
+            return see(part, activations, streams[layer][0].float())
+
+        with ExitStack() as hooks:
+            streams = hooks.enter_context(capturing(layers, inputs=True))
+            for layer, parts in zip(layers[:-1], output_maps(self.model), strict=False):  # the last feeds no attention
+                for part in parts:
+                    hooks.enter_context(watching([part.module], partial(on_input, part, layer), inputs=True))
+            self.model.base_model(input_ids=ids, use_cache=False)
 
 
-def remaining_neurons(model: Any, ids: Tensor, may_be_sink: Tensor) -> dict[str, Tensor]:
-    """Return the neurons that still make a sink in a model that has the refit's biases, by linear map.
-
-    Each is silenced as soon as it is found, so that those which only echo it are spared.
-    """
-    return {name: neurons for name, (neurons, _) in _sink_neurons(model, ids, may_be_sink, silences=True).items()}
-
-
-def _sink_neurons(model: Any, ids: Tensor, may_be_sink: Tensor, *, silences: bool) -> dict[str, tuple[Tensor, Tensor]]:
-    """Run the rows `ids`, and return each linear map's selective neurons with the sizes of what they write."""
-    found: dict[str, tuple[Tensor, Tensor]] = {}
-    layers = [layer.module for layer in layers_of(model)]
-
-    def inspect(part: Part, layer: Any, module: Any, activations: Tensor) -> Tensor | None:
-        sizes, is_marked = activations.abs().reshape(ids.numel(), -1), may_be_sink.flatten().to(activations.device)
-        peaks, others = ((sizes * tokens[:, None]).amax(0) for tokens in (is_marked, ~is_marked))
-        peaks, suspects = (peaks * (peaks > _SELECTIVE * others)).topk(min(_MOST, len(peaks)))
-        each_alone = sizes.new_zeros(len(suspects), sizes.shape[1]).scatter(1, suspects[:, None], peaks[:, None])
-        usual_norm = max(_median_norm(streams[layer][0]), _median_norm(part.product(activations)))
-        writes = part.product(each_alone).norm(dim=1) / usual_norm
-        if not (is_notable := writes > _NOTABLE).any():
-            return None
-        found[part.name] = suspects[is_notable], writes[is_notable]
-        return activations.index_fill(-1, suspects[is_notable], 0) if silences else None
-
-    with ExitStack() as hooks:
-        streams = hooks.enter_context(capturing(layers, inputs=True))
-        for layer, parts in zip(layers[:-1], output_maps(model), strict=False):  # the last MLP feeds no attention
-            for part in parts:
-                hooks.enter_context(watching([part.module], partial(inspect, part, layer), inputs=True))
-        model.base_model(input_ids=ids, use_cache=False)
-    return found
-
-
-def _median_norm(states: Tensor) -> float:
-    return states.float().norm(dim=-1).median().item()
+def _peaks(activations: Tensor, among: Tensor) -> Tensor:
+    """Return each neuron's largest magnitude on the tokens where `among` is true."""
+    return (activations.abs().reshape(among.numel(), -1) * among.to(activations.device).view(-1, 1)).amax(0)

@@ -86,7 +86,7 @@ class Job:
     ) -> None:
         """Check the settings, and then read the data, which may take long."""
         source.require_decoder(self.command)
-        self.source, self.tokenizer = source, tokenizer
+        self.source, self.tokenizer, self.description = source, tokenizer, ""
         usual_length = self.folder.begun.get("seq_len", usual.seq_len)
         self.seq_len = sequence_length(self.asked.seq_len, usual_length, source.context)
         self.plan(usual, schedule)

@@ -1,5 +1,6 @@
 import copy
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,16 +84,24 @@ def with_bos(tokenizer):
 @pytest.mark.parametrize("kind", ["Llama 2", "Llama 3"])
 def test_a_bos_is_tried_as_the_token_and_starts_every_row_that_is_chosen_on(tmp_path, monkeypatch, kind):
     tokenizer = zoo.sentencepiece_tokenizer(tmp_path) if kind == "Llama 2" else with_bos(zoo.byte_level_tokenizer())
-    model, tried, trial = zoo.tiny("llama", vocab_size=len(tokenizer)), [], choosing._Search.trial
+    model, tried, judged = zoo.tiny("llama", vocab_size=len(tokenizer)), [], choosing._Search.judged
 
-    def watched(search, token, reaches):
-        tried.append(token)
-        assert (search.openings[:, 0] == tokenizer.bos_token_id).sum() == len(search.openings) - 1  # one has an EOS
-        return trial(search, token, reaches)
+    def watched(search, trial):
+        tried.append(trial.token)
+        firsts = search.batches[0][:, 0]
+        assert (firsts == tokenizer.bos_token_id).sum() == len(firsts) - 1  # one has an EOS
+        return judged(search, trial)
 
-    monkeypatch.setattr(choosing._Search, "trial", watched)
+    monkeypatch.setattr(choosing._Search, "judged", watched)
     assert ghostprefix.refit(model, tokenizer)["perplexity"] > 0
     assert tried[0] == tokenizer.bos_token_id and len(tried) > 1
+
+
+def test_neurons_that_the_model_needs_are_spared(sunk, monkeypatch):
+    needed = {"0.mlp.down_proj": torch.arange(24)}
+    monkeypatch.setattr(choosing.SinkNeurons, "silenced_in", lambda _, refit: replace(refit, silenced=needed))
+    result = ghostprefix.refit(*opened(sunk))
+    assert result["kept"] and result["silenced_neurons"] == 0
 
 
 @pytest.mark.parametrize("text", ["Hi there.", "A sentence or two. " * 3])

@@ -10,10 +10,10 @@ import ghostprefix
 from ghostprefix.errors import UnsupportedModelError
 from ghostprefix.refitting.anatomy import find_attentions
 from ghostprefix.refitting.closed_form import Sink
-from ghostprefix.refitting.neurons import massive_neurons, remaining_neurons
+from ghostprefix.refitting.neurons import SinkNeurons
 from ghostprefix.refitting.reach import choose_reaches
 from ghostprefix.saved.folding import give_refit
-from ghostprefix.saved.refits import trying
+from ghostprefix.saved.refits import Refit, trying
 from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, tokens
 
@@ -111,16 +111,31 @@ def test_an_attention_gets_the_reach_that_brings_it_nearest_to_stock_over_the_wh
     assert reaches[0] == options[errors.index(min(errors))] and len(set(errors)) == len(options)
 
 
-def test_the_neuron_that_makes_a_sink_is_found_and_one_that_serves_other_tokens_is_spared(llama):
-    ids = F.pad(tokens(4, 15), (1, 0), value=1)
+def planted(llama, ids):
+    """Neuron 0 fires on token 1, and neuron 1 on that token and on an ordinary one."""
     table, mlp = llama.model.embed_tokens.weight, llama.model.layers[0].mlp
     for parameter in llama.model.layers[0].self_attn.o_proj.parameters():
         parameter[:2] = 0
     table[:, :2], table[1, 0], table[ids[0, 3], 1], table[1, 1] = 0, 300, 300, 300
-    for neuron in (0, 1):  # each fires on its own channel
+    for neuron, gain in enumerate((30, 1)):  # each fires on its own channel
         for linear in (mlp.gate_proj, mlp.up_proj):
-            linear.weight[neuron], linear.weight[neuron, neuron], linear.bias[neuron] = 0, 30, 0
-    found = massive_neurons(llama, ids, ids == 1)
-    assert {name: neurons.tolist() for name, neurons in found.items()} == {"0.mlp.down_proj": [0]}
-    assert 0 in remaining_neurons(llama, ids, ids == 1)["0.mlp.down_proj"]
-    assert massive_neurons(zoo.tiny("llama"), ids, ids == 1) == {}
+            linear.weight[neuron], linear.weight[neuron, neuron], linear.bias[neuron] = 0, gain, 0
+    return llama
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_the_neuron_that_makes_a_sink_is_found_and_one_that_serves_other_tokens_is_spared(llama, is_repeated):
+    ids = F.pad(tokens(4, 15).clamp(min=2), (1, 0), value=1)
+    ids[1, 1] = 1 if is_repeated else ids[1, 1]  # which makes a sink that is neither first nor special
+    neurons = SinkNeurons(planted(llama, ids), ids, ids < 0)
+    assert {name: each.tolist() for name, each in neurons.massive.items()} == {"0.mlp.down_proj": [0]}
+    assert SinkNeurons(zoo.tiny("llama"), ids, ids < 0).massive == {}
+
+
+def test_a_neuron_that_a_special_token_wakes_is_silenced_though_it_is_not_the_strongest(llama):
+    ids = tokens(4, 16).clamp(min=2)
+    ids[1, 5] = 1
+    neurons = SinkNeurons(planted(llama, ids), ids, ids == 1)
+    neurons.massive = {}
+    silenced = neurons.silenced_in(Refit()).silenced["0.mlp.down_proj"]
+    assert 0 in silenced and 1 not in silenced

@@ -89,14 +89,15 @@ def handover(
                 f"{source.name} is its own teacher, so its ghosts cannot change, nor can it have two adapters."
             )
         refit = refit and job.folder.begun.get("refit", True)
-        job.prepare(
-            source, source.tokenizer(), defaults.HANDOVER if refit else defaults.HANDOVER_WITHOUT_REFIT, _schedule
-        )
         asks_for_steps = bool(steps or set(defaults.SET_BY["steps"]).intersection(overrides or ()))
         trains = asks_for_steps or not refit or bool(job.folder.begun and job.folder.begun.get("trains", True))
-        if result := job.earlier_result(n=n, refit=refit, trains=trains):
-            return result
-        return (None if trains else _refit_alone(job)) or _distil(job)
+        if not trains:
+            job.prepare(source, source.tokenizer(), defaults.HANDOVER_WITHOUT_TRAINING, _schedule)
+            if result := job.earlier_result(n=n, refit=refit, trains=False) or _refit_alone(job):
+                return result
+        usual = defaults.HANDOVER if refit else defaults.HANDOVER_WITHOUT_REFIT
+        job.prepare(source, source.tokenizer(), usual, _schedule)
+        return job.earlier_result(n=n, refit=refit, trains=True) or _distil(job)
 
 
 def _schedule(steps: int) -> dict[str, Any]:
@@ -161,7 +162,6 @@ def _distil(job: Job) -> dict[str, Any]:
 
 def _refit_and_plan(job: Job, model: Any) -> Refit | None:
     """Refit the student, and choose the steps and the learning rate by what is left to do."""
-    job.identity["trains"] = True
     if job.folder.checkpoints.latest():
         if refit := job.folder.kept_refit():
             give_refit(model, refit)
