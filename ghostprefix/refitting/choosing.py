@@ -1,5 +1,6 @@
 """Choose a refit's token and reach: those that keep a model's predictions nearest to the stock model's."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -25,6 +26,7 @@ from .reach import choose_reaches, span_of
 
 TOKENS = 192  # of text to choose on
 _WORDS = ("\n", " the", ".")
+_SMALL_LOSS = 1.5  # times the divergence
 _OPENING = 16  # tokens, in which a sink forms
 # Words and marks that often start a piece of text, whatever the data is like.
 _COMMON = """In an old town, a man and his wife (who was a doctor) had to wait for it: "Is that all?" he said.
@@ -57,13 +59,16 @@ def choose(model: Any, tokenizer: Any, corpus: Corpus) -> Choice:
         reaches = choose_reaches(model, Sink(model, search.attentions, search.tokens[0]), search.text)
         trials = []
         for token in search.tokens:
-            refit = Sink(model, search.attentions, token).refit(reaches)
-            trials.append(search.judged(Choice(search.neurons.silenced_in(refit), token, reaches)))
+            refit = replace(Sink(model, search.attentions, token).refit(reaches), silenced=search.neurons.massive)
+            trials.append(search.judged(Choice(refit, token, reaches)))
             advance()
-        # A model may need a lesser sink, such as its first full stop, so try sparing all but the massive neurons.
         best = search.best(trials)
-        sparing = replace(best, refit=replace(best.refit, silenced=search.neurons.massive))
-        return search.best([best, search.judged(sparing)])
+        # A model may need its lesser neurons, so those are silenced only if that helps.
+        calmed = search.judged(replace(best, refit=search.neurons.with_special_tokens_calmed(best.refit)))
+        best = search.best([best, calmed])
+        # The first tokens that do harm are rare, and may not be among the openings. So here a small loss is accepted.
+        calmed = search.judged(replace(best, refit=search.neurons.with_first_tokens_calmed(best.refit)))
+        return search.best([replace(best, divergence=_SMALL_LOSS * best.divergence), calmed])
 
 
 class _Search:
@@ -82,12 +87,13 @@ class _Search:
         self.neurons = SinkNeurons(model, openings, torch.isin(openings, openings.new_tensor(special)))
         # A model whose texts or chats all start alike has learned to make that token its sink.
         words = [encoder.tokenizer(word, add_special_tokens=False)["input_ids"][-1] for word in _WORDS]
-        self.tokens = [*dict.fromkeys([*encoder.start[:1], *chat[:1], *words])]
+        self.tokens = [*dict.fromkeys([*encoder.start[:1], *words, *chat[:1]])]
 
     def judged(self, trial: Choice) -> Choice:
         with trying(self.model, trial.refit), largest_activations(self.model) as peaks:
-            by_token = [self._divergence(ids, stock) for ids, stock in zip(self.batches, self.expected, strict=True)]
-        return replace(trial, divergence=torch.cat(by_token).mean().item(), largest_activation=max(peaks))
+            each = [self._divergence(ids, stock) for ids, stock in zip(self.batches, self.expected, strict=True)]
+        # In a product the chat counts as much as the openings, whose divergence is many times as large.
+        return replace(trial, divergence=math.prod(each), largest_activation=max(peaks))
 
     def best(self, trials: list[Choice]) -> Choice:
         """Return the nearest to stock of those that leave no massive activation, which would be nearer still."""
@@ -99,8 +105,8 @@ class _Search:
         logits = self.model(input_ids=ids, use_cache=False).logits[:, ids.shape[1] // 4 :]
         return logits.flatten(0, 1).float().log_softmax(-1)
 
-    def _divergence(self, ids: Tensor, stock: Tensor) -> Tensor:
-        return F.kl_div(self._log_probabilities(ids), stock, reduction="none", log_target=True).sum(-1)
+    def _divergence(self, ids: Tensor, stock: Tensor) -> float:
+        return F.kl_div(self._log_probabilities(ids), stock, reduction="batchmean", log_target=True).item()
 
 
 def _plain_text(encoder: Encoder, corpus: Corpus, special: list[int]) -> list[int]:

@@ -36,9 +36,8 @@ class SinkNeurons:
         may_be_sink = is_special.clone()
         may_be_sink[:, 0] = True
         is_ordinary, found = ~may_be_sink, {}
-        # Each token is also tried in first place. It is among the ordinary ones too, so only its place can stand out.
-        firsts, has_special = rows[is_ordinary].unique()[:, None], is_special.any(1)
-        self.probes = [(firsts, firsts >= 0), (rows[has_special], may_be_sink[has_special])]
+        self.ordinary_tokens = rows[is_ordinary].unique()[:, None]
+        self.special_rows = rows[is_special.any(1)], is_special[is_special.any(1)]
 
         def learn(part: Part, activations: Tensor, stream: Tensor) -> None:
             written = part.product(activations).norm(dim=-1).view(rows.shape).to(rows.device)
@@ -54,11 +53,18 @@ class SinkNeurons:
         massive = {name: found[name][0][found[name][1] > _MASSIVE] for name in strongest}
         self.massive = {name: neurons for name, neurons in massive.items() if len(neurons)}
 
-    def silenced_in(self, biases: Refit) -> Refit:
-        """Return a refit with the neurons added that would still make a sink under it."""
-        refit = replace(biases, silenced=dict(self.massive))
+    def with_first_tokens_calmed(self, refit: Refit) -> Refit:
+        """Add the neurons that an ordinary token still wakes under `refit` when it comes first."""
+        return self._calmed(refit, self.ordinary_tokens, self.ordinary_tokens >= 0)
 
-        def silence(may_be_sink: Tensor, part: Part, activations: Tensor, stream: Tensor) -> Tensor | None:
+    def with_special_tokens_calmed(self, refit: Refit) -> Refit:
+        """Add the neurons that a special token still wakes under `refit`."""
+        return self._calmed(refit, *self.special_rows)
+
+    def _calmed(self, refit: Refit, ids: Tensor, may_be_sink: Tensor) -> Refit:
+        refit = replace(refit, silenced=dict(refit.silenced))
+
+        def silence(part: Part, activations: Tensor, stream: Tensor) -> Tensor | None:
             """Silence each neuron as soon as it is found, so that those which only echo it are spared."""
             neurons, writes = self._selective(part, _peaks(activations, may_be_sink))
             if not len(neurons := neurons[writes > _NOTABLE]):
@@ -66,10 +72,9 @@ class SinkNeurons:
             refit.silenced[part.name] = torch.cat([refit.silenced.get(part.name, neurons), neurons]).unique()
             return activations.index_fill(-1, neurons, 0)
 
-        for ids, may_be_sink in self.probes:
-            if len(ids):
-                with trying(self.model, refit):
-                    self._run(ids, partial(silence, may_be_sink))
+        if len(ids):
+            with trying(self.model, refit):
+                self._run(ids, silence)
         return refit
 
     def _selective(self, part: Part, peaks: Tensor) -> tuple[Tensor, Tensor]:

@@ -99,7 +99,9 @@ def test_a_bos_is_tried_as_the_token_and_starts_every_row_that_is_chosen_on(tmp_
 
 def test_neurons_that_the_model_needs_are_spared(sunk, monkeypatch):
     needed = {"0.mlp.down_proj": torch.arange(24)}
-    monkeypatch.setattr(choosing.SinkNeurons, "silenced_in", lambda _, refit: replace(refit, silenced=needed))
+    monkeypatch.setattr(
+        choosing.SinkNeurons, "with_first_tokens_calmed", lambda _, refit: replace(refit, silenced=needed)
+    )
     result = ghostprefix.refit(*opened(sunk))
     assert result["kept"] and result["silenced_neurons"] == 0
 

@@ -132,10 +132,9 @@ def test_the_neuron_that_makes_a_sink_is_found_and_one_that_serves_other_tokens_
     assert SinkNeurons(zoo.tiny("llama"), ids, ids < 0).massive == {}
 
 
-def test_a_neuron_that_a_special_token_wakes_is_silenced_though_it_is_not_the_strongest(llama):
+def test_a_neuron_that_a_special_token_wakes_is_silenced(llama):
     ids = tokens(4, 16).clamp(min=2)
     ids[1, 5] = 1
     neurons = SinkNeurons(planted(llama, ids), ids, ids == 1)
-    neurons.massive = {}
-    silenced = neurons.silenced_in(Refit()).silenced["0.mlp.down_proj"]
+    silenced = neurons.with_special_tokens_calmed(Refit()).silenced["0.mlp.down_proj"]
     assert 0 in silenced and 1 not in silenced
