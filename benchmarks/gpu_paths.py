@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import ghostprefix
-from ghostprefix.ghost.fast import flex
+from ghostprefix.ghost.transformers.fast import flex
 from tests import flash, zoo
 
 TOKENS = 8192

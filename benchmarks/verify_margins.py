@@ -15,7 +15,7 @@ from ghostprefix.recipes.verify import runs
 from ghostprefix.recipes.verify.as_run import worst_token
 from ghostprefix.recipes.verify.checks import Checker
 from ghostprefix.recipes.verify.inputs import TEXT
-from ghostprefix.saved.record import Record
+from ghostprefix.wrapping.record import Record
 
 TEXTS = [
     TEXT,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import moved
 from .errors import UnsupportedModelError
-from .saved import patches
+from .wrapping import patches
 
 if TYPE_CHECKING:
     from .models.source import load as load
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
     from .recipes.verify import verify as verify
     from .reference import QuietAttention as QuietAttention
     from .reference import softmax_one as softmax_one
-    from .saved.wrapping import disabled as disabled
-    from .saved.wrapping import is_wrapped as is_wrapped
-    from .saved.wrapping import unwrap as unwrap
-    from .saved.wrapping import wrap as wrap
+    from .wrapping.api import disabled as disabled
+    from .wrapping.api import is_wrapped as is_wrapped
+    from .wrapping.api import unwrap as unwrap
+    from .wrapping.api import wrap as wrap
 
 # Imported on first use, so that `ghostprefix --help` does not wait for torch.
 _RECIPES = "attention experiment export finetune generate handover outliers quantize refit verify".split()
 _HOMES = {
     **{name: f"recipes.{name}" for name in _RECIPES},
-    **dict.fromkeys(("disabled", "is_wrapped", "unwrap", "wrap"), "saved.wrapping"),
+    **dict.fromkeys(("disabled", "is_wrapped", "unwrap", "wrap"), "wrapping.api"),
     **dict.fromkeys(("QuietAttention", "softmax_one"), "reference"),
     **dict.fromkeys(("Monitor", "MonitorCallback"), "recipes.monitor"),
     "load": "models.source",

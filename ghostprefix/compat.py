@@ -25,17 +25,20 @@ _despite_checkpoint: Any = getattr(
 
 
 def version_of(library: Any) -> tuple[int, ...]:
-    """Major and minor."""
+    """Return a library's major and minor version."""
     return tuple(int(part) for part in library.__version__.split(".")[:2])
 
 
 _IS_TRANSFORMERS_5 = version_of(transformers) >= (5,)
-# Whether the compiler is known to see `mark_for_compiler`, and a change in a hook's state. 2.6 sees neither.
-_COMPILER_NOTICES_HOOKS = version_of(torch) == (2, 13)
+# From 2.13 on, the compiler sees `mark_for_compiler`, and a change in a hook's state. 2.6 sees neither.
+_COMPILER_NOTICES_HOOKS = version_of(torch) >= (2, 13)
 
 
 def backend_field(kind: str) -> str:
-    """Where a config keeps its choice of "attn" or "experts". The public setter refuses to change some."""
+    """Return the config field that holds the back end for "attn" or "experts".
+
+    The public setter refuses to change some.
+    """
     return f"_{kind}_implementation_internal"
 
 
@@ -50,7 +53,7 @@ def supports_sdpa(model: Any) -> bool:
 
 
 def require_on_device(condition: Tensor, message: str) -> None:
-    """An accelerator is not waited for, and fails when it gets there."""
+    """Raise unless `condition` holds. On an accelerator the check is queued, and fails when the device gets there."""
     if torch.compiler.is_compiling() or not condition.is_cpu:
         torch._assert_async(condition, message)
     elif not condition:
@@ -58,7 +61,7 @@ def require_on_device(condition: Tensor, message: str) -> None:
 
 
 def at_a_fixed_address(buffer: Tensor) -> Tensor:
-    """CUDA graphs would otherwise copy it for every step, or give up."""
+    """Tell the compiler that a buffer never moves. CUDA graphs would otherwise copy it for every step, or give up."""
     torch._dynamo.mark_static_address(buffer)
     return buffer
 
@@ -74,30 +77,30 @@ def longer_static_buffers(layer: Any, extra: int, keys: Tensor, values: Tensor) 
 
 
 def is_checkpointing(model: nn.Module) -> bool:
-    """transformers is renaming this."""
+    """Return whether gradient checkpointing is on, under either name that transformers has for it."""
     is_new = hasattr(type(model), "is_activation_checkpointing")
     return bool(getattr(model, "is_activation_checkpointing" if is_new else "is_gradient_checkpointing"))
 
 
 def key_count(cache: Any, queries: int, layer: int) -> int:
-    """How many keys the cache's next `update` returns."""
+    """Return how many keys the cache's next `update` returns."""
     return cache.get_mask_sizes(queries if _IS_TRANSFORMERS_5 else torch.arange(queries), layer)[0]
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    """The module's own children, and not those that a wrapper's `getattr` passes on."""
+    """Return the module's own children, and not those that a wrapper's `getattr` passes on."""
     return module._modules
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:
-    """What `torch.compile` was given, if it made this module."""
+    """Return what `torch.compile` was given, if it made this module."""
     return module._modules.get("_orig_mod")
 
 
 def mark_for_compiler(module: nn.Module, *, has_hooks: bool) -> None:
-    """torch.compile does not notice new hooks, and would reuse a graph traced from this or any other stock model.
+    """Make `torch.compile` trace a module again after it gains or loses hooks.
 
-    It does notice the type of this dictionary.
+    It does not notice hooks, and would reuse a stock model's graph, but it does notice the type of this dictionary.
     """
     module._modules = (OrderedDict if has_hooks else dict)(module._modules)
 
@@ -131,14 +134,17 @@ def pass_on(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def allow_modes_in_checkpoints() -> None:
-    """The compiler lets no checkpoint be the first to enter a mode."""
+    """Enter and leave an empty function mode, because the compiler lets no checkpoint be the first to do so."""
     if torch.compiler.is_dynamo_compiling():
         with torch.overrides.BaseTorchFunctionMode():
             pass
 
 
 def assign(owner: Any, name: str, value: Any) -> None:
-    """`setattr` that the compiler allows within a checkpoint. Only for what a second run need not do again."""
+    """Set an attribute in a way that the compiler allows within a checkpoint.
+
+    Only for what a second run need not do again.
+    """
     if torch.compiler.is_dynamo_compiling() and _despite_checkpoint is not None:
         _despite_checkpoint(_set, owner, name, value)
     else:
@@ -150,7 +156,10 @@ def _set(owner: Any, name: str, value: Any) -> None:
 
 
 def is_in_autograd_function() -> bool:
-    """As in the first run of a reentrant checkpoint. Nothing else but inference mode turns forward-mode AD off."""
+    """Return whether an autograd function's forward is running, such as a reentrant checkpoint's.
+
+    Nothing else but inference mode turns forward-mode AD off.
+    """
     return not (torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -159,13 +168,13 @@ def is_in_backward() -> bool:
 
 
 def tensors_in(output: Any) -> list[Tensor]:
-    """Those in nested containers, and in the fields of a dataclass."""
+    """Return the tensors in nested containers and dataclasses."""
     found = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) or is_dataclass(leaf)]
     return [x for leaf in found for x in ([leaf] if isinstance(leaf, Tensor) else tensors_in(vars(leaf)))]
 
 
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own dictionary, in which a buffer can be replaced as it was registered."""
+    """Return the module's own dictionary, in which a buffer can be replaced as it was registered."""
     return module._buffers
 
 
@@ -174,31 +183,37 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
 
 
 def viewed_tensor(tensor: Tensor) -> Tensor:
-    """What a view is a view of."""
+    """Return the tensor that a view is a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def find_file(name: str, file: str, **hub: Any) -> Path | None:
-    """A file of a folder or a hub model, downloaded if need be. None if there is none, also when offline."""
+    """Return a file of a folder or a hub model, downloaded if need be. None if there is none, also when offline."""
     quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     path = transformers.utils.cached_file(name, file, **hub, **quiet)
     return None if path is None else Path(path)
 
 
 def use_one_gpu(arguments: Any, device: torch.device) -> None:
-    """A Trainer takes GPU 0, and if it sees several, DataParallel, which changes the batch size unasked."""
+    """Make a Trainer use `device` alone.
+
+    It would take GPU 0, or with several, DataParallel, which changes the batch size.
+    """
     arguments._n_gpu = 1
     arguments._setup_devices = arguments.distributed_state.device = device
     torch.cuda.set_device(device)
 
 
 def forget_adapter(model: nn.Module) -> None:
-    """transformers notes that a model has an adapter before it adds one, and could not save it after a refusal."""
+    """Clear transformers' note that a model has an adapter.
+
+    It is set before one is added, and would stop saving after a refusal.
+    """
     vars(model).pop("_hf_peft_config_loaded", None)
 
 
 def commit_of(config: Any) -> str | None:
-    """The hub commit that a config was loaded from."""
+    """Return the hub commit that a config was loaded from."""
     return vars(config).get("_commit_hash")
 
 
@@ -207,25 +222,25 @@ def pre_hooks(module: nn.Module) -> dict[int, Any]:
 
 
 def holds(module: nn.Module, before: int, after: int) -> bool:
-    """Whether two hooks are still registered. Tools clear these dictionaries, and a handle cannot tell."""
+    """Return whether two hooks are still registered. Tools clear these dictionaries, and a handle cannot tell."""
     return before in module._forward_pre_hooks and after in module._forward_hooks
 
 
 def forward_of(module: nn.Module) -> Any:
-    """Seen through accelerate's wrapper for offloading, which only moves tensors."""
+    """Return a module's `forward`, looking through accelerate's wrapper for offloading, which only moves tensors."""
     own = vars(module)
     return own["_old_forward"] if "_hf_hook" in own and "_old_forward" in own else module.forward
 
 
 def is_for_context_parallelism(function: Any) -> bool:
-    """torch's replacement of SDPA, or the hook that torch or accelerate puts on attention."""
+    """Return whether this is the SDPA or the hook that torch or accelerate installs for context parallelism."""
     function = getattr(function, "func", function)
     name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"
     return "context_parallel" in name or name.startswith("torch.distributed.tensor.experimental._attention")
 
 
 def let_accelerate_shard_on_the_cpu() -> None:
-    """It turns FSDP on for accelerators alone, though torch shards on CPUs just as well."""
+    """Let accelerate use FSDP on CPUs. It turns FSDP on for accelerators alone, though torch shards on both."""
     from accelerate import DistributedType, PartialState
 
     if PartialState().distributed_type == DistributedType.MULTI_CPU:

@@ -6,7 +6,14 @@ from os import PathLike, fspath
 
 
 class UnsupportedModelError(ValueError):
-    """The model, or this way of calling it, cannot be made exactly softmax_1."""
+    """The model, or this way of calling it, cannot be made exactly softmax_n. The message says why.
+
+    Example:
+        >>> try:
+        ...     ghostprefix.wrap(model)
+        ... except ghostprefix.UnsupportedModelError as reason:
+        ...     print(reason)
+    """
 
 
 class InputError(ValueError):
@@ -18,7 +25,7 @@ class TrainingError(RuntimeError):
 
 
 def first_line(error: BaseException) -> str:
-    """Other libraries' messages run to paragraphs; the cause is at the top."""
+    """Return the first line of an error's message, which is where other libraries put the cause."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
@@ -34,7 +41,10 @@ def causes_of(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def require_text(text: str | None, what: str) -> None:
-    """Python keeps the bytes of an argument that are not UTF-8 as lone surrogates, which no tokenizer takes."""
+    """Raise unless `text` is valid Unicode.
+
+    Python keeps an argument's stray bytes as lone surrogates, which no tokenizer takes.
+    """
     try:
         (text or "").encode()
     except UnicodeEncodeError as error:

@@ -9,8 +9,23 @@ _LEAST_SQUARES = [
     "",
     *(f".{x}" for x in "adapters attempt block layers method neurons offsets regression shares".split()),
 ]
-# A module that is gone -> where it went.
+_FOR_TRANSFORMERS = """anatomy attention backends bypass guard projections support tested weighting fast fast.cache
+fast.flash fast.flex fast.memo""".split()
+_IN_WRAPPING = "admitting generation mark own_models patches portable record sink_export token_export weights".split()
+_IN_STATE = "RecordHolder SaveWithRecord holders_in is_by_loading record_of record_of_config".split()
+
+# A module that is gone -> where it went, which may be gone too.
 MODULES = {
+    **{f"ghost.{name}": f"ghost.transformers.{name}" for name in _FOR_TRANSFORMERS},
+    **{f"ghost.{name}": f"ghost.custom.{name}" for name in ("handwritten", "multihead")},
+    "ghost.own": "ghost.custom.hooks",
+    "ghost.own_attaching": "ghost.custom.attaching",
+    "reference.own": "reference.swap",
+    "saved": "wrapping",
+    **{f"saved.{name}": f"wrapping.{name}" for name in _IN_WRAPPING},
+    **{f"saved.{name}": f"wrapping.patches.{name}" for name in ("adapters", "checkpoints", "trainers")},
+    "saved.softmaxes": "wrapping.adapter_ghosts",
+    "saved.wrapping": "wrapping.api",
     "checkpoint": "models.source",
     "distillation": "recipes.handover",
     "exporting": "recipes.export",
@@ -40,6 +55,10 @@ _LEFT_GHOST = {
 _OF_LEAST_SQUARES = "weight_of Outcome UndoDecay first_matrices obstacle refit_if_better set_aside".split()
 # A name that left its module -> where it went.
 NAMES = {
+    **{f"saved.record.{name}": f"wrapping.state.{name}" for name in _IN_STATE},
+    "saved.record.is_imposed": "wrapping.state.was_wrapped_by_user",
+    "saved.softmaxes.Softmaxes": "wrapping.adapter_ghosts.AdapterGhosts",
+    "saved.wrapping.GhostIsDue": "wrapping.api.WrapOnFirstCall",
     **{f"ghost.{name}": f"saved.{home}.{name}" for home, names in _LEFT_GHOST.items() for name in names.split()},
     "training.refit.weight_of": "models.structure.weight_of",
     "training.refit.__all__": "moved._OF_LEAST_SQUARES",

@@ -14,7 +14,7 @@ Picked = TypeVar("Picked", bound="Options")
 class Options:
     @classmethod
     def among(cls: type[Picked], arguments: Mapping[str, Any]) -> Picked:
-        """Takes its own fields from a public function's `locals()`."""
+        """Pick this class's fields from a public function's `locals()`."""
         return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
 
 

@@ -14,7 +14,7 @@ def is_first_process() -> bool:
 
 
 def on_first_process(action: Callable[[], Any]) -> None:
-    """The others neither run ahead of it nor lag behind."""
+    """Run `action` on the first process, while the others wait for it."""
     from accelerate import PartialState
 
     PartialState().wait_for_everyone()

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from ghostprefix.refitting.anatomy import find_attentions, output_maps
 from ghostprefix.refitting.closed_form import Sink
-from ghostprefix.saved.folding import give_refit
+from ghostprefix.wrapping.folding import give_refit
 from tests import zoo
 
 

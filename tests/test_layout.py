@@ -22,7 +22,7 @@ LEVELS = {
     "refitting": 3,
     "models": 2,
     "data": 2,
-    "saved": 1,
+    "wrapping": 1,
     "ghost": 0,
     "reference": 0,
 }
@@ -43,10 +43,16 @@ def test_imports_run_one_way_and_reach_the_ghost_by_its_front_door():
         assert target[0] != "click" or parts[0] == "cli", parts
         if target[0] == "ghostprefix" and target[1:2] not in ([], [parts[0]]) and len(parts) > 1:
             assert LEVELS.get(target[1], -1) <= LEVELS.get(parts[0], -1), (parts, target)
-            assert target[1] != "ghost" or parts[0] == "saved" or (len(target) == 2 and parts[0] != "reference"), (
+            assert target[1] != "ghost" or parts[0] == "wrapping" or (len(target) == 2 and parts[0] != "reference"), (
                 parts,
                 target,
             )
+
+
+def test_one_file_owns_the_attributes_that_hold_the_ghosts_state():
+    for attribute in ("_ghostprefix_record", "_ghostprefix_softmaxes"):
+        users = [parts for parts, tree in TREES.items() if repr(attribute) in ast.unparse(tree)]
+        assert users == [("wrapping", "state")]
 
 
 def test_other_libraries_private_names_are_in_one_file():

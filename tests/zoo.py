@@ -24,7 +24,7 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto as names
 
-from ghostprefix.ghost import tested
+from ghostprefix.ghost.transformers import tested
 from ghostprefix.training.tokenizer import save_sentencepiece
 
 _MAPPINGS = {

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from .. import defaults
-from ..output.tables import table
 from . import options, terminal
 
 
@@ -38,8 +37,6 @@ def experiment(as_json: bool, **arguments: Any) -> None:
     """
     recipe = options.recipe("experiment")
     result = recipe.experiment(**arguments)
-    report, folder = recipe.report, Path(arguments["output_dir"])
-    learned = report.learned_rows(result)
-    parts = [table(report.rows(result), "lrrrrl"), learned and table(learned, "lrrl"), report.story(result)]
-    parts.append(f"Verdict: {result['verdict']}.\nSee {folder / 'figure.png'} and {folder / 'report.md'}")
-    terminal.show(result, "\n\n".join(filter(None, parts)), as_json)
+    folder = Path(arguments["output_dir"])
+    files = f"See {folder / 'figure.png'} and {folder / 'report.md'}"
+    terminal.show(result, f"{recipe.report.text(result)}\n{files}", as_json)

@@ -5,7 +5,6 @@ import click
 from .. import defaults
 from . import options, terminal
 from .finetune import next_steps
-from .outliers import overview
 
 
 @click.command()
@@ -28,7 +27,7 @@ def handover(model: str, as_json: bool, **arguments: Any) -> None:
     model is also trained to match the stock one. DATA is optional, and as for finetune.
     """
     result = options.recipe("handover").handover(model, **arguments)
-    text = f"{overview([result['before'], result['after']])}\n{next_steps(arguments['output_dir'])}"
-    terminal.show(result, text, as_json)
+    tables = options.recipe("outliers").tables([result["before"], result["after"]])
+    terminal.show(result, f"{tables}\n{next_steps(arguments['output_dir'])}", as_json)
     for warning in result["warnings"]:
         terminal.echo(warning, err=True)

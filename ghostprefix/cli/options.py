@@ -19,7 +19,10 @@ COUNT = click.IntRange(min=1)
 
 
 def recipe(name: str) -> Any:
-    """Imported only now, because it needs torch."""
+    """Import a command's recipe, and route its messages to the terminal.
+
+    It needs torch, which `--help` must not wait for.
+    """
     terminal.take_over_messages(click.get_current_context())
     return import_module(f"..recipes.{name}", __package__)
 
@@ -40,7 +43,7 @@ def output_dir(*, required: bool = True) -> Command:
 
 
 def numbers(text: str) -> float | list[float]:
-    """The recipe checks their range."""
+    """Parse one number, or several with commas between them. The recipe checks their range."""
     try:
         return [float(part) for part in text.split(",")] if "," in text else float(text)
     except ValueError:

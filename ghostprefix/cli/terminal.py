@@ -30,7 +30,7 @@ class _Messages(logging.Handler):
 
 
 def take_over_messages(context: click.Context) -> None:
-    """Ours and other libraries' go through `echo` until the command ends."""
+    """Send our own and other libraries' messages through `echo` until the command ends."""
     import transformers
 
     transformers.logging.set_verbosity_error()

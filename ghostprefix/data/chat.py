@@ -16,7 +16,7 @@ CUT_BY_TEMPLATE = "messages of which the chat template drops a part, such as rea
 
 
 def render_chat(tokenizer: Any, messages: Messages, place: str = "", **options: Any) -> str:
-    """`place` says where the messages came from."""
+    """Return messages as the chat template writes them. An error names `place`, where they came from."""
     prefix = f"{place}: " if place else ""
     if not tokenizer.chat_template:
         raise InputError(
@@ -30,7 +30,10 @@ def render_chat(tokenizer: Any, messages: Messages, place: str = "", **options: 
 
 
 class Rendered:
-    """Templates differ without end, so what one does with a message is found by changing the message."""
+    """A chat as its template writes it.
+
+    Templates differ without end, so what one does with a message is found by changing the message.
+    """
 
     def __init__(self, tokenizer: Any, messages: Messages, tools: Any, place: str) -> None:
         self.tokenizer, self.tools, self.place = tokenizer, tools, place
@@ -76,7 +79,10 @@ class Rendered:
             notes[CUT_BY_TEMPLATE] += not is_whole or any(name in _REASONING for name in hidden)
 
     def span_of(self, index: int) -> tuple[int, int]:
-        """Where a message's own text is, without the template's header and end token. Empty if it is dropped."""
+        """Return where a message's own text is, without the template's header and end token.
+
+        It is empty if the template drops it.
+        """
         message = self.messages[index]
         other = self._with(index, {"role": message["role"], "content": _STAND_IN})
         start = len(commonprefix([self.text, other]))
@@ -99,7 +105,7 @@ class Rendered:
 
 
 def _letters(text: str) -> str:
-    """Templates trim and re-space what they show."""
+    """Return a text's letters and digits alone, because templates trim and re-space what they show."""
     return re.sub(r"\W+", "", text)
 
 

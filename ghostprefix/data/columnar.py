@@ -14,7 +14,7 @@ def numbered(name: object, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def without_filler(row: dict[str, Any]) -> dict[str, Any]:
-    """A column gives each nested object the keys of all the others, as nulls: each tool would get every tool's."""
+    """Remove the nulls from a row's nested objects. A column gives each object the keys of all the others, as nulls."""
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, dict):

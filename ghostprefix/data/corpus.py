@@ -80,7 +80,7 @@ class Corpus:
 
     @property
     def scored_tokens(self) -> int:
-        """Those that have a loss, which in a chat may be few of them."""
+        """The number of tokens that have a loss, which in a chat may be few of them."""
         return sum(map(self._scored_in, range(len(self))))
 
     def split(self, max_tokens: int, share: float = HELD_OUT_SHARE, *, scored: int = 0) -> tuple["Corpus", "Corpus"]:

@@ -46,7 +46,7 @@ class Chat:
 
 @dataclass
 class Exchange:
-    """The model learns the completion alone."""
+    """A prompt and its completion, of which the model learns the completion alone."""
 
     place: str
     columns: str
@@ -60,7 +60,7 @@ Document = Text | Chat | Exchange
 
 
 class Rows:
-    """`notes` counts what it leaves out, and `unused` the columns that it passes over."""
+    """Turns rows into documents. `notes` counts what it leaves out, and `unused` the columns that it passes over."""
 
     def __init__(self, options: DataOptions, notes: Counter[str], unused: Counter[str]) -> None:
         self.options, self.notes, self.unused = options, notes, unused
@@ -73,7 +73,7 @@ class Rows:
         return [layout for layout in self.layouts if keys.issuperset(layout)]
 
     def documents(self, place: str, row: Any) -> Iterator[Document]:
-        """A row is a string, a dict, or a list of (column, value) pairs."""
+        """Yield the documents in a row, which is a string, a dict, or a list of (column, value) pairs."""
         if isinstance(row, str):
             row = {self.options.text_column or "text": row}
         fields = {} if row is None else fields_of(place, row)
@@ -90,7 +90,7 @@ class Rows:
             yield from [document] if document else ()
 
     def _nested(self, place: str, fields: dict[str, Any]) -> Iterator[Document]:
-        """{"data": [rows]}, or an instruction with a list of instances."""
+        """Yield the documents in a row that holds a list of rows, such as {"data": [...]}."""
         nested = [key for key, v in fields.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
         if len(nested) != 1:
             wanted = "known columns" if self.options.text_column is None else f"column {self.options.text_column!r}"
@@ -113,7 +113,7 @@ class Rows:
 
 
 class _Row:
-    """`left` holds the fields that nothing has asked for yet."""
+    """Reads one row's fields as a document. `left` holds the fields that nothing has asked for yet."""
 
     def __init__(self, place: str, fields: dict[str, Any], options: DataOptions) -> None:
         self.place, self.left, self.options = place, dict(fields), options
@@ -207,7 +207,7 @@ class _Row:
         return text_of(self.place, name, "" if value is None else value)
 
     def _newer(self, name: str) -> Any:
-        """A column that format 1 ignored. None if it is empty."""
+        """Take a column that runs of format 1 ignored. Returns None if it is empty, or in such a run."""
         value = None if self.options.as_format_1 else self.left.pop(name, None)
         return None if is_empty(value) else value
 

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ..errors import InputError
-from ..saved.token_export import without_ghosts
+from ..wrapping.token_export import without_ghosts
 from .chat import Rendered, render_chat
 from .documents import Chat, Exchange, Text
 from .messages import LEARNED
@@ -34,7 +34,7 @@ class Encoder:
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def text(self, document: Text) -> Iterator[list[int]]:
-        """The document's ids, a piece at a time, with one BOS and one EOS."""
+        """Yield a document's ids, a piece at a time, with one BOS and one EOS."""
         if self.options.assistant_only:
             self.notes["plain texts, which have no assistant, learned whole"] += 1
         ids: list[int] = []
@@ -64,7 +64,10 @@ class Encoder:
         return _after(self.started(prompt), ids if ids[-1:] == self.end else ids + self.end)
 
     def _chat(self, document: Chat | Exchange, messages: list[dict[str, Any]], asked: int | None) -> Dialogue:
-        """`asked` is the number of messages in an exchange's prompt."""
+        """Encode a chat, and mark the tokens that are not learned.
+
+        `asked` is the number of messages in an exchange's prompt.
+        """
         if self.options.as_format_1:
             ids = self._ids(render_chat(self.tokenizer, messages, document.place))
             prompt = asked and render_chat(self.tokenizer, messages[:asked], document.place, add_generation_prompt=True)
@@ -84,7 +87,7 @@ class Encoder:
         return Dialogue([token if index in learned else ~token for index, token in enumerate(ids)], lambda: places)
 
     def _places(self, chat: Rendered, messages: list[int], ids: list[int]) -> list[range]:
-        """The tokens of each message, with the token that ends it."""
+        """Return the positions of each message's tokens, with the token that ends it."""
         if not self.tokenizer.is_fast:
             raise InputError("finding the answers in a chat needs a tokenizer that has a tokenizer.json form.")
         offsets = self.tokenizer(chat.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -113,12 +116,18 @@ class Encoder:
         return without_ghosts(self.tokenizer, ids)
 
     def _continuation(self, text: str) -> list[int]:
-        """SentencePiece would treat the piece as the start of a text, and put a space in front."""
+        """Encode a piece from the middle of a text.
+
+        SentencePiece would treat it as a start, and put a space in front.
+        """
         ids = self._ids(_ANCHOR + text)
         return ids[len(self.anchor) :] if ids[: len(self.anchor)] == self.anchor else self._ids(text)
 
 
 def _after(prompt: list[int], ids: list[int]) -> Dialogue:
-    """The prompt's last token may merge with the completion's first."""
+    """Return a dialogue that learns only the ids after `prompt`.
+
+    The prompt's last token may merge with the completion's first.
+    """
     shared = next((i for i, (a, b) in enumerate(zip_longest(prompt, ids)) if a != b), len(ids))
     return Dialogue([~token for token in ids[:shared]] + ids[shared:], lambda: [range(shared, len(ids))])

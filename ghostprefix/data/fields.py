@@ -12,7 +12,7 @@ def key_of(name: str) -> str:
 
 
 def fields_of(place: str, row: Any) -> dict[str, Any]:
-    """A row is a dict, or a list of (column, value) pairs."""
+    """Return a row's values by lower-case column name. A row is a dict, or a list of (column, value) pairs."""
     if not isinstance(row, dict) and not (isinstance(row, list) and row and isinstance(row[0], tuple)):
         raise InputError(f"{place}: a row must be an object or a string, not {str(row)[:40]!r}.")
     fields: dict[str, Any] = {}
@@ -39,7 +39,7 @@ def text_of(place: str, column: str, value: Any) -> str:
 
 
 def structure_of(value: Any, error: str) -> Any:
-    """A table's cell, and many data sets, hold a list or an object as JSON."""
+    """Parse a value if it is a JSON string, which is how a table's cell holds a list or an object."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -47,7 +47,7 @@ def structure_of(value: Any, error: str) -> Any:
 
 
 def switch_of(place: str, column: str, value: Any) -> bool:
-    """A flag or a weight that says whether to learn something."""
+    """Read a flag or a weight that says whether to learn something."""
     word = str(value).strip().casefold()
     if word not in ("true", "1", "1.0", "false", "0", "0.0"):
         raise InputError(f"{place}: {column!r} is {word[:20]}, and only 0 and 1, or true and false, can be honoured.")

@@ -20,7 +20,7 @@ _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
 
 
 class BinaryFileError(InputError):
-    """A folder's reader skips and counts these."""
+    """A file is not text. A folder's reader skips and counts such files."""
 
 
 def too_long(place: str) -> InputError:
@@ -89,6 +89,9 @@ def _opener(path: Path) -> tuple[Any, type[Exception]]:
 
 
 def _is_binary(start: bytes, encoding: str) -> bool:
-    """It holds zero bytes, and they are not halves of wide characters. A stray one gets an error with its line."""
+    """Return whether a file's start holds zero bytes that are not halves of wide characters.
+
+    A stray one gets an error with its line.
+    """
     characters = start.decode(encoding, "ignore").replace("\0", "")
     return start.count(0) > 1 and len(start.decode(encoding, "replace")) - len(characters) > 1

@@ -57,7 +57,7 @@ class _Stream:
         self.at += count
 
     def peek(self) -> str:
-        """The next character that is not space, or "" at the end."""
+        """Return the next character that is not space, or "" at the end."""
         while True:
             space: Any = _SPACE.match(self.buffer, self.at)
             self.advance(space.end() - self.at)

@@ -23,7 +23,10 @@ _LIKE_A_SWITCH = re.compile("loss|weight|mask|train|learn|ignore|skip")
 
 
 def messages_in(place: str, column: str, value: Any, *, as_written: bool = False) -> Messages:
-    """`as_written` leaves tool calls and marks alone."""
+    """Return a column's messages with standard roles and plain text content.
+
+    `as_written` leaves tool calls and marks alone.
+    """
     malformed = f"{place}: {column!r} must be a list of messages, each with role and content, or from and value."
     turns = structure_of(value, malformed)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
@@ -44,7 +47,7 @@ def messages_in(place: str, column: str, value: Any, *, as_written: bool = False
 
 
 def history_in(place: str, value: Any) -> Messages:
-    """Earlier turns, as messages or as pairs of a question and its answer."""
+    """Return the messages of a `history` column, which holds messages or pairs of a question and its answer."""
     malformed = f"{place}: 'history' must be a list of [question, answer] pairs, or of messages."
     turns = structure_of(value, malformed)
     if isinstance(turns, list) and all(isinstance(pair, list) for pair in turns):
@@ -103,7 +106,7 @@ def _as_function(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_parsed_arguments(place: str, call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI writes them as a string, which a template would quote and escape once more."""
+    """Parse a tool call's arguments. OpenAI writes them as a string, which a template would escape once more."""
     function = call["function"]
     written = function.get("arguments", function.get("parameters")) or {}
     arguments = structure_of(written, f"{place}: the arguments of the call to {function['name']!r} are not valid JSON.")

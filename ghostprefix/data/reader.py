@@ -27,7 +27,7 @@ _PIECE = 2**14  # characters
 
 
 class Reader:
-    """Without a source, it reads the text that comes with Python.
+    """Iterates over the documents in a source, or without one, in the text that comes with Python.
 
     `notes` counts all that was left out, and `unused` the columns that were passed over.
     """

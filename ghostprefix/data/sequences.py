@@ -21,7 +21,7 @@ class Cutter:
         self._cut = 0
 
     def sequences(self, documents: Iterable[Document]) -> Iterator[list[int]]:
-        """Texts are joined and cut; each dialogue starts a sequence."""
+        """Yield the documents as sequences of ids. Texts are joined and cut; each dialogue starts a sequence."""
         pending: list[int] = []
         for document in documents:
             self.layouts[document.columns] += 1
@@ -39,7 +39,7 @@ class Cutter:
 
     @property
     def suggested_length(self) -> int | None:
-        """One that holds nearly all dialogues whole, if much was cut."""
+        """A sequence length that holds nearly all dialogues whole, or None if little was cut."""
         if self._cut <= _MUCH * sum(length * count for length, count in self._lengths.items()):
             return None
         shorter = 0
@@ -75,7 +75,7 @@ class Cutter:
 
 
 def _windows(answers: list[range], head: int, room: int) -> Iterator[tuple[int, int]]:
-    """Each holds whole questions and answers, and as much of what came before as fits.
+    """Yield the spans of a long dialogue, each with whole questions and answers and all that fits of the rest.
 
     If one pair is too long, the question keeps its end and at least half of the room, and the answer its start.
     """

@@ -72,7 +72,10 @@ class Tables:
             raise InputError(f"{path}: found no header with known columns. It starts {starts[0][:20]}. {_NAME_IT}")
 
     def _skip_titles(self, place: str, rows: list[list[str]]) -> None:
-        """The last of `rows` is the header, unless it is a row of a table that began above it."""
+        """Count the title lines above a header, which is the last of `rows`.
+
+        Raises if that may be a row of a table that began above it.
+        """
         widths = [sum(not is_empty(cell) for cell in cells) for cells in rows]
         top = len(rows) - 1
         while top and widths[top - 1] >= widths[-1]:
@@ -133,26 +136,29 @@ def _recorded(lines: Iterator[str], record: list[str]) -> Iterator[str]:
 
 
 def _value(cell: Any) -> Any:
-    """A plain number reads as it is shown. A date or a percentage does not, and is refused where text is wanted."""
+    """Return a cell's value, with a plain number as text.
+
+    A date or a percentage stays as it is, and is refused where text is wanted.
+    """
     if isinstance(cell.value, int | float) and not isinstance(cell.value, bool) and cell.number_format == "General":
         return f"{cell.value:.15g}"
     return "" if cell.value is None else cell.value
 
 
 def _trimmed(cells: list[Any]) -> list[Any]:
-    """Spreadsheets add empty cells on the right."""
+    """Drop the empty cells that spreadsheets add on the right."""
     return cells[: max((index + 1 for index, cell in enumerate(cells) if not is_empty(cell)), default=0)]
 
 
 def _reads_two_ways(lines: list[str], cells: list[str], delimiter: str) -> bool:
-    """Whether each line would be a whole row too, if its quotation marks were text."""
+    """Return whether each line would be a whole row too, if its quotation marks were text."""
     unquoted = [line.rstrip("\n").split(delimiter) for line in lines]
     is_doubtful = '"' in lines[0] and unquoted != [cells] if delimiter == "\t" else len(lines) > 1 and len(cells) > 1
     return is_doubtful and all(len(row) == len(cells) for row in unquoted)
 
 
 def _first_bad_quote(file: TextFile, titles: int) -> int | None:
-    """The line at which the file stops reading as quoted cells, if it does."""
+    """Return the line at which the file stops reading as quoted cells, if it does."""
     file.rewind()
     line = titles + 1
     try:

@@ -3,8 +3,14 @@
 from functools import partial
 
 from .. import moved
-from . import projections, slot
-from .anatomy import (
+from . import slot
+from .attaching import attach, ghost_count, zero_tokens_by_name, zero_tokens_in
+from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
+from .custom.attaching import Inputs, call, inner_model, is_own, own_counts, scratch_copy
+from .custom.multihead import through as multihead_through
+from .hooks import hooks_in, paused, unpaused
+from .sdpa import attend as attend_with_ghost
+from .transformers.anatomy import (
     CACHE_NAMES,
     Backbone,
     Layer,
@@ -17,17 +23,11 @@ from .anatomy import (
     towers_of,
     transformers_models_in,
 )
-from .attaching import attach, ghost_count, zero_tokens_by_name, zero_tokens_in
-from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
-from .hooks import hooks_in, paused, unpaused
-from .multihead import through as multihead_through
-from .own_attaching import Inputs, call, inner_model, is_own, own_counts, scratch_copy
-from .sdpa import attend as attend_with_ghost
-from .support import check_n, check_support
+from .transformers.support import check_n, check_support
 
-for _names in (globals(), vars(projections), vars(slot)):
+for _names in (globals(), vars(slot)):
     _names["__getattr__"] = partial(moved.find, _names["__name__"])
-# What `from ghostprefix.ghost import *` has always given. moved.py finds those that now live in saved/.
+# What `from ghostprefix.ghost import *` has always given. moved.py finds those that now live in wrapping/.
 __all__ = """CACHE_NAMES KEY LEARNED TOKEN Asked Backbone Layer N Record attach by_attention cache_name_of check_n
 check_support checked_n context_of disabled drop_record fields_in_tags find_backbones formula ghost_attached ghost_count
 hooks_in is_by_loading is_encoder is_wrapped layers_of learned_in lost_record make_room_for_learned_n mark paused

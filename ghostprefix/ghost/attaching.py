@@ -5,18 +5,18 @@ from torch import nn
 
 from .. import compat
 from . import subclass
-from .anatomy import Layer, cache_name_of, find_backbones, layers_of, parameters_of, transformers_models_in
-from .attention import AttentionHooks
 from .counts import N, add_learned, by_attention
-from .guard import ATTENTION_PATHS, Guard, HeadGuard
+from .custom.hooks import OwnHooks
 from .hooks import Hooks, hooks_in, is_hooked, remove_hooks
 from .learned import LEARNED
-from .own import OwnHooks
-from .projections import CachelessAttentionHooks
+from .transformers.anatomy import Layer, cache_name_of, find_backbones, layers_of, parameters_of, transformers_models_in
+from .transformers.attention import AttentionHooks
+from .transformers.guard import ATTENTION_PATHS, Guard, HeadGuard
+from .transformers.projections import CachelessAttentionHooks
 
 
 def attach(model: nn.Module, n: N, *, learn_n: bool = False, allow_untested: bool = False) -> None:
-    """Hook every attention module of a model that support.py accepts, or none if that fails.
+    """Put hooks on every attention of a model that support.py accepts, or on none if that fails.
 
     Those that already have their hooks keep them.
     """
@@ -63,12 +63,12 @@ def ghost_count(model: nn.Module) -> N:
 
 
 def is_damaged(model: nn.Module) -> bool:
-    """Whether something else has removed a part of the ghost."""
+    """Return whether something else has removed a part of the ghost."""
     return any(hooks_in(module, recurse=False) and not is_hooked(module) for module in model.modules())
 
 
 def has_zero_tokens(model: nn.Module, *, recurse: bool = True) -> bool:
-    """Whether hooks supply the ghost. An export's own token or sinks do not count."""
+    """Return whether hooks supply the ghost. An export's own token or sinks do not count."""
     return any(isinstance(hooks, AttentionHooks | OwnHooks) for hooks in hooks_in(model, recurse=recurse))
 
 
@@ -107,7 +107,7 @@ def _attach_to_layer(layer: Layer, counts: dict[nn.Module, float], *, learns: bo
 
 
 def _resize_causal_buffer(attention: nn.Module, change: int) -> None:
-    """Some attention keeps a causal triangle as large as the context, which the ghost would overflow."""
+    """Resize the causal triangle that some attention keeps, which the ghost would overflow in a full context."""
     for name in compat.unsaved_buffers(attention):
         buffer = compat.buffers(attention)[name]
         if buffer is not None and buffer.dtype == torch.bool and buffer.ndim == 4:

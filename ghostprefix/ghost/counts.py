@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError, UnsupportedModelError
-from .anatomy import Layer
 from .learned import LEARNED as LEARNED
 from .learned import add_learned_to
 from .learned import learned_in as learned_in
+from .transformers.anatomy import Layer
 
 N = int | float | tuple[int | float, ...]
 Asked = float | Sequence[float] | None
@@ -19,7 +19,7 @@ MOST_TOKENS = 1024  # a larger whole n is one token that scores ln n
 
 
 def checked_n(n: Any) -> N:
-    """In one form, in which an n that is made of that many zero tokens is an `int`."""
+    """Validate n and return it in one form, in which an `int` stands for that many zero tokens."""
     n = n.tolist() if hasattr(n, "tolist") else n
     is_list = isinstance(n, list | tuple)
     values = n if is_list else [n]

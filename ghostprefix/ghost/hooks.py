@@ -42,7 +42,7 @@ class Hooks:
         return None
 
     def around(self, module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs, /) -> Any:
-        """Runs each method of a module that subclass.py has extended."""
+        """Run one method of a module that subclass.py has extended."""
         return method(module, *args, **kwargs)
 
     def register(self, module: nn.Module) -> None:
@@ -59,6 +59,7 @@ class Hooks:
         return holds(module, self.handles[0].id, self.handles[1].id)
 
     def ask(self, softmaxes: Any) -> None:
+        """Have each call ask a table of adapters which ghost the active weights need. None stops that."""
         _count_pause([self], (softmaxes is not None) - (self.softmaxes is not None))
         self.softmaxes = softmaxes
 
@@ -68,7 +69,10 @@ class Hooks:
         return any([self is other for other in _this_thread.paused])  # an older compiler cannot trace a generator
 
     def require_same_side(self, was_paused: bool, gradient: Tensor) -> None:
-        """A hook for an output's gradient: checkpointing runs the layers again during backward."""
+        """Raise if `disabled` was entered or left since the forward pass.
+
+        Checkpointing runs the layers again in backward.
+        """
         if self.is_paused() != was_paused:
             raise UnsupportedModelError("when checkpointing, run forward and backward on the same side of `disabled`.")
 
@@ -87,7 +91,7 @@ def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether the module was given hooks, and still has them all."""
+    """Return whether the module was given hooks, and still has them all."""
     own = vars(module).get(ATTRIBUTE, ())
     return bool(own) and all(hooks.is_on(module) for hooks in own)
 

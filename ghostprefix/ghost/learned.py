@@ -18,7 +18,7 @@ _START = "_ghostprefix_first_log_n"
 
 @dataclass
 class ZeroTokens:
-    """A whole n is that many zero tokens. Any other is one, whose score is ln n."""
+    """The zero tokens that make an n. A whole n is that many zero tokens. Any other is one, whose score is ln n."""
 
     n: float
     learns: bool = False
@@ -67,7 +67,7 @@ class HoldsLearnedN:
 
 
 def add_learned_to(attention: nn.Module, heads: int, start: float, like: Tensor) -> None:
-    """An attention that has its parameter keeps it."""
+    """Give an attention a trainable ln n for each head, unless it has one."""
     subclass.extend(attention, HoldsLearnedN)
     vars(attention)[_START] = math.log(start)
     if not hasattr(attention, LEARNED):

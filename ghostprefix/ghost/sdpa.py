@@ -32,7 +32,10 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`F.scaled_dot_product_attention` with `count` zero tokens. `log_n` is their score, for all heads or for each."""
+    """Call `F.scaled_dot_product_attention` with `count` zero tokens.
+
+    `log_n` is their score, for all heads or for each.
+    """
     if query.is_nested:
         raise UnsupportedModelError("a nested tensor has no place for the ghost. Pad the batch, and give a mask.")
     if hasattr(attn_mask, "variant"):  # torch's CausalBias, which holds no values
@@ -57,7 +60,10 @@ def attend(
 
 
 def kernel(*args: Any, **kwargs: Any) -> Tensor:
-    """Stock SDPA. After a graph break, a graph runs within the mode that it was traced in, which must not act twice."""
+    """Call stock SDPA.
+
+    After a graph break, a graph runs within the mode that it was traced in, which must not act twice.
+    """
     if torch.compiler.is_dynamo_compiling():
         return torch.ops.aten.scaled_dot_product_attention.default(*args, **kwargs)
     return F.scaled_dot_product_attention(*args, **kwargs)

@@ -16,7 +16,7 @@ STOCK = "_ghostprefix_stock_class"
 
 
 def extend(module: nn.Module, *mixins: type) -> None:
-    """From now on, the module's methods go through the `around` of its first hooks. It keeps its class's name."""
+    """Route a module's methods through the `around` of its first hooks. It keeps its class's name."""
     if not hasattr(type(module), STOCK) or not all(isinstance(module, mixin) for mixin in mixins):
         restore(module)
         stock: Any = type(module)
@@ -24,13 +24,19 @@ def extend(module: nn.Module, *mixins: type) -> None:
 
 
 def restore(module: nn.Module) -> None:
-    """If another library has put its own subclass on top, ours stays, and does nothing without hooks."""
+    """Give a module its stock class back.
+
+    If another library has put its own subclass on top, ours stays, and does nothing without hooks.
+    """
     if stock := vars(type(module)).get(STOCK):
         module.__class__ = stock
 
 
 def is_extended(module: nn.Module) -> bool:
-    """A `forward` that is set on the module itself, as accelerate's for offloading is, may go round the subclass."""
+    """Return whether calls go through the subclass.
+
+    A `forward` that is set on the module itself, as accelerate's is, may go round it.
+    """
     return hasattr(type(module), STOCK) and "forward" not in module.__dict__
 
 
@@ -57,7 +63,7 @@ def _subclass(stock: Any, mixins: tuple[type, ...]) -> Any:
 
 
 def _empty(stock: Any, mixins: tuple[type, ...]) -> Any:
-    """Pickles call this by its name."""
+    """Return an uninitialised module of the subclass. Pickles call this by its name."""
     return object.__new__(_subclass(stock, mixins))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError
-from ..saved.adapters import HUB_OPTIONS
+from ..wrapping.patches.adapters import HUB_OPTIONS
 
 # What `AutoPeftModel.from_pretrained` keeps from the base model.
 ADAPTER_OPTIONS = ("adapter_name", "is_trainable", "config", "autocast_adapter_dtype")
@@ -20,7 +20,10 @@ def weight_names(name: str, **hub: Any) -> list[str]:
 
 
 def with_adapter(model: Any, name: str, *, missing: Collection[str], tokens: int, **options: Any) -> Any:
-    """`missing` are the weights that the base lacked, and `tokens` is the size of the adapter's tokenizer."""
+    """Load an adapter onto its base model.
+
+    `missing` are the weights that the base lacked, and `tokens` is the size of the adapter's tokenizer.
+    """
     from peft import PeftModel, load_peft_weights
 
     weights = load_peft_weights(name, device="cpu", **{key: options[key] for key in HUB_OPTIONS if key in options})

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from ..ghost import Layer, hooks_in, is_own, layers_of, own_counts, paused, zero_tokens_by_name
-from ..reference.own import explicit_attention
-from ..reference.swap import Observer, explicit_softmax
+from ..reference.swap import Observer, explicit_attention, explicit_softmax
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # which are never called
 
 
 def blocks_of(model: nn.Module) -> list[Layer]:
-    """In a model of one's own, those are the modules with parts in its outermost lists, or else among its children."""
+    """Return a model's blocks.
+
+    In a model of one's own, those are the modules with parts in its outermost lists, or else among its children.
+    """
     if not is_own(model):
         return layers_of(model)
     found = list(_listed(model, "")) or [item for item in model.named_children() if _has_parts(item[1])]
@@ -40,7 +42,7 @@ def _attentions_in(block: nn.Module) -> dict[str, nn.Module]:
 
 
 def ghost_columns(model: nn.Module) -> dict[str, int]:
-    """By attention module, how many of the columns that `observing` shows are the ghost's."""
+    """Return, by attention module, how many of the columns that `observing` shows are the ghost's."""
     return {name: 1 for name, _ in model.named_modules()} if is_own(model) else zero_tokens_by_name(model)
 
 

@@ -30,7 +30,10 @@ def runtime() -> Any:
 
 @cache
 def is_exact_with_signed_weights() -> bool:
-    """An x86 without VNNI adds two products of an unsigned and a signed byte in 16 bits, which can saturate."""
+    """Return whether this CPU multiplies signed 8-bit weights exactly.
+
+    An x86 without VNNI adds two products in 16 bits, which can saturate.
+    """
     require_extra("onnx", "int8", "an int8 model")
     from onnx import parser
 
@@ -53,7 +56,7 @@ def read_record(file: Path) -> dict[str, Any]:
 
 
 def feed_for(ids: Tensor, shapes: dict[str, list[Any]], mask: Tensor | None = None, past: Feed | None = None) -> Feed:
-    """`shapes` are those of the graph's inputs. `mask` covers the past too."""
+    """Return the graph's inputs for one step. `shapes` are those of the graph's inputs. `mask` covers the past too."""
     caches = (name for name in shapes if name.startswith(PAST))
     past = past or {name: np.zeros((len(ids), shapes[name][1], 0, shapes[name][3]), np.float32) for name in caches}
     if mask is None:
@@ -65,7 +68,7 @@ def feed_for(ids: Tensor, shapes: dict[str, list[Any]], mask: Tensor | None = No
 
 class Engine:
     def __init__(self, path: Path, *, optimized: Path | None = None) -> None:
-        """`optimized` names a file for the graph as the engine runs it."""
+        """Open a graph. With `optimized`, also write it to that file as the engine runs it."""
         onnxruntime = runtime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
@@ -87,6 +90,6 @@ class Engine:
         return self.step(batch["input_ids"])[0]
 
     def step(self, ids: Tensor, mask: Tensor | None = None, past: Feed | None = None) -> tuple[Tensor, Feed]:
-        """Returns the logits, and the `past` for the next step."""
+        """Run new tokens, and return their logits and the `past` for the next step."""
         logits, *present = self.session.run(None, feed_for(ids, self.shapes, mask, past))
         return torch.from_numpy(logits), dict(zip(self.presents, present, strict=True))

@@ -13,7 +13,7 @@ _CHUNK = 256  # tokens of a prompt at a time, which bounds the memory for scores
 
 
 def rotary_switch(config: Any) -> int | None:
-    """The length past which every position gets other rotations, as under LongRoPE, so that a cache goes stale."""
+    """Return the length past which LongRoPE changes every position's rotation, so that a cache goes stale, or None."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     if rope.get("rope_type") != "longrope":
         return None
@@ -21,7 +21,10 @@ def rotary_switch(config: Any) -> int | None:
 
 
 class EngineModel(PreTrainedModel, GenerationMixin):
-    """For one row. It is given the whole text at each step, and keeps the cache itself."""
+    """Runs an int8 graph for `generate`, on one row.
+
+    It is given the whole text at each step, and keeps the cache itself.
+    """
 
     def __init__(self, config: Any, engine: Engine, generation_config: Any) -> None:
         super().__init__(PretrainedConfig(vocab_size=config.vocab_size))
@@ -45,7 +48,10 @@ class EngineModel(PreTrainedModel, GenerationMixin):
         return CausalLMOutput(logits=logits[:, -1:])
 
     def _step_as_part_of(self, chunk: Tensor, length: int) -> None:
-        """The graph chooses its rotations by the largest position, so a spare token stands in for the text's end."""
+        """Run a chunk with the rotations of a text that is `length` long.
+
+        The graph chooses its rotations by the largest position, so a spare token stands in for the text's end.
+        """
         feed = feed_for(torch.cat([chunk, chunk[:, :1]], 1), self.engine.shapes, past=self.past)
         feed["position_ids"][:, -1] = length - 1
         present = self.engine.session.run(None, feed)[1:]

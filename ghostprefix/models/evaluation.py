@@ -19,7 +19,10 @@ from .activations import watching
 
 
 def keep_4_bit_weights_trainable(model: nn.Module) -> None:
-    """On a CPU with AVX512-BF16, bitsandbytes repacks them once they are scored, and later gradients are wrong."""
+    """Stop bitsandbytes from repacking 4-bit weights as they are scored.
+
+    It does on a CPU with AVX512-BF16, and later gradients are wrong.
+    """
     for module in model.modules():
         if vars(module).get("support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
@@ -27,7 +30,7 @@ def keep_4_bit_weights_trainable(model: nn.Module) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In eval mode for the block, and free of the caller's autocast and compilation."""
+    """Put a model in eval mode for the block, free of the caller's autocast and compilation."""
     keep_4_bit_weights_trainable(model)
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
@@ -72,7 +75,10 @@ def logits_for(model: Any, batch: Batch) -> Tensor:
 
 
 def _own_logits(model: nn.Module, ids: Tensor) -> Tensor:
-    """NaN if it returns none for each token. Models in the style of nanoGPT do so only if they are given targets."""
+    """Return the logits of a model of one's own, or NaN if it gives none for each token.
+
+    Models in the style of nanoGPT do so only if they are given targets.
+    """
     output = model(ids, **{"targets": ids} if "targets" in inspect.signature(model.forward).parameters else {})
     found = (x for x in tensors_in(output) if x.ndim == 3 and x.shape[:2] == ids.shape and x.shape[2] > ids.max())
     return next(found, torch.full((), math.nan).expand(*ids.shape, int(ids.max()) + 1))
@@ -80,7 +86,7 @@ def _own_logits(model: nn.Module, ids: Tensor) -> Tensor:
 
 @torch.no_grad()
 def perplexity(model: Any, batches: Iterable[Batch]) -> float:
-    """The model should be in eval mode."""
+    """Return the perplexity of a model, which should be in eval mode."""
     return perplexity_of(partial(logits_for, model), batches)
 
 

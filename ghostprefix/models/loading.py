@@ -15,7 +15,7 @@ from ..errors import InputError, first_line, require_extra
 from ..ghost import N, check_n, check_support, checked_n, find_backbones
 from ..options import Options
 from ..output.progress import progress
-from ..saved.generation import keep_saveable
+from ..wrapping.generation import keep_saveable
 from .evaluation import keep_4_bit_weights_trainable
 from .memory import require_memory
 from .source import Source
@@ -56,7 +56,7 @@ class LoadOptions(Options):
 
     @property
     def fast_dtype(self) -> torch.dtype | None:
-        """Most CPUs emulate half precision, many times slower than float32."""
+        """float32 on a CPU, and else None. Most CPUs emulate half precision, many times slower."""
         return torch.float32 if self.target.type == "cpu" else None
 
     def dtype_or(self, default: torch.dtype | None) -> Any:
@@ -71,7 +71,7 @@ class LoadOptions(Options):
         return Source.open(name, revision=self.revision, trust_remote_code=self.trust_remote_code)
 
     def ghosts(self, source: Source) -> N:
-        """How many to run with: as asked, or else as saved."""
+        """Return the n to run with: as asked, or else as saved. 0 is stock softmax."""
         return 0 if self.ghost is False else self.n or source.saved_n or int(bool(self.ghost or self.learn_n))
 
     def learns(self, source: Source) -> bool:
@@ -87,7 +87,10 @@ class LoadOptions(Options):
         check_n(find_backbones(skeleton), self.ghosts(source) or 1, learn_n=self.learns(source))
 
     def model(self, source: Source, *, n: N, default_dtype: torch.dtype | None = None) -> Any:
-        """Wrapped with `n` ghosts, or stock if `n` is 0. Its input must hold no export's ghost token."""
+        """Load the model, wrapped with `n` ghosts, or stock if `n` is 0.
+
+        Its input must hold no export's ghost token.
+        """
         if n:
             self.require_support(source)
         dtype = self.dtype_or(default_dtype) or source.config.dtype or torch.float32
@@ -116,7 +119,7 @@ class LoadOptions(Options):
         return source.wrap(model, n=n, learn_n=self.learn_n, allow_untested=self.allow_untested, by_hooks=True)
 
     def require_unused(self, function: str) -> None:
-        """For a function that got a model in memory, and not a name."""
+        """Raise if an option for loading was given to a function that got a model in memory."""
         for name in ("dtype", "device", "revision", "trust_remote_code"):
             if getattr(self, name) != getattr(LoadOptions, name):
                 raise InputError(f"`{name}` is for loading a model by its name, and {function} got a loaded one.")

@@ -12,7 +12,7 @@ GIB = 2**30
 
 
 def available_memory(device: torch.device) -> int | None:
-    """In bytes, or None where we cannot tell."""
+    """Return a device's free memory in bytes, or None where we cannot tell."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from ..errors import UnsupportedModelError, first_line
-from ..saved.refits import AdapterRefits, trying
+from ..wrapping.refits import AdapterRefits, trying
 
 
 def merged(model: Any, *, may_add_biases: bool = False) -> Any:
-    """The model under a PEFT model, with its adapter folded in. Any other comes back as it is."""
+    """Return the model under a PEFT model, with its adapter folded in. Any other model comes back as it is."""
     if not hasattr(model, "peft_config") or not hasattr(model.base_model, "merge_and_unload"):
         return model
     for _, name, module in _adapted_modules(model):
@@ -39,7 +39,7 @@ def _add_lacking_bias(module: Any) -> None:
 
 
 def _untie_if_adapted(model: Any) -> None:
-    """An adapter on a tied head or on tied embeddings changes that one alone."""
+    """Untie the head from the embeddings if either has an adapter, which must change that one alone."""
     tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
     if any(any(table.children()) for table in tables):
         for module in tables[-1].modules():
@@ -50,7 +50,7 @@ def _untie_if_adapted(model: Any) -> None:
 
 @contextmanager
 def merging(model: nn.Module) -> Iterator[nn.Module]:
-    """For the block, each adapted module is a plain copy that computes the same. Yields the model to run."""
+    """Replace each adapted module with a merged copy, for the block. Yields the model to run."""
     with ExitStack() as undo:
         refit = (refits := AdapterRefits.of(model)).active()
         refits.detach(model)  # or each copy would take the whole model with it

@@ -17,12 +17,12 @@ from transformers import AutoConfig, AutoTokenizer
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
 from ..ghost import Asked, N, attach, context_of, is_encoder, learned_in, towers_of
-from ..saved import mark, weights
-from ..saved.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
-from ..saved.generation import add_end_tokens
-from ..saved.record import KEY, Record, drop_record, record_in
-from ..saved.token_export import TOKEN, lost_record
-from ..saved.wrapping import note_as_saved, requested_record, unwrap, wrap
+from ..wrapping import mark, weights
+from ..wrapping.api import note_as_saved, requested_record, unwrap, wrap
+from ..wrapping.generation import add_end_tokens
+from ..wrapping.patches.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
+from ..wrapping.record import KEY, Record, drop_record, record_in
+from ..wrapping.token_export import TOKEN, lost_record
 from . import engine
 from .adapters import ADAPTER_OPTIONS, weight_names, with_adapter
 from .merging import merged
@@ -41,10 +41,24 @@ def load(
     allow_untested: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Return the wrapped model at a hub name, a checkpoint folder or an adapter folder.
+    """Load a model with the ghost, whether or not it was saved with one.
 
-    `n`, `learn_n` and `allow_untested` are as in `wrap`, and default to what was saved. Other arguments go to
-    `from_pretrained`.
+    Args:
+        name_or_path: A hub name, a checkpoint folder or an adapter folder.
+        n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        learn_n: Give each head an n to train, as in `wrap`.
+        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
+        **kwargs: Passed on to `from_pretrained`.
+
+    Returns:
+        The wrapped model, as a `PeftModel` if it has an adapter.
+
+    Raises:
+        UnsupportedModelError: The model cannot be made exactly softmax_n.
+        ValueError: A name, a file or an option cannot be used.
+
+    Example:
+        >>> model = ghostprefix.load("tuned", dtype="bfloat16")
     """
     source = Source.open(name_or_path, **kwargs)
     return source.wrap(source.model_to_wrap(), n=n, learn_n=learn_n, allow_untested=allow_untested)
@@ -108,19 +122,19 @@ class Source:
 
     @property
     def vocab_size(self) -> int:
-        """An adapter may have added tokens."""
+        """The number of tokens, with any that an adapter has added."""
         return max(self.config.get_text_config().vocab_size, len(self._own_tokenizer() or ()) if self.base else 0)
 
     def file(self, name: str) -> Path | None:
         return find_file(self.name, name, **_only(self.options, HUB_OPTIONS))
 
     def processor_files(self) -> list[Path]:
-        """Those without which a vision-language model could not be given an image."""
+        """Return the files that a vision-language model needs to read an image."""
         own = [file for file in map(self.file, _PROCESSOR_FILES) if file] if towers_of(self.config) else []
         return own or (self.base.processor_files() if self.base else [])
 
     def weight_files(self) -> list[Path]:
-        """An adapter's, and then its base's."""
+        """Return the weight files: an adapter's, and then its base's."""
         with _explained(self.name):
             candidates = weights.ADAPTER_FILES if self.base else weights.MODEL_FILES
             own = weights.weight_files(self.name, candidates, **_only(self.options, HUB_OPTIONS))
@@ -130,7 +144,7 @@ class Source:
         return _as_stock(self._whole_model(overrides))
 
     def model_to_wrap(self, **overrides: Any) -> Any:
-        """Stock, unless that would lose a learned n."""
+        """Load the model without its ghost, unless that would lose a learned n."""
         model = self._whole_model(overrides)
         return model if learned_in(model) else _as_stock(model)
 
@@ -167,12 +181,15 @@ class Source:
             )
 
     def skeleton(self) -> Any:
-        """The model on the meta device: enough to refuse it or size it."""
+        """Build the model on the meta device, which is enough to refuse it or size it."""
         with _explained(self.name), torch.device("meta"):
             return self._auto_class().from_config(self.config, trust_remote_code=self.options["trust_remote_code"])
 
     def wrap(self, model: Any, *, by_hooks: bool = False, **options: Any) -> Any:
-        """`by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input."""
+        """Wrap a model as this source's record asks.
+
+        `by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input.
+        """
         if self.record:
             setattr(model.config, KEY, self.record.to_dict())
         if by_hooks and self.record and self.record.token_id is not None:
@@ -189,7 +206,7 @@ class Source:
         return tokenizer
 
     def find_tokenizer(self) -> Any:
-        """None if there is none. An adapter without one uses its base model's."""
+        """Return the tokenizer, or None if there is none. An adapter without one uses its base model's."""
         tokenizer = self._own_tokenizer()
         return self.base.find_tokenizer() if tokenizer is None and self.base else tokenizer
 
@@ -200,7 +217,7 @@ class Source:
             return AutoTokenizer.from_pretrained(self.name, **_only(self.options, (*HUB_OPTIONS, "trust_remote_code")))
 
     def _with_weights(self, auto_class: Any, overrides: dict[str, Any]) -> tuple[Any, set[str]]:
-        """The model, and the names of the weights that its files lack."""
+        """Load the model, and return it with the names of the weights that its files lack."""
         with _explained(self.name):
             if self.base is None:
                 options = self.options | overrides
@@ -234,7 +251,7 @@ class Source:
         return transformers.AutoModelForCausalLM
 
     def _is_for_text_alone(self) -> bool:
-        """An adapter may have been trained on a vision-language checkpoint that was loaded without its tower."""
+        """Return whether an adapter was trained on a vision-language checkpoint that was loaded without its tower."""
         if self.base is None or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return False
         return not any("language_model" in name for name in weight_names(self.name, **_only(self.options, HUB_OPTIONS)))
@@ -267,7 +284,7 @@ def _has_ghost_token(name: str, hub: dict[str, Any]) -> bool:
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
-    """Loading fails in many libraries, each with exception types of its own."""
+    """Turn any library's failure to load into an `InputError` that names the cause."""
     try:
         yield
     except (InputError, UnsupportedModelError, torch.OutOfMemoryError):

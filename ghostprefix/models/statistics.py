@@ -10,9 +10,10 @@ def first_of(real: Tensor) -> Tensor:
 
 
 def by_sequence(states: Tensor, real: Tensor) -> dict[str, Tensor]:
-    """`states` are [B, T, D], and `real` is false for the tokens to leave out. Each figure is [B].
+    """Return each sequence's largest magnitude, kurtosis, and first token's norm over the others'.
 
-    The kurtosis is Pearson's, of which a Gaussian has 3.
+    `states` are [B, T, D], and `real` is false for the tokens to leave out. Each figure is [B]. The kurtosis is
+    Pearson's, of which a Gaussian has 3.
     """
     states = states.float()
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..compat import viewed_tensor
-from ..saved.wrapping import disabled
+from ..wrapping.api import disabled
 from .activations import capturing
 
 
@@ -49,7 +49,7 @@ class Stage:
 
 
 class Structure:
-    """Of a model or one layer, which `run` calls once."""
+    """The stages of a model or of one layer, which are found by calling `run` once."""
 
     def __init__(self, module: nn.Module, run: Callable[[], Any]) -> None:
         self.parts: list[Any] = list(module.modules())

@@ -14,7 +14,7 @@ NOTE = """\
 
 
 def write_card(folder: Path, title: str, sections: dict[str, str], **metadata: str | None) -> None:
-    """`sections` maps headings to Markdown, and `metadata` is the hub's."""
+    """Write a folder's README.md. `sections` maps headings to Markdown, and `metadata` is the hub's."""
     header = ModelCardData(tags=["ghostprefix"], **metadata).to_yaml()  # type: ignore[arg-type]
     body = "".join(f"\n## {heading}\n\n{text.strip(chr(10))}\n" for heading, text in sections.items())
     (folder / "README.md").write_text(f"---\n{header}\n---\n# {title}\n{body}", encoding="utf-8")

@@ -26,7 +26,10 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def label(text: str) -> str:
-    """matplotlib reads `$` as mathematics, and leaves a label that starts with `_` out of the legend."""
+    """Escape text for a figure.
+
+    matplotlib reads `$` as mathematics, and leaves a label that starts with `_` out of the legend.
+    """
     text = printable(text, keep="").replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
 

@@ -27,7 +27,7 @@ def _nearest(path: Path) -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """safetensors, torch and tokenizers each report a failed write with an exception of their own."""
+    """Turn any library's failure to write into an `InputError` that names the path and the free space."""
     try:
         yield
     except (InputError, UnsupportedModelError):
@@ -42,7 +42,7 @@ def write_error(path: Path, error: Exception) -> InputError:
 
 
 def json_ready(value: Any) -> Any:
-    """For strict JSON: a number that is not finite becomes None."""
+    """Return a value fit for strict JSON, in which a number that is not finite becomes None."""
     if isinstance(value, dict):
         return {key: json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -43,7 +43,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def drafted(destination: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes `destination` if the block succeeds.
+    """Yield a folder to fill, which becomes `destination` if the block succeeds.
 
     The draft lies beside it, in plain sight. One that a killed process left is removed by the next.
     """
@@ -61,7 +61,7 @@ def drafted(destination: Path) -> Iterator[Path]:
 
 
 def require_free(destination: Path, source: str) -> None:
-    """For a draft to take its place. `source` is where the model comes from."""
+    """Raise unless the destination is empty or may be replaced. `source` is where the model comes from."""
     require_writable(destination)
     if destination.exists() and any(destination.iterdir()):
         raise InputError(f"{destination} is not empty. Choose another folder.")
@@ -70,7 +70,7 @@ def require_free(destination: Path, source: str) -> None:
 
 
 def is_output(folder: Path) -> bool:
-    """Whether the folder holds a run or a model, and so no text to train on."""
+    """Return whether the folder holds a run or a model, and so no text to train on."""
     return (folder / LOCK_FILE).exists() or (folder / RUN_FILE).exists() or any(folder.glob("*.safetensors"))
 
 

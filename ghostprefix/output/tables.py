@@ -8,7 +8,10 @@ Rows = Sequence[Sequence[str]]
 
 
 def table(rows: Rows, align: str = "l") -> str:
-    """`align` has an "l" or an "r" for each column. Those that it leaves out are aligned right."""
+    """Return rows as aligned plain text.
+
+    `align` has an "l" or an "r" for each column. Those that it leaves out are aligned right.
+    """
     sides = _sides(rows, align)
     return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True)
 

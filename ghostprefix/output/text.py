@@ -4,7 +4,7 @@ import math
 
 
 def printable(text: str, keep: str = "\n\t\u200d\xa0") -> str:
-    """Text from a model or a file must not drive a terminal."""
+    """Escape control characters, so that text from a model or a file cannot drive a terminal."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 

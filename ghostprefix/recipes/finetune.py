@@ -17,13 +17,13 @@ from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
 from ..processes import on_first_process
-from ..saved.folding import give_refit
-from ..saved.refits import Refit
 from ..training import earlier_runs, sharding
 from ..training.card import write_card
 from ..training.job import Job
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
+from ..wrapping.folding import give_refit
+from ..wrapping.refits import Refit
 from .monitor import MonitorCallback
 from .refit import scores_of, stock_scores_of, try_refit
 
@@ -64,10 +64,53 @@ def finetune(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Fine-tune a model with the ghost on `data`, and save it in `output_dir`.
+    """Refit a model, fine-tune it with the ghost, and save it.
 
-    The arguments are the command's options; `overrides` is `--set`. Returns what `--json` prints.
-    A `dry_run` only reads the data, and needs no `output_dir`.
+    Args:
+        name_or_path: A hub name, a checkpoint folder or an adapter folder.
+        output_dir: A new or empty folder for the result. A `dry_run` needs none.
+        data: A file of text, chats or rows, a folder of those, or a hub data set.
+        lora: Train a LoRA adapter, and leave the model's weights as published.
+        ghost: False makes a control with stock softmax.
+        n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        learn_n: Give each head an n to train, as in `wrap`.
+        refit: First move a stock model's sink to the ghost, if that helps.
+        assistant_only: Learn only the assistant's turns of a chat.
+        load_in_4bit: Train LoRA over weights in 4 bits, as QLoRA does.
+        gradient_checkpointing: Compute activations twice, to save their memory.
+        monitor: Log the figures of `Monitor` beside the loss.
+        penalty: The weight of a loss on massive activations.
+        steps: The number of optimizer steps. The default is one pass over `data`.
+        seq_len: The most tokens in a sequence. The default is 256, or 1,024 on a GPU.
+        batch_size: The sequences in a step, on each device. The default is 4.
+        lr: The peak learning rate. The default is 5e-5, or 3e-4 with LoRA.
+        eval_data: The text to score on. The default is the last 5% of `data`.
+        eval_tokens: About how many tokens to score at most.
+        text_column: The column of `data` to read as plain text.
+        encoding: The encoding of text files, if it is not UTF-8.
+        overrides: Other fields of `TrainingArguments`, or of `LoraConfig` as in `{"lora.r": 8}`. This is `--set`.
+        seed: The seed of the random numbers.
+        resume: Continue the run in `output_dir`, if there is one.
+        dry_run: Only read `data`, and return its counts and its first example.
+        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
+        dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
+        device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        A dictionary, as `--json` prints it. `perplexity` has the held-out scores `stock`, `before` (only wrapped) and
+        `after`. `other_domain_perplexity` and `largest_activation` have `stock` and `after`. `refit` is what `refit`
+        returns, or None. It also has `n`, `steps`, `held_out_tokens` and `scored_tokens`.
+
+    Raises:
+        UnsupportedModelError: The model cannot be made exactly softmax_n.
+        ValueError: A name, a file or an option cannot be used.
+        RuntimeError: The loss was not finite. Resume with a lower `lr`.
+
+    Example:
+        >>> result = ghostprefix.finetune("HuggingFaceTB/SmolLM2-135M", "tuned", "my-text.txt", lora=True, steps=40)
+        >>> result["perplexity"]["after"]
     """
     lora = lora or load_in_4bit
     options, loading = TrainOptions.among(locals()), LoadOptions.among(locals())

@@ -20,8 +20,8 @@ from ..ghost import Asked
 from ..models.engine_model import EngineModel
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
-from ..saved.token_export import without_ghosts
-from ..saved.wrapping import stock_softmax
+from ..wrapping.api import stock_softmax
+from ..wrapping.token_export import without_ghosts
 
 log = logging.getLogger(__name__)
 _COLDEST = 1e-4  # below this, sampling is greedy but for its scores, which overflow
@@ -45,9 +45,34 @@ def generate(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> str:
-    """Return the model's continuation of `prompt`, and pass each piece to `on_text` as it comes.
+    """Continue a prompt with a model as it was saved: with the ghost, without it, or in int8.
 
-    The other arguments are the command's options. A model that was saved with the ghost runs with it.
+    Args:
+        name_or_path: A hub name, or the folder of a checkpoint, an adapter or an int8 model.
+        prompt: The text to continue.
+        chat: Send the prompt as a user's message, through the chat template.
+        system: A system message to start the chat with.
+        max_new_tokens: The most tokens to generate.
+        temperature: 0 takes the likeliest token, and anything higher samples.
+        seed: The seed of the random numbers.
+        on_text: Called with each piece of text as it comes.
+        ghost: Run with or without the ghost. The default is as the model was saved.
+        n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
+        dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
+        device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        The new text, without the prompt.
+
+    Raises:
+        UnsupportedModelError: The model cannot be made exactly softmax_n.
+        ValueError: A name, a file or an option cannot be used.
+
+    Example:
+        >>> ghostprefix.generate("tuned", "Once upon a", max_new_tokens=20)
     """
     return Speaker(**locals()).reply(prompt)
 

@@ -17,11 +17,11 @@ from ..models.evaluation import Scores, evaluating
 from ..models.loading import sequence_length
 from ..output.text import number
 from ..refitting import choosing
-from ..saved.biases import is_refitted
-from ..saved.folding import give_refit
-from ..saved.record import record_of
-from ..saved.refits import AdapterRefits, Refit, trying
-from ..saved.wrapping import stock_softmax, wrap
+from ..wrapping.api import stock_softmax, wrap
+from ..wrapping.biases import is_refitted
+from ..wrapping.folding import give_refit
+from ..wrapping.refits import AdapterRefits, Refit, trying
+from ..wrapping.state import record_of
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ def _require_no_refit_yet(model: nn.Module) -> None:
 
 
 def _helps(refitted: Scores, wrapped: Scores) -> bool:
-    """Whether the refit lowers perplexity, or removes massive activations at a small cost in it."""
+    """Return whether the refit lowers perplexity, or removes massive activations at a small cost in it."""
     removes_sink = refitted.largest_activation < wrapped.largest_activation / 2
     return refitted.perplexity < wrapped.perplexity * (1 + defaults.QUALITY_LIMIT * removes_sink)
 

@@ -1,3 +1,5 @@
+"""Attention with explicit softmax_n, as a module."""
+
 from typing import Any
 
 import torch
@@ -11,10 +13,20 @@ class QuietAttention(nn.Module):
 
     It builds the whole matrix of scores, and takes several times SDPA's time. To train, `wrap` your model instead.
 
-    Called with one tensor, it is self-attention over `[batch, tokens, embed_dim]`. It is not causal unless
-    `causal` is set. `dropout` applies to the weights in training. Without `bias`, attending to nothing gives zero.
+    Args:
+        embed_dim: The width of a token.
+        num_heads: The number of heads.
+        causal: Hide later tokens from earlier ones.
+        dropout: The dropout on the attention weights, in training.
+        bias: Give the projections biases. Without them, attending to nothing gives zero.
+        batch_first: Whether inputs are `[batch, tokens, embed_dim]`. A call with a query, a key and a value needs it.
+        n: The n of softmax_n.
 
-    Called with a query, a key and a value, it follows `nn.MultiheadAttention`, and needs to be told `batch_first`.
+    Raises:
+        ValueError: `n` is not positive, or `embed_dim` is no multiple of `num_heads`.
+
+    Example:
+        >>> ghostprefix.QuietAttention(64, 4, causal=True)(torch.randn(2, 10, 64))
     """
 
     _qkv_same_embed_dim = False  # keeps torch's transformer layers off their fused path, which would skip `forward`
@@ -45,7 +57,21 @@ class QuietAttention(nn.Module):
 
     @classmethod
     def like(cls, attention: nn.MultiheadAttention, *, n: float = 1) -> "QuietAttention":
-        """One with the settings of `attention`, which shares its weights."""
+        """Return a `QuietAttention` to stand in for one of torch's, with the same settings.
+
+        Args:
+            attention: The module to stand in for.
+            n: The n of softmax_n.
+
+        Returns:
+            A module that shares the weights of `attention`.
+
+        Raises:
+            ValueError: `attention` uses `kdim`, `vdim`, `add_bias_kv` or `add_zero_attn`.
+
+        Example:
+            >>> layer.self_attn = ghostprefix.QuietAttention.like(layer.self_attn)
+        """
         if attention.in_proj_weight is None or attention.bias_k is not None or attention.add_zero_attn:
             raise ValueError("QuietAttention has no `kdim`, `vdim`, `add_bias_kv` or `add_zero_attn`.")
         with torch.device("meta"):
@@ -63,10 +89,21 @@ class QuietAttention(nn.Module):
         return self.in_proj.bias
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
-        """`mask` is `[batch, keys]`, `[batch, queries, keys]` or `[batch, heads, queries, keys]`.
+        """Attend over `x`, or given a query, a key and a value, do as `nn.MultiheadAttention` does.
 
-        Axes of size 1 broadcast. A boolean or integer mask is true where attention is allowed, and a
-        floating-point mask is added to the scores.
+        Args:
+            x: The tokens, `[batch, tokens, embed_dim]`.
+            mask: `[batch, keys]`, `[batch, queries, keys]` or `[batch, heads, queries, keys]`. Axes of size 1
+                broadcast. A boolean or integer mask is true where attention is allowed, and a floating-point one is
+                added to the scores.
+            *args: The rest of `nn.MultiheadAttention`'s arguments.
+            **kwargs: The same, by name.
+
+        Returns:
+            A tensor like `x`, or as from `nn.MultiheadAttention`, the output and the weights.
+
+        Raises:
+            ValueError: `x` or `mask` has the wrong shape.
         """
         if args or kwargs:
             inputs: list[Any] = [x, *([] if mask is None else [mask]), *args]

@@ -1,3 +1,5 @@
+"""softmax_n, by its formula."""
+
 import math
 
 import torch
@@ -5,9 +7,22 @@ from torch import Tensor
 
 
 def softmax_one(x: Tensor, dim: int = -1, n: float | Tensor = 1) -> Tensor:
-    """`exp(x_i) / (n + sum_j exp(x_j))` along `dim`. A row of `-inf` gives zeros.
+    """Compute `exp(x_i) / (n + sum_j exp(x_j))` by the formula, without overflow.
 
-    `n` is positive. As a tensor, it broadcasts against the sums and gets a gradient.
+    Args:
+        x: The scores.
+        dim: The axis to normalise along.
+        n: A positive number, or a tensor that broadcasts against the sums and gets a gradient.
+
+    Returns:
+        A tensor like `x`, whose entries add up to less than 1 along `dim`. A row of `-inf` gives zeros.
+
+    Raises:
+        ValueError: `n` is not a positive number.
+        TypeError: `x` is not floating-point.
+
+    Example:
+        >>> ghostprefix.softmax_one(torch.zeros(3))  # a quarter each
     """
     if not isinstance(n, Tensor) and not 0 < n < math.inf:
         raise ValueError(f"n must be a positive number, not {n!r}.")

@@ -1,7 +1,8 @@
 """Swap the softmax inside a model's own attention, which keeps its scaling, capping and masks."""
 
+import inspect
 import re
-import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat import backend_field
+from .kernels import multihead_written_out, sdpa_written_out
 from .softmax import softmax_n
 
 # Gets the attention module's name, its scores and its weights.
@@ -21,67 +23,50 @@ Counts = float | Mapping[nn.Module, float | Tensor]
 SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 
 
+_MULTIHEAD = inspect.signature(F.multi_head_attention_forward)
+
+
 class _Swap(TorchFunctionMode):
-    def __init__(self, n: float, by_name: dict[str, float | Tensor], observer: Observer | None) -> None:
+    """Computes explicit softmax_n wherever `attentions` call torch's attention, or with `by_hand` a softmax too."""
+
+    def __init__(
+        self, attentions: dict[str, nn.Module], n: Counts, observer: Observer | None, *, by_hand: bool
+    ) -> None:
         super().__init__()
-        self.n, self.by_name, self.observer = n, by_name, observer
-        self.running: list[str] = []
-        self.thread = threading.get_ident()
-
-    def enter(self, name: str) -> None:
-        if threading.get_ident() == self.thread:
-            self.running.append(name)
-
-    def leave(self) -> None:
-        if threading.get_ident() == self.thread:
-            self.running.pop()
+        self.n, self.observer, self.by_hand = n, observer, by_hand
+        self.names = {id(module): name for name, module in attentions.items()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            return sdpa_written_out(lambda scores: self._softmax(scores, -1), *args, **kwargs)
+            return sdpa_written_out(self._softmax, *args, **kwargs)
+        if func is F.multi_head_attention_forward and not self.by_hand:
+            return multihead_written_out(self._softmax, **_MULTIHEAD.bind(*args, **kwargs).arguments)
         # Scores are [B, H, Q, K], or [B * H, Q, K] inside attention. Routers have fewer axes.
-        if func not in SOFTMAXES or args[0].ndim < (3 if self.running else 4):
-            return func(*args, **kwargs)
-        return self._softmax(args[0], args[1] if len(args) > 1 else kwargs["dim"], kwargs.get("dtype"))
+        if self.by_hand and func in SOFTMAXES and args[0].ndim >= (3 if self._callers() else 4):
+            return self._softmax(args[0], args[1] if len(args) > 1 else kwargs["dim"], kwargs.get("dtype"))
+        return func(*args, **kwargs)
 
-    def _softmax(self, scores: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-        n = next((self.by_name[name] for name in reversed(self.running) if name in self.by_name), self.n)
+    def _callers(self) -> list[nn.Module]:
+        """Return the attentions that are running, innermost first. A method may be called without its hooks."""
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        return [owner for owner in owners if isinstance(owner, nn.Module) and id(owner) in self.names]
+
+    def _softmax(self, scores: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+        n: Any = self.n
+        callers = self._callers()
+        if isinstance(n, Mapping):
+            n = next((n[module] for module in callers if module in n), 0)
+        if isinstance(n, Tensor):
+            heads = scores.shape[1:-2]
+            n = n.exp().view(*(heads if heads.numel() == n.numel() else [-1]), 1, 1)
         if isinstance(n, Tensor) or n:
-            n = n.exp().view(-1, 1, 1) if isinstance(n, Tensor) else n
             weights = softmax_n(scores.to(dtype or scores.dtype), dim, n)
         else:
             weights = scores.softmax(dim, dtype=dtype)
         if self.observer:
-            self.observer(self.running[-1] if self.running else "", scores, weights)
+            self.observer(self.names[id(callers[0])] if callers else "", scores, weights)
         return weights
-
-
-def sdpa_written_out(
-    softmax: Callable[[Tensor], Tensor],
-    /,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal or hasattr(attn_mask, "variant"):  # torch's CausalBias
-        ends_together = not is_causal and attn_mask.variant.name == "LOWER_RIGHT"
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device)
-        attn_mask = attn_mask.tril((key.shape[-2] - query.shape[-2]) * ends_together)
-    if attn_mask is not None:
-        scores = scores + attn_mask if attn_mask.is_floating_point() else scores.where(attn_mask, -torch.inf)
-    is_blind = scores.isneginf().all(-1, keepdim=True)  # the kernel gives such a row zeros
-    output = F.dropout(softmax(scores).masked_fill(is_blind, 0), dropout_p) @ value
-    # Callers `view` it as the kernel lays it out.
-    return torch.empty_like(query, dtype=output.dtype).copy_(output) if output.shape == query.shape else output
 
 
 @contextmanager
@@ -101,16 +86,12 @@ def implementation(model: nn.Module, **choices: str) -> Iterator[None]:
 def explicit_softmax(
     model: nn.Module, n: Counts = 1, observer: Observer | None = None, *, backend: str = "eager"
 ) -> Iterator[None]:
-    """Inside the block, `model` attends with explicit softmax_n. With `n=0` its softmax is only observed."""
-    if isinstance(n, Mapping):
-        swap = _Swap(0, {name: n[module] for name, module in model.named_modules() if module in n}, observer)
-    else:
-        swap = _Swap(n, {}, observer)
-    with ExitStack() as stack:
-        for name, module in model.named_modules():
-            if re.search("Attention|Attn|MLA", type(module).__name__):
-                stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: swap.enter(name)))
-                stack.enter_context(module.register_forward_hook(lambda *_: swap.leave(), always_call=True))
-        stack.enter_context(implementation(model, attn=backend))
-        stack.enter_context(swap)
+    """Make a transformers model attend with explicit softmax_n inside the block. With `n=0` it is only observed."""
+    named = {name: each for name, each in model.named_modules() if re.search("Attention|Attn|MLA", type(each).__name__)}
+    with implementation(model, attn=backend), _Swap(named, n, observer, by_hand=True):
         yield
+
+
+def explicit_attention(model: nn.Module, n: Counts = 1, observer: Observer | None = None) -> TorchFunctionMode:
+    """Return the context of `explicit_softmax` for a model of one's own."""
+    return _Swap(dict(model.named_modules()), n, observer, by_hand=False)

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import UnsupportedModelError
 from ..ghost import cache_name_of, layers_of, parameters_of
-from ..saved.wrapping import disabled
+from ..wrapping.api import disabled
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Attention:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Whether a module is a linear map, with or without an adapter on it."""
+    """Return whether a module is a linear map, with or without an adapter on it."""
     while hasattr(module, "base_layer"):
         module = module.get_submodule("base_layer")
     return isinstance(module, nn.Linear | Conv1D)

@@ -17,8 +17,8 @@ from ..errors import InputError
 from ..ghost import by_attention, context_of, ghost_count, layers_of
 from ..models.evaluation import largest_activations
 from ..output.progress import progress
-from ..saved.refits import Refit, trying
-from ..saved.wrapping import disabled
+from ..wrapping.api import disabled
+from ..wrapping.refits import Refit, trying
 from .anatomy import find_attentions
 from .closed_form import Sink
 from .neurons import SinkNeurons

@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from ..models.activations import capturing, watching
-from ..saved.refits import Refit, position_table
-from ..saved.wrapping import disabled
+from ..wrapping.api import disabled
+from ..wrapping.refits import Refit, position_table
 from .anatomy import Attention, Part
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..ghost import layers_of
 from ..models.activations import capturing, watching
-from ..saved.refits import Refit, trying
-from ..saved.wrapping import disabled
+from ..wrapping.api import disabled
+from ..wrapping.refits import Refit, trying
 from .anatomy import Part, output_maps
 
 _SELECTIVE = 4  # times more on a possible sink than on any ordinary token

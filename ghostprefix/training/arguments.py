@@ -26,7 +26,7 @@ _LORA_PREFIX = "lora."
 def training_arguments(
     options: TrainOptions, checkpoints: Path, device: torch.device, schedule: dict[str, Any]
 ) -> TrainingArguments:
-    """`schedule` holds the defaults that depend on the length of the run."""
+    """Return the Trainer's arguments for a run. `schedule` holds the defaults that depend on the length of the run."""
     overrides = {key: value for key, value in (options.overrides or {}).items() if not key.startswith(_LORA_PREFIX)}
     _require_fields(TrainingArguments, overrides)
     if reserved := [key for key in _RESERVED if key in overrides]:
@@ -102,7 +102,7 @@ def usual_schedule(steps: int) -> dict[str, Any]:
 
 
 def lora_config(options: TrainOptions) -> Any:
-    """None without `lora`."""
+    """Return the LoRA config that the options ask for, or None without `lora`."""
     pairs = (options.overrides or {}).items()
     overrides = {key.removeprefix(_LORA_PREFIX): value for key, value in pairs if key.startswith(_LORA_PREFIX)}
     if overrides and not options.lora:

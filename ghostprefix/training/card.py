@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from ..output import cards
-from ..saved.record import formula
+from ..wrapping.record import formula
 from .history import CURVE_FILE
 from .job import Job
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from ..saved import refits
+from ..wrapping import refits
 
 _COMPLETE = "complete"  # written into a checkpoint after all else
 # The Trainer would go on without these, with a new optimizer or other random numbers.
@@ -24,7 +24,7 @@ class Checkpoints:
         return list(self.path.glob("checkpoint-*"))
 
     def complete(self) -> list[Path]:
-        """Oldest first."""
+        """Return the complete checkpoints, oldest first."""
         folders = (marker.parent for marker in self.path.glob(f"checkpoint-*/{_COMPLETE}"))
         return sorted(folders, key=lambda folder: int(folder.name.removeprefix("checkpoint-")))
 
@@ -32,7 +32,10 @@ class Checkpoints:
         return next(reversed(self.complete()), None)
 
     def mark_complete(self, step: int) -> None:
-        """Keeps two: the newer is not known to be good until it has given a finite loss."""
+        """Mark a checkpoint complete, and delete all but the last two.
+
+        The newer is not known to be good until it has given a finite loss.
+        """
         (self.path / f"checkpoint-{step}" / _COMPLETE).touch()
         for checkpoint in self.complete()[:-2]:
             (checkpoint / _COMPLETE).unlink()
@@ -46,7 +49,7 @@ class Checkpoints:
             shutil.rmtree(checkpoint)
 
     def remove_all(self) -> None:
-        """Their folder goes too, unless a logger such as TensorBoard has written to it."""
+        """Delete every checkpoint. Their folder goes too, unless a logger such as TensorBoard has written to it."""
         for checkpoint in self.every():
             shutil.rmtree(checkpoint, ignore_errors=True)
         self.refit_file.unlink(missing_ok=True)

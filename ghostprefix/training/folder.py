@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import InputError, first_line
 from ..output.files import write_json, writing
 from ..output.folders import LOCK_FILE, RUN_FILE
-from ..saved.refits import Refit
+from ..wrapping.refits import Refit
 from .checkpoints import Checkpoints
 
 FORMAT = 3
@@ -17,7 +17,7 @@ _LAST_TO_MOVE = ("config.json", "adapter_config.json")  # without these, a half-
 
 
 class RunFolder:
-    """Writes nothing until `start`. Open it only while the folder is claimed."""
+    """A run's state and files. It writes nothing until `start`, and may be opened only while the folder is claimed."""
 
     def __init__(self, path: Path, *, resume: bool) -> None:
         self.path, self.staging = path, path / ".saving"
@@ -38,7 +38,7 @@ class RunFolder:
 
     @property
     def result(self) -> dict[str, Any] | None:
-        """None until the run has finished."""
+        """What the run returned, or None until it has finished."""
         return self.state.get("result")
 
     def start(self, settings: dict[str, Any], schedule: dict[str, Any]) -> None:
@@ -64,7 +64,7 @@ class RunFolder:
         return digest and Refit.read(self.checkpoints.refit_file, digest, f"the run in {self.checkpoints.path}")
 
     def mark_diverged(self, step: int) -> None:
-        """The run may then go on with another learning rate."""
+        """Note that the loss was not finite, so that the run may go on with another learning rate."""
         self.checkpoints.mark_bad(step)
         self.note(diverged=True)
 
@@ -86,7 +86,10 @@ class RunFolder:
         self.checkpoints.remove_all()
 
     def require_published(self) -> None:
-        """People edit cards and configs, and drop what they do not need. The weights and the results must be whole."""
+        """Raise if a finished run has lost its weights or its results.
+
+        People edit cards and configs, so those may change.
+        """
         essential = ("*.safetensors", "results.json")
         # Format 1 lists no files.
         sizes = self.state.get("files") or {f.name: f.stat().st_size for p in essential for f in self.path.glob(p)}
@@ -100,7 +103,7 @@ class RunFolder:
                 )
 
     def withdraw_if_empty(self) -> None:
-        """A run that failed before it had anything to keep must not stand in the way of a corrected one."""
+        """Remove a run that failed before it had anything to keep, so that a corrected one can use the folder."""
         kept = self._contents() - {RUN_FILE, self.staging.name, self.checkpoints.path.name}
         if self.result is None and not kept and not self.checkpoints.complete():
             shutil.rmtree(self.staging, ignore_errors=True)
@@ -125,7 +128,7 @@ class RunFolder:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 did not store its schedule. This is the one that its runs followed."""
+    """Convert a run's state from format 1, adding the schedule that its runs followed and did not store."""
     settings = {"reader": 1, "load_in_4bit": False, **state["settings"]}
     if settings.get("command") in ("finetune", "handover"):
         settings.setdefault("refit", False)

@@ -14,7 +14,7 @@ _LOGGED = ("step", "loss", "eval_loss", "learning_rate", "grad_norm", *MONITORED
 
 
 def write_history(log: list[dict[str, Any]], folder: Path) -> None:
-    """From the Trainer's log, which checkpoints save and restore."""
+    """Write the loss by step and its curve, from the Trainer's log."""
     steps = [{key: e[key] for key in _LOGGED if key in e} for e in log if "loss" in e or "eval_loss" in e]
     write_json(folder / "history.json", {"format": FORMAT, "history": steps})
     if not find_spec("matplotlib"):

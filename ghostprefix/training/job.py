@@ -21,7 +21,7 @@ from ..output.files import writing
 from ..output.folders import claimed
 from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
-from ..saved import weights
+from ..wrapping import weights
 from .arguments import rehearse, sequences_a_step, step_count, training_arguments, usual_schedule
 from .folder import RunFolder
 from .models import require_full_precision, trainable_model, training_dtype
@@ -34,7 +34,10 @@ Schedule = Callable[[int], dict[str, Any]]  # TrainingArguments' defaults, from 
 
 
 class Job:
-    """A recipe calls `prepare` and `earlier_result`, and if there is none, `trainer` and `publish`."""
+    """One run of a command that trains.
+
+    A recipe calls `prepare` and `earlier_result`, and if there is none, `trainer` and `publish`.
+    """
 
     source: Source
     tokenizer: Any
@@ -66,7 +69,7 @@ class Job:
 
     @contextmanager
     def part(self, name: str, *, seed: int, **identity: Any) -> Iterator["Job"]:
-        """A run of its own in a subfolder, on the same data and settings."""
+        """Yield a run of its own in a subfolder, on the same data and settings."""
         with _opened(self.folder.path / name, resume=True) as folder:
             part = copy.copy(self)
             part.folder, part.options = folder, replace(self.options, seed=seed)
@@ -116,7 +119,10 @@ class Job:
         rehearse(self.arguments, self.options, self.source.skeleton())
 
     def read(self, data: str | PathLike[str] | None, max_tokens: int | None = None, *, as_given: bool = True) -> Corpus:
-        """`as_given` is false for data that the recipe brings, which the user's way of reading must not touch."""
+        """Read data as this run's sequences.
+
+        `as_given` is false for data that the recipe brings, which the user's way of reading must not touch.
+        """
         options = self.asked.reading if as_given else DataOptions()
         options = replace(options, as_format_1=self._reader == 1)
         corpus = Corpus.read(data, self.tokenizer, self.seq_len, options, max_tokens=max_tokens)
@@ -133,7 +139,7 @@ class Job:
         self.data = corpus
 
     def earlier_result(self, **own_settings: Any) -> dict[str, Any] | None:
-        """The result if this run has finished. Raises if the folder holds a run with other settings.
+        """Return the result if this run has finished. Raises if the folder holds a run with other settings.
 
         Settings that only one side knows are left alone, so that a later release can resume this run.
         """
@@ -151,7 +157,7 @@ class Job:
         return self.own_result()
 
     def own_result(self) -> dict[str, Any] | None:
-        """None if there is training left to do, which is then known to be resumable."""
+        """Return the run's result, or None if there is training left, whose checkpoint is then known to be whole."""
         if self.folder.result is None:
             self.folder.checkpoints.require_whole()
         return self.folder.result
@@ -174,7 +180,7 @@ class Job:
         return Run(model, self.arguments, self.folder, objective=objective, advice=self.advice, **parts)
 
     def publish(self, result: dict[str, Any], write: Callable[[Path], Any] = lambda folder: None) -> dict[str, Any]:
-        """`write` adds files to the model that the trainer staged. All appear together."""
+        """Move the staged model into place, with the files that `write` adds, and record the result."""
 
         def finish() -> None:
             with writing(self.folder.path):
@@ -189,7 +195,7 @@ class Job:
         return result
 
     def _tokens_to_read(self) -> int | None:
-        """A run of few steps draws them from the start of a large file, which is many times what it needs."""
+        """Return how many tokens to read, or None for all. A short run reads only the start of a large file."""
         if self.folder.begun or self.arguments.max_steps <= 0:
             return self.folder.begun.get("tokens_to_read")
         needed = self.arguments.max_steps * sequences_a_step(self.arguments) * self.seq_len + self.asked.eval_tokens
@@ -223,7 +229,7 @@ class Job:
         }
 
     def _in_effect(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """To spell out a default changes nothing."""
+        """Return the overrides with the schedule's defaults filled in."""
         return {"overrides": self._schedule | settings["overrides"]} if "overrides" in settings else {}
 
 

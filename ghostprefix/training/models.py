@@ -12,9 +12,9 @@ from ..models.loading import LoadOptions
 from ..models.memory import require_memory
 from ..models.merging import merged
 from ..models.source import Source
-from ..saved.biases import require_savable
-from ..saved.token_export import UNTRAINABLE
-from ..saved.wrapping import unwrap
+from ..wrapping.api import unwrap
+from ..wrapping.biases import require_savable
+from ..wrapping.token_export import UNTRAINABLE
 from .arguments import has_bfloat16, lora_config
 from .options import TrainOptions
 
@@ -22,7 +22,10 @@ _OUTSIDE_THE_ADAPTER = ("lora.modules_to_save", "lora.bias", "lora.trainable_tok
 
 
 def _trains_own_weights(options: TrainOptions) -> bool:
-    """PEFT keeps an adapter's matrices in float32, and any other weight as it was loaded."""
+    """Return whether any of the model's own weights train.
+
+    PEFT keeps an adapter's matrices in float32, and any other weight as it was loaded.
+    """
     overrides = options.overrides or {}
     return not options.lora or any(overrides.get(key) not in (None, "none") for key in _OUTSIDE_THE_ADAPTER)
 
@@ -33,7 +36,10 @@ def training_dtype(loading: LoadOptions, options: TrainOptions) -> torch.dtype:
 
 
 def require_full_precision(loading: LoadOptions, options: TrainOptions, arguments: Any) -> None:
-    """A bfloat16 weight has 8 bits, and ignores an update of under 0.2% of it. Most updates are far smaller."""
+    """Raise if weights would train in half precision.
+
+    A bfloat16 weight has 8 bits, and ignores an update of under 0.2% of it. Most updates are far smaller.
+    """
     dtype = str(training_dtype(loading, options)).removeprefix("torch.")
     compensates = arguments.optim == "stable_adamw" and dtype == "bfloat16"  # by Kahan summation
     if dtype in ("bfloat16", "float16") and _trains_own_weights(options) and not compensates:
@@ -44,7 +50,7 @@ def require_full_precision(loading: LoadOptions, options: TrainOptions, argument
 
 
 def _require_room(source: Source, loading: LoadOptions, options: TrainOptions, tokens: int) -> None:
-    """A lower bound: the weights, gradients and Adam's moments, and the activations that backward needs."""
+    """Raise unless memory can hold the weights, gradients, Adam's moments, and the activations that backward needs."""
     config, size = source.config.get_text_config(), training_dtype(loading, options).itemsize
     count, layers = source.skeleton().num_parameters(), config.num_hidden_layers
     keeps_moments = "adam" in str((options.overrides or {}).get("optim", "adam")) and "8bit" not in str(
@@ -95,7 +101,7 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions,
 
 
 def _beside_the_decoder(model: Any) -> dict[str, nn.Module]:
-    """Towers and their projectors, which text does not reach."""
+    """Return the towers and their projectors, which text does not reach."""
     if not towers_of(model.config):
         return {}
     parts = [backbone.module for backbone in find_backbones(model)] + [model.get_output_embeddings()]

@@ -12,7 +12,7 @@ from ..options import Options, require_finite, require_whole
 
 @dataclass(frozen=True)
 class TrainOptions(Options):
-    """None is left to `settled`."""
+    """The options of a command that trains. `settled` fills in those that are None."""
 
     eval_tokens: int
     data: str | PathLike[str] | None = None
@@ -48,7 +48,10 @@ class TrainOptions(Options):
                     raise InputError(f"--{name.replace('_', '-')} and --set {field} contradict each other. Give one.")
 
     def settled(self, usual: defaults.Training, begun: dict[str, Any]) -> "TrainOptions":
-        """A run that has `begun` goes on as it did, whatever the defaults have become since."""
+        """Return the options with their defaults filled in.
+
+        A run that has `begun` goes on as it did, whatever the defaults have become since.
+        """
         return replace(
             self,
             steps=self.steps or begun.get("steps", usual.steps),

@@ -15,7 +15,7 @@ ALLOWANCE = 3  # times the median token's peak
 
 
 def excess(states: Tensor, mask: Tensor | None) -> Tensor:
-    """How far, as a logarithm, each sequence's largest magnitude is over its allowance; averaged."""
+    """Return the mean logarithm of how far each sequence's largest magnitude is over its allowance."""
     peaks = states.abs().amax(-1).float().clamp(min=1e-12)  # [B, T]
     is_padding = torch.zeros_like(peaks, dtype=torch.bool) if mask is None else mask.to(peaks.device) == 0
     typical = peaks.detach().masked_fill(is_padding, torch.nan).nanmedian(1).values

@@ -28,9 +28,10 @@ def on_the_cpu(loading: LoadOptions) -> LoadOptions:
 
 
 def load_once(load: Callable[[LoadOptions], tuple[Any, Any]], loading: LoadOptions, arguments: Any) -> tuple[Any, Any]:
-    """`load` returns a model and some facts. Under FSDP2 the first process runs it, on the CPU.
+    """Return the model and the facts that `load` gives.
 
-    The others get the facts and a model without weights, and accelerate sends each its shard.
+    Under FSDP2 only the first process loads, on the CPU. The others get the facts and a model without weights, and
+    accelerate sends each its shard.
     """
     if not is_sharded(arguments):
         return load(loading)
@@ -53,7 +54,7 @@ def _without_weights(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """For the block, a model that is kept on the CPU runs on `device`, which holds one of its layers at a time."""
+    """Run a model that is kept on the CPU on `device` for the block, one layer at a time."""
     home = next(model.parameters()).device
     with ExitStack() as undo:
         if home.type != device.type:

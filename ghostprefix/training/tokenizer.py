@@ -11,7 +11,10 @@ from ..output.files import write_json
 
 
 def save_sentencepiece(lines: Iterable[str], vocab_size: int, folder: Path) -> None:
-    """The vocabulary is smaller than asked if the text is too short to fill it."""
+    """Train a tokenizer, and save it in `folder`.
+
+    The vocabulary is smaller than asked if the text is too short to fill it.
+    """
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(

@@ -101,7 +101,7 @@ class _Keeper(TrainerCallback):
         self.checkpoints, self.is_saving = checkpoints, False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
-        """A checkpoint brings its own learning rate back, and the run may go on with another."""
+        """Apply the learning rate that was asked for, in place of the one that a checkpoint brings back."""
         for index, group in enumerate(optimizer.param_groups):
             if state.global_step and group.get("initial_lr") not in (None, 0, args.learning_rate):
                 group["lr"] *= args.learning_rate / group["initial_lr"]

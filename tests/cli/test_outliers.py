@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import ghostprefix
-from ghostprefix.cli.outliers import overview
+from ghostprefix.recipes.outliers.tables import overview
 
 SMALL = ("--seq-len", 32, "--tokens", 64)
 

@@ -261,4 +261,4 @@ def test_the_work_on_nested_rows_is_linear(read, monkeypatch):
     calls, key_of = [], fields.key_of
     monkeypatch.setattr(fields, "key_of", lambda name: calls.append(name) or key_of(name))
     row = {f"key{index}": index for index in range(500)} | {"data": [{"text": "a"}] * 500}
-    assert len(texts(read("a.json", json.dumps(row)))) == 500 and len(calls) < 5 * 500
+    assert len(texts(read("a.json", json.dumps(row)))) == 500 and 500 <= len(calls) < 5 * 500

@@ -8,7 +8,8 @@ from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArgum
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import attention, learned_in, sdpa
+from ghostprefix.ghost import learned_in, sdpa
+from ghostprefix.ghost.transformers import attention
 from tests import flash, zoo
 from tests.ghost.test_backends import CALLS, padded, plain, static_cache
 from tests.oracle import TOLERANCE, error, explicit, tokens

@@ -11,7 +11,8 @@ import transformers
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import layers_of, learned_in, tested
+from ghostprefix.ghost import layers_of, learned_in
+from ghostprefix.ghost.transformers import tested
 from ghostprefix.recipes.verify import runs
 from ghostprefix.recipes.verify.float64 import in_float64
 from ghostprefix.recipes.verify.inputs import inputs_for
@@ -67,6 +68,22 @@ def test_exact(model_type, monkeypatch):
         except UnsupportedModelError as refused:
             assert backend != "sdpa" and "would slide past the ghost" in str(refused)
             assert getattr(model.config.get_text_config(), "sliding_window", None), "it has no window"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", EXACT)
+def test_one_forward_pass_of_every_type_equals_the_formula(model_type):
+    model = zoo.tiny(model_type)
+    inputs, head = inputs_for(model, None, None), model.get_output_embeddings()
+    part = model.base_model if head is None else model
+
+    def output(softmax):
+        with in_float64(part), softmax:
+            return runs.run(part, inputs).output
+
+    stock, expected = output(nullcontext()), output(explicit_softmax(model))
+    ghostprefix.wrap(model)
+    assert error(output(nullcontext()), expected) <= 1e-9 < 1e-6 < error(stock, expected)
 
 
 @pytest.mark.parametrize("model_type", zoo.first(USUAL, EXACT))

@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import StaticCache
 
 import ghostprefix
-from ghostprefix.ghost import attention
-from ghostprefix.ghost.fast import flex
+from ghostprefix.ghost.transformers import attention
+from ghostprefix.ghost.transformers.fast import flex
 from ghostprefix.models import precision
 from ghostprefix.training import arguments
 from ghostprefix.training.options import TrainOptions

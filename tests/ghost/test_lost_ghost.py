@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import tested
+from ghostprefix.ghost.transformers import tested
 from tests import zoo
 from tests.oracle import TOLERANCE, assert_exact, error, explicit, tokens
 

@@ -24,8 +24,10 @@ def with_slot_py_alone(model, n):
 
 
 def test_it_needs_nothing_else_of_ours_but_an_error():
-    imports = [node for node in ast.walk(ast.parse(inspect.getsource(slot))) if isinstance(node, ast.ImportFrom)]
-    assert [node.module for node in imports if node.level] == ["errors"]
+    nodes = ast.walk(ast.parse(inspect.getsource(slot)))
+    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    ours = [line for line in imports if line.startswith("from .") or "ghostprefix" in line]
+    assert ours == ["from ..errors import UnsupportedModelError"]
 
 
 @pytest.mark.parametrize("backend", ["eager", "sdpa"])

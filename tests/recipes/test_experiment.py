@@ -45,11 +45,11 @@ def test_arms_are_paired_and_an_interrupted_run_gives_the_same_results(cli, text
 @pytest.mark.parametrize(("file", "model"), [("", None), ("config.json", "new llama")])
 @pytest.mark.draws
 def test_from_weights_or_a_config_on_the_built_in_text(cli, folder, tmp_path, file, model):
-    summary = json.loads(
-        cli("experiment", "-o", tmp_path, "--from", folder / file, "--seeds", 1, *SHORT, "--steps", 1).stdout
-    )
+    run = cli("experiment", "-o", tmp_path, "--from", folder / file, "--seeds", 1, *SHORT, "--steps", 1)
+    summary = json.loads(run.stdout)
+    assert 0 <= run.stderr.find("fewer than 3 --seeds") < run.stderr.find("Seed 0")
     assert summary["settings"]["model"] == (model or str(folder))
-    assert summary["verdict"] == "one seed cannot tell"
+    assert summary["verdict"] == "too few seeds to tell"
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -25,3 +25,13 @@ def test_noise_is_no_effect():
     row = paired([10, 20, 30], [11, 19, 32], 0.95)
     assert row["verdict"] == "no detectable effect"
     assert (row["detectable"], row["seeds_to_halve"]) == (pytest.approx(4.303 * 1.5275 / 3**0.5, 1e-3), 5)
+
+
+@pytest.mark.parametrize("stock", [[0.4, 0.7], [0.05, 0.7, 0.9]])
+def test_seeds_that_could_have_shown_nothing_are_too_few(stock):
+    row = paired(stock, [0.0] * len(stock), 0.99, is_share=True)
+    assert (row["verdict"], row["interval"]) == ("too few seeds to tell", None) and "detectable" not in row
+
+
+def test_a_shares_interval_stays_possible():
+    assert paired([0.8, 0.9, 1.0], [0.0] * 3, 0.95, is_share=True)["interval"] == pytest.approx([-1, -0.6516], abs=1e-4)

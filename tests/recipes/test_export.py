@@ -129,7 +129,9 @@ def test_lora_is_merged(source, tmp_path):
     ghostprefix.export(tmp_path / "lora", tmp_path / "export")
     merged, tokenizer = opened(tmp_path / "export")
     ids = prompts(tokenizer)[0]
-    assert error(logits(merged, ids)[1:, :-1], logits(model, ids[1:])) <= TOLERANCE
+    stock = ghostprefix.unwrap(model)
+    expected = logits(explicit(stock), ids[1:])
+    assert error(logits(merged, ids)[1:, :-1], expected) <= TOLERANCE < 0.01 < error(logits(stock, ids[1:]), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import json
 import re
 import shutil
@@ -246,7 +247,7 @@ def test_the_graph_rounds_as_the_simulation_that_learned_its_ranges(llama, tmp_p
 
     weights, ranges = decoder.read(llama.float().requires_grad_(False), 0), calibration.Ranges(True, symmetric)
     weights.blocks, ids = weights.blocks[:1], tokens(2, 16)
-    sink.hand_over(weights, 0)
+    sink.shift_to_ghost(weights, 0)
     calibration.calibrate(weights, [*tokens(8, 16, seed=1)], ranges, clips_sinks=True)
     fused.write(weights, path := tmp_path / "model.onnx", ranges, signed_weights=signed_weights)
     logits, levels = run_with_its_levels(path, ids)
@@ -391,5 +392,18 @@ def test_every_type_works_or_is_refused_at_once_as_the_manual_says(tmp_path, mod
     ghostprefix.wrap(model).save_pretrained(tmp_path / "a")
     zoo.byte_level_tokenizer().save_pretrained(tmp_path / "a")
     result = ghostprefix.quantize(tmp_path / "a", tmp_path / "b", tokens=128, eval_tokens=32, seq_len=16)
-    assert result["int8"]["perplexity"] == pytest.approx(result["source_perplexity"], 0.5)
     assert result["fused"] == (model_type in decoder.TYPES) and is_listed
+    stock, ids = ghostprefix.unwrap(model), tokens(1, 12)
+    right, wrong = explicit(stock)(ids).logits, stock(ids).logits
+    assert rms(Engine(tmp_path / "b/model.onnx").step(ids)[0], right) < rms(wrong, right)
+
+
+@needs_export
+@pytest.mark.slow
+@pytest.mark.download
+def test_real_weights_keep_their_perplexity(hub, tmp_path):
+    """Without the shift of its sink, this model ends at many times its perplexity."""
+    sizes = {"tokens": 512, "eval_tokens": 256, "seq_len": 128}
+    (text := tmp_path / "text.txt").write_text(inspect.getsource(json.decoder), encoding="utf-8")
+    result = ghostprefix.quantize(hub("HuggingFaceTB/SmolLM2-135M"), tmp_path / "out", data=text, **sizes)
+    assert result["int8"]["perplexity"] < 1.15 * result["source_perplexity"]

@@ -5,7 +5,7 @@ import torch
 
 import ghostprefix
 from ghostprefix.ghost import attaching, slot
-from ghostprefix.ghost.fast.cache import CopyFreeCache
+from ghostprefix.ghost.transformers.fast.cache import CopyFreeCache
 from ghostprefix.models import memory
 from ghostprefix.recipes.verify import Check, Report, checks
 from ghostprefix.recipes.verify.float64 import in_float64
@@ -91,7 +91,7 @@ def test_catches_a_masked_out_ghost(llama, monkeypatch):
 
 
 def test_catches_two_ghosts(llama, monkeypatch):
-    monkeypatch.setattr("ghostprefix.saved.wrapping.ghost_count", lambda model: 1)
+    monkeypatch.setattr("ghostprefix.wrapping.api.ghost_count", lambda model: 1)
     for layer in ghostprefix.ghost.anatomy.layers_of(llama):
         attaching._attach_to_layer(layer, dict.fromkeys(layer.attentions.values(), 2), learns=False)
     assert failures(ghostprefix.verify(llama))["logits"] == "first diverges in model.layers.0"
@@ -158,7 +158,7 @@ def test_tries_the_users_back_end_on_more_than_one_plain_row(llama, monkeypatch,
     flash.install(monkeypatch)
     model = flash.on_backend(llama)
     assert ghostprefix.verify(model).passed
-    monkeypatch.setattr(f"ghostprefix.ghost.fast.flash.{part}", fault)
+    monkeypatch.setattr(f"ghostprefix.ghost.transformers.fast.flash.{part}", fault)
     [(name, detail)] = failures(ghostprefix.verify(model)).items()
     assert name == "as run: float64, flash_attention_2" and detail.startswith(f"differs on {case} in model.layers.0")
 

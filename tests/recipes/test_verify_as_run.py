@@ -8,7 +8,7 @@ from ghostprefix.ghost import zero_tokens_in
 from ghostprefix.recipes.verify import runs
 from ghostprefix.recipes.verify.checks import Checker
 from ghostprefix.recipes.verify.float64 import in_float64
-from ghostprefix.saved.record import Record
+from ghostprefix.wrapping.record import Record
 from tests import flash, zoo
 from tests.oracle import error, tokens
 

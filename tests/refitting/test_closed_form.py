@@ -12,8 +12,8 @@ from ghostprefix.refitting.anatomy import find_attentions
 from ghostprefix.refitting.closed_form import Sink
 from ghostprefix.refitting.neurons import SinkNeurons
 from ghostprefix.refitting.reach import choose_reaches
-from ghostprefix.saved.folding import give_refit
-from ghostprefix.saved.refits import Refit, trying
+from ghostprefix.wrapping.folding import give_refit
+from ghostprefix.wrapping.refits import Refit, trying
 from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, tokens
 

@@ -10,7 +10,9 @@ from typing import Any
 CONFIDENCE = 0.95
 INHERITED_SHARE = 0.5  # of a difference; if this much was there before training, training did not cause it
 NO_EFFECT = "no detectable effect"
-TOO_FEW = "one seed cannot tell"
+TOO_FEW = "too few seeds to tell"
+LEAST_SEEDS = 3  # with two, an interval is dozens of deviations wide
+_SHARES = ("first_token_attention",)
 # key -> label, and how to get it from a measurement
 Metrics = dict[str, tuple[str, Callable[[dict[str, Any]], float]]]
 METRICS: Metrics = {
@@ -32,21 +34,28 @@ LABELS = {key: label for key, (label, _) in (METRICS | BACKCOPY_METRICS).items()
 
 
 def _margin(seeds: int, confidence: float) -> float:
-    """Half an interval's width, in deviations of the differences."""
+    """Return half an interval's width, in deviations of the differences."""
     from scipy import stats
 
     return float(stats.t.ppf((1 + confidence) / 2, seeds - 1)) / math.sqrt(seeds)
 
 
-def paired(stock: list[float], ghost: list[float], confidence: float, before_training: float = 0.0) -> dict[str, Any]:
-    """`before_training` is the mean difference at step 0. What was there already is no effect of training."""
+def paired(
+    stock: list[float], ghost: list[float], confidence: float, before_training: float = 0.0, *, is_share: bool = False
+) -> dict[str, Any]:
+    """Return the mean difference between the arms, its interval and a verdict.
+
+    `before_training` is the mean difference at step 0, which is no effect of training. A share lies between 0 and 1.
+    """
     differences = [b - a for a, b in zip(stock, ghost, strict=True)]
     mean = fmean(differences)
     summary = {"stock": fmean(stock), "ghost": fmean(ghost), "difference": mean, "before_training": before_training}
-    if len(differences) < 2:
+    if len(differences) < LEAST_SEEDS:
         return {**summary, "interval": None, "verdict": TOO_FEW}
     width = _margin(len(differences), confidence)
     margin = width * stdev(differences)
+    if is_share and margin >= max(summary["stock"], 1 - summary["stock"]):  # no possible difference would have shown
+        return {**summary, "interval": None, "verdict": TOO_FEW}
     more = next(seeds for seeds in itertools.count(len(differences)) if _margin(seeds, confidence) <= width / 2)
     summary |= {"detectable": margin, "seeds_to_halve": more}
     if abs(mean) <= margin:
@@ -54,19 +63,24 @@ def paired(stock: list[float], ghost: list[float], confidence: float, before_tra
     else:
         cause = "already before training" if before_training / mean >= INHERITED_SHARE else "with the ghost"
         verdict = f"{'lower' if mean < 0 else 'higher'} {cause}"
-    return {**summary, "interval": [mean - margin, mean + margin], "verdict": verdict}
+    limit = 1 if is_share else math.inf
+    return {**summary, "interval": [max(mean - margin, -limit), min(mean + margin, limit)], "verdict": verdict}
 
 
 def compare(
     runs: list[dict[str, Any]], ghost: str = "ghost", comparisons: int = 1, metrics: Metrics = METRICS
 ) -> dict[str, Any]:
-    """The intervals hold together (Bonferroni): at 95% each, one in seven would too often be a fluke."""
+    """Compare one arm with stock on each metric, and give an overall verdict.
+
+    The intervals hold together (Bonferroni): at 95% each, one in seven would too often be a fluke.
+    """
     confidence = 1 - (1 - CONFIDENCE) / (comparisons * len(metrics))
     arms = [[run["measurements"] for run in runs if run["arm"] == arm] for arm in ("stock", ghost)]
     rows = {}
     for key, (_, value) in metrics.items():
         first, last = ([[value(history[moment]) for history in arm] for arm in arms] for moment in (0, -1))
-        rows[key] = paired(last[0], last[1], confidence, fmean(first[1]) - fmean(first[0]))
+        rows[key] = paired(last[0], last[1], confidence, fmean(first[1]) - fmean(first[0]), is_share=key in _SHARES)
     gaps = {LABELS[key]: row["verdict"] for key, row in rows.items() if row["verdict"] not in (NO_EFFECT, TOO_FEW)}
     verdict = "; ".join(f"{label} is {finding}" for label, finding in gaps.items())
-    return {"verdict": verdict or next(iter(rows.values()))["verdict"], "comparison": rows}
+    is_undecided = any(row["verdict"] == TOO_FEW for row in rows.values())
+    return {"verdict": verdict or (TOO_FEW if is_undecided else NO_EFFECT), "comparison": rows}

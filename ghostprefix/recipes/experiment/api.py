@@ -18,9 +18,10 @@ from ...ghost import Asked, N, check_n, checked_n, find_backbones, learned_in
 from ...models.loading import LoadOptions
 from ...options import require_finite, require_whole
 from ...output.files import json_ready, write_json
-from ...saved.record import formula
+from ...output.notebook import shown_in_notebooks
 from ...training.job import Job
 from ...training.options import TrainOptions
+from ...wrapping.record import formula
 from ..outliers import measure
 from . import analysis, backcopy, plots, report
 from .start import NewModel, Start
@@ -65,9 +66,49 @@ def experiment(
 ) -> dict[str, Any]:
     """Train matched pairs of models, with and without the ghost, and compare them.
 
-    The arguments are the command's options; `origin` is `--from`, and `overrides` is `--set`. Each of `also` is an
-    n, or "learned", for one more arm. Returns what `--json` prints. Each run's measurements are in `results.json` in
-    `output_dir`.
+    The folder gets the models, `results.json`, `figure.png` and `report.md`.
+
+    Args:
+        output_dir: A new or empty folder for the result.
+        data: The text to train on. The default is Python's reference text.
+        task: "text" learns `data`. "backcopy" is a toy task on which a sink grows in seconds.
+        origin: Weights or a `config.json` to start from, in place of a new small LLaMA. This is `--from`.
+        seeds: The number of pairs. It takes at least 3 to tell a difference from chance.
+        layers: The new model's depth. The default is 4, or 1 for backcopy.
+        width: The new model's width, a multiple of 32. The default is 128, or 32 for backcopy.
+        vocab_size: The size of the tokenizer that is trained on `data`.
+        n: The n of the arm that has the ghost. The default is 1.
+        learn_n: Give each head an n to train, as in `wrap`.
+        also: More arms, each an n or "learned".
+        steps: The number of optimizer steps. The default is 200, or 1,500 for backcopy.
+        seq_len: The tokens in a sequence. The default is 128, or 32 for backcopy.
+        batch_size: The sequences in a step, on each device. The default is 8, or 16 for backcopy.
+        lr: The peak learning rate. The default is 3e-3, 1e-4 from weights, or 2e-2 for backcopy.
+        weight_decay: The weight decay. The default is 0, or 0.2 for backcopy.
+        eval_data: The text to score on. The default is the last 5% of `data`.
+        eval_tokens: About how many tokens to score at most.
+        text_column: The column of `data` to read as plain text.
+        encoding: The encoding of text files, if it is not UTF-8.
+        overrides: Other fields of `TrainingArguments`. This is `--set`.
+        seed: The first pair's seed.
+        resume: Continue the run in `output_dir`, if there is one.
+        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
+        dtype: The type of the weights, which has to be float32.
+        device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        A dictionary, as `--json` prints it, with the `verdict`, the `comparison` for each metric and the `settings`. A
+        notebook shows it as a table and a figure.
+
+    Raises:
+        UnsupportedModelError: The model cannot be made exactly softmax_n.
+        ValueError: A name, a file or an option cannot be used.
+        RuntimeError: The loss was not finite.
+
+    Example:
+        >>> ghostprefix.experiment("trial", task="backcopy")["verdict"]
     """
     overrides = _with_weight_decay(overrides, weight_decay)
     options, loading, new = TrainOptions.among(locals()), LoadOptions.among(locals()), NewModel.among(locals())
@@ -95,7 +136,9 @@ def experiment(
         sizes = {"tokens": job.data.tokens, "held_out_tokens": job.held_out.tokens}
         own = {"n": loading.n or 1, "also": others, "seeds": seeds, "task": task}
         own["weight_decay"] = job.arguments.weight_decay
-        return job.earlier_result(**own, **start.identity(), **sizes) or _compare(job, start, others)
+        result = job.earlier_result(**own, **start.identity(), **sizes) or _compare(job, start, others)
+    figure = job.folder.path.resolve() / "figure.png"
+    return shown_in_notebooks(result, report.text, lambda _: figure.read_bytes() if figure.is_file() else None)
 
 
 def _with_weight_decay(overrides: dict[str, Any] | None, weight_decay: float | None) -> dict[str, Any] | None:
@@ -116,6 +159,8 @@ def _prepare_backcopy(job: Job, start: Start) -> None:
 
 def _compare(job: Job, start: Start, others: list[tuple[N, bool]]) -> dict[str, Any]:
     job.start()
+    if job.identity["seeds"] < analysis.LEAST_SEEDS:
+        log.warning("No difference can be told from chance with fewer than %d --seeds.", analysis.LEAST_SEEDS)
     runs, more = [], {f"ghost{index}": arm for index, arm in enumerate(others, 2)}
     arms = {"stock": (0, False), "ghost": (job.loading.n or 1, job.identity["learn_n"]), **more}
     for seed in range(job.options.seed, job.options.seed + job.identity["seeds"]):

@@ -29,7 +29,7 @@ _SHOWN_TOKENS = 20
 
 
 def schedule(steps: int) -> dict[str, Any]:
-    """Weight decay makes the sink the cheapest way to stay quiet."""
+    """Return the task's optimizer settings. Weight decay makes the sink the cheapest way to stay quiet."""
     optimizer = {"weight_decay": 0.2, "adam_beta2": 0.95, "max_grad_norm": 0.0, "lr_scheduler_type": "cosine"}
     return usual_schedule(steps) | optimizer | {"warmup_steps": steps // 50, "logging_steps": max(steps // 10, 1)}
 
@@ -42,13 +42,13 @@ def new_tokenizer() -> Any:
 
 
 def _transitions() -> Tensor:
-    """Skewed as words are. They are the task, so no seed changes them."""
+    """Return the bigram probabilities, which are skewed as words are. They are the task, so no seed changes them."""
     noise = torch.randn(len(SYMBOLS), len(SYMBOLS), generator=torch.Generator().manual_seed(0))
     return (1.5 * noise - 0.8 * torch.arange(1, len(SYMBOLS) + 1).log()).softmax(-1)
 
 
 def _next_symbol(before: Tensor, last: Tensor) -> Tensor:
-    """The true probabilities, given the last two ids. No trigger follows the BOS."""
+    """Return the next symbol's true probabilities, given the last two ids. No trigger follows the BOS."""
     first = (torch.arange(len(SYMBOLS)) >= len(TRIGGERS)) / (len(SYMBOLS) - len(TRIGGERS))
     usual = torch.cat([_transitions(), first[None]])[last]
     return usual.where(last[..., None] >= len(TRIGGERS), F.one_hot(before, len(SYMBOLS) + 1)[..., :-1])
@@ -79,7 +79,10 @@ def measure(model: Any, corpus: Corpus) -> dict[str, float]:
 
 @torch.no_grad()
 def attention_map(model: Any, corpus: Corpus) -> dict[str, Any]:
-    """On one sequence with some triggers, over all heads. Each row starts with the ghost's share."""
+    """Return the attention on one sequence with some triggers, averaged over heads.
+
+    Each row starts with the ghost's share.
+    """
     rows = _ids_in(corpus)[:, :_SHOWN_TOKENS]
     ids, columns, maps = rows[((rows < len(TRIGGERS)).sum(1) - 3).abs().argmin()], ghost_columns(model), []
 

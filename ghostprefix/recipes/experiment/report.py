@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any
 
-from ...output.tables import markdown_table
+from ...output.tables import markdown_table, table
 from ...output.text import number, printable
-from ...saved.record import formula
+from ...wrapping.record import formula
 from .analysis import CONFIDENCE, INHERITED_SHARE, LABELS, NO_EFFECT
 
 _SETTINGS = {
@@ -30,23 +30,23 @@ def arm_name(n: Any, learns: bool) -> str:
 
 
 def arm_names(settings: dict[str, Any]) -> dict[str, str]:
-    """By the name that an arm has in folders and in JSON."""
+    """Return each arm's label, by the name that it has in folders and in JSON."""
     more = {f"ghost{index}": arm for index, arm in enumerate(settings.get("also", ()), 2)}
     arms = {"stock": (0, False), "ghost": (settings["n"], settings.get("learn_n", False)), **more}
     return {arm: arm_name(*setting) for arm, setting in arms.items()}
 
 
 def rows(results: dict[str, Any]) -> list[list[str]]:
-    names, table = arm_names(results["settings"]), []
+    names, lines = arm_names(results["settings"]), []
     arms: list[Any] = [results | {"arm": "ghost"}, *results.get("also", ())]
     for arm in arms:
-        table += [[""] * 6, ["", "stock", names[arm["arm"]], "difference", "interval", "verdict"]]
+        lines += [[""] * 6, ["", "stock", names[arm["arm"]], "difference", "interval", "verdict"]]
         for key, row in arm["comparison"].items():
             interval = " to ".join(map(number, row["interval"] or [None]))
             digits = "{:.3f}".format if key == "loss" else number
             means = (digits(row[column]) for column in ("stock", "ghost", "difference"))
-            table.append([LABELS[key], *means, interval, _verdict(row)])
-    return table[1:]
+            lines.append([LABELS[key], *means, interval, _verdict(row)])
+    return lines[1:]
 
 
 def _verdict(row: dict[str, Any]) -> str:
@@ -56,25 +56,33 @@ def _verdict(row: dict[str, Any]) -> str:
 
 
 def learned_rows(results: dict[str, Any]) -> list[list[str]]:
-    """Empty if no arm learned its n."""
-    names, table = arm_names(results["settings"]), []
+    """Return the table of learned n, which is empty if no arm learned one."""
+    names, lines = arm_names(results["settings"]), []
     for arm, by_seed in results.get("learned_n", {}).items():
         for seed, layers in enumerate(by_seed, results["settings"]["seed"]):
-            table += [[names[arm], str(seed), str(i), " ".join(map(number, heads))] for i, heads in enumerate(layers)]
-    return [["arm", "seed", "layer", "n, by head"], *table] if table else []
+            lines += [[names[arm], str(seed), str(i), " ".join(map(number, heads))] for i, heads in enumerate(layers)]
+    return [["arm", "seed", "layer", "n, by head"], *lines] if lines else []
 
 
 def story(results: dict[str, Any]) -> str:
-    """For Bigram-Backcopy. Empty for text."""
+    """Return the Bigram-Backcopy result in words, or "" for an experiment on text."""
     if "perfect_loss" not in results:
         return ""
     first, loss = (results["comparison"][key] for key in ("first_token_attention", "loss"))
     return (
-        f"With stock softmax, {first['stock']:.0%} of all attention goes to the first token, which says nothing.\n"
+        f"With stock softmax, {first['stock']:.0%} of attention goes to the first token, which carries no "
+        "information.\n"
         f"With the ghost, {first['ghost']:.0%} does, and {fmean(results['ghost_attention']):.0%} goes to the ghost.\n"
         f"Their losses are {loss['stock']:.3f} and {loss['ghost']:.3f}, where a perfect model has "
         f"{results['perfect_loss']:.3f}.\nThis is a toy task. It says nothing of kurtosis, or of large models."
     )
+
+
+def text(results: dict[str, Any]) -> str:
+    """Return what the command prints."""
+    learned = learned_rows(results)
+    parts = [table(rows(results), "lrrrrl"), table(learned, "lrrl") if learned else "", story(results)]
+    return "\n\n".join(filter(None, [*parts, f"Verdict: {results['verdict']}."]))
 
 
 def markdown(results: dict[str, Any]) -> str:

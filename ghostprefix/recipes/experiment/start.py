@@ -22,10 +22,10 @@ from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.source import Source
 from ...options import Options, require_whole
-from ...saved.biases import require_savable
-from ...saved.record import drop_record
 from ...training.options import TrainOptions
 from ...training.tokenizer import save_sentencepiece
+from ...wrapping.biases import require_savable
+from ...wrapping.record import drop_record
 from . import backcopy
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,10 @@ class Start:
 
     @classmethod
     def of(cls, new: NewModel, loading: LoadOptions, options: TrainOptions) -> "Start":
-        """A config is a JSON file, or a folder without weights."""
+        """Prepare a new LLaMA, a config or pretrained weights, with a tokenizer.
+
+        A config is a JSON file, or a folder without weights.
+        """
         if new.origin is None:
             config, file = new.small_llama(context=max(options.seq_len or 0, 1024)), None
         elif (file := Path(require_name(new.origin))).is_file():
@@ -123,7 +126,7 @@ def _config_in(file: Path, loading: LoadOptions) -> Any:
 
 
 def _new_tokenizer(lines: list[str], vocab_size: int, config: Any) -> Any:
-    """LLaMA's kind, unless transformers would reopen that as the model type's own kind, with other ids."""
+    """Train a tokenizer of LLaMA's kind, or of the model type's own if transformers would reopen it with other ids."""
 
     def reopened(tokenizer: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
@@ -145,7 +148,10 @@ def _new_tokenizer(lines: list[str], vocab_size: int, config: Any) -> Any:
 
 
 def _lines(reader: Reader) -> list[str]:
-    """A list, because SentencePiece would swallow the reader's errors."""
+    """Return the lines to train a tokenizer on.
+
+    It is a list, because SentencePiece would swallow the reader's errors.
+    """
     lines, size = [], 0
     for text in _texts(reader):
         lines += text.splitlines()

@@ -13,6 +13,7 @@ from ... import defaults
 from ...data.encoding import Encoder
 from ...errors import InputError, UnsupportedModelError
 from ...ghost import Asked
+from ...models.llama_layout import offset_of
 from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.precision import float64_device
@@ -22,18 +23,17 @@ from ...output.cards import write_card
 from ...output.files import writing
 from ...output.folders import drafted, require_free
 from ...output.progress import progress
-from ...saved import portable
-from ...saved.biases import extra_biases
-from ...saved.generation import keep_saveable
-from ...saved.record import KEY, Record
-from ...saved.wrapping import unwrap
+from ...wrapping import portable
+from ...wrapping.api import unwrap
+from ...wrapping.biases import extra_biases
+from ...wrapping.generation import keep_saveable
+from ...wrapping.record import KEY, Record
 from ..verify import Report
 from ..verify.exported import verify_export
 from . import llama_cpp, token
 from . import sinks as own_sinks
 from .card import card_sections
 from .expected import Expected, varied_ids
-from .layout import offset_of
 from .merge import write_merged
 from .tokenizer import save_tokenizer
 
@@ -71,15 +71,33 @@ def export(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Write a stock checkpoint that computes softmax_n, from a hub model, a checkpoint or a LoRA folder.
+    """Write a stock checkpoint that computes softmax_n without ghostprefix.
 
-    The ghost becomes a token, or with `sinks`, the attention sinks of an architecture that has them.
-    `for_llama_cpp` lays the token out for llama.cpp's converter instead of for transformers; a model that has a BOS
-    then needs `bos_in_prompts`, the promise to start raw prompts with it. `merge` only folds the adapter in, and
-    writes a checkpoint that needs ghostprefix as its source did.
+    An adapter is merged. The folder appears only after it has been reloaded, and has matched its source.
 
-    Returns the checks that the folder passed. If it cannot equal its source, raises `UnsupportedModelError` and
-    writes nothing.
+    Args:
+        name_or_path: A hub name, a checkpoint folder or an adapter folder.
+        output_dir: A new or empty folder for the result.
+        n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        merge: Only fold the adapter in. That checkpoint needs ghostprefix, as its source did.
+        sinks: Make the ghost an architecture's own attention sinks, which is the safest. Otherwise it is a token.
+        for_llama_cpp: Lay the ghost token out for llama.cpp's converter, and not for transformers.
+        bos_in_prompts: Promise to start llama.cpp's raw prompts with the BOS, which a model that has one needs.
+        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
+        dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
+        device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        The report of the checks that the folder passed, as from `verify`.
+
+    Raises:
+        UnsupportedModelError: No such export would equal the source. Nothing is written.
+        ValueError: A name, a file or an option cannot be used.
+
+    Example:
+        >>> ghostprefix.export("tuned", "exported", sinks=True)
     """
     layout, loading = _Layout.among(locals()), LoadOptions.among({**locals(), "ghost": True})
     loading = replace(loading, device=float64_device(loading.target))

@@ -9,9 +9,9 @@ from ...ghost import N
 from ...output.cards import verbatim
 from ...output.tables import markdown_table
 from ...output.text import printable
-from ...saved.record import Record
-from ...saved.sink_export import sinks_at
-from ...saved.token_export import TOKEN, without_ghosts
+from ...wrapping.record import Record
+from ...wrapping.sink_export import sinks_at
+from ...wrapping.token_export import TOKEN, without_ghosts
 from .expected import PLAIN_TEXTS, logits_in_float64
 from .sinks import caveats
 

@@ -15,11 +15,11 @@ from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
 from ...models.source import Source
 from ...reference.swap import implementation
-from ...saved.generation import end_tokens
-from ...saved.record import Record
-from ...saved.sink_export import sinks_at
-from ...saved.token_export import without_ghosts
-from ...saved.wrapping import ghost_attached
+from ...wrapping.api import ghost_attached
+from ...wrapping.generation import end_tokens
+from ...wrapping.record import Record
+from ...wrapping.sink_export import sinks_at
+from ...wrapping.token_export import without_ghosts
 from ..verify import Check, runs
 from ..verify.checks import relative_error
 from ..verify.float64 import in_float64
@@ -54,7 +54,7 @@ def logits_in_float64(model: Any, ids: list[int]) -> Tensor:
 
 @contextmanager
 def _narrow_window(model: Any) -> Iterator[None]:
-    """A real window is far longer than the text, which would then not show which layers have it."""
+    """Narrow the model's sliding window for the block, so that a short text shows which layers have it."""
     config, window = model.config, getattr(model.config, "sliding_window", None)
     with ExitStack() as undo:
         if window:
@@ -105,11 +105,11 @@ class Expected:
 
     @property
     def has_window(self) -> bool:
-        """Configs may name a window that the model does not use."""
+        """Whether the model uses a sliding window. Configs may name one that it does not."""
         return not self.logits.equal(self.logits_in_a_narrow_window)
 
     def gives_its_logits_with_hooks(self, model: Any) -> bool:
-        """Whether a model that has no ghost token yet gives the source's logits when it is wrapped."""
+        """Return whether a model that has no ghost token yet gives the source's logits when it is wrapped."""
         with ghost_attached(model, Record(self.n)):
             return relative_error(logits_in_float64(model, self.ids), self.logits) <= self.tolerance
 
@@ -129,7 +129,10 @@ class Expected:
         return Check("as the source: logits", error, self.tolerance, error <= self.tolerance)
 
     def checks(self, model: Any, ids: list[list[int]], record: Record) -> list[Check]:
-        """`ids` are the export's for the varied texts, or for the plain ones, as its engine would make them."""
+        """Compare an export with its source.
+
+        `ids` are those that its engine makes of the varied texts, or of the plain ones.
+        """
         ghosts = record.tokens
         wrong = sum(actual != ghosts + row for actual, row in zip(ids, self.varied_ids, strict=False))
         ends = set(end_tokens(model.generation_config)) ^ set(self.end_tokens)

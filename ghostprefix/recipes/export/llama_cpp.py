@@ -7,7 +7,7 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
 from ...output.files import write_json
-from ...saved.token_export import TOKEN
+from ...wrapping.token_export import TOKEN
 from .expected import PLAIN_TEXTS
 from .tokenizer import edit_config, with_token
 
@@ -17,7 +17,10 @@ _PIECE = sentencepiece_model_pb2.ModelProto.SentencePiece
 
 
 def save_for_llama_cpp(original: Any, folder: Path) -> None:
-    """Its converter refuses a tokenizer that encodes differently, and it prepends nothing but the BOS."""
+    """Save a tokenizer whose BOS is the ghost.
+
+    llama.cpp prepends nothing else, and its converter refuses a tokenizer that encodes differently.
+    """
     tokenizer = with_token(original, TOKEN, "{% set bos_token = " + json.dumps(original.bos_token or "") + " %}")
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     # The converter lets a post-processor overrule `add_bos_token`. One that only trims offsets says "no", and one that
@@ -32,8 +35,9 @@ def save_for_llama_cpp(original: Any, folder: Path) -> None:
 
 
 def save_sentencepiece_model(tokenizer: Any, folder: Path) -> None:
-    """Without `tokenizer.model`, the converter scores all pieces alike, and llama.cpp splits words differently.
+    """Write `tokenizer.model` for a SentencePiece tokenizer.
 
+    Without `tokenizer.model`, the converter scores all pieces alike, and llama.cpp splits words differently.
     transformers does not keep that file, so it is built again: a piece scores the higher, the earlier it is merged.
     """
     bpe = json.loads(tokenizer.backend_tokenizer.to_str())["model"] if tokenizer.is_fast else {}
@@ -56,7 +60,7 @@ def save_sentencepiece_model(tokenizer: Any, folder: Path) -> None:
 
 
 def plain_ids(folder: Path, tokenizer: Any) -> list[list[int]]:
-    """The plain texts' ids, without special tokens, from the file that the converter reads."""
+    """Return the plain texts' ids, without special tokens, from the file that the converter reads."""
     if (file := folder / "tokenizer.model").exists():
         return SentencePieceProcessor(str(file)).encode(list(PLAIN_TEXTS))
     return tokenizer(list(PLAIN_TEXTS), add_special_tokens=False)["input_ids"]

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from ...errors import UnsupportedModelError
 from ...models.activations import capturing, watching
-from ...saved.record import KEY, REFITTED, Record
-from ...saved.token_export import key_and_value_maps
+from ...models.llama_layout import Weights, attentions_of, offset_of, weights_of
+from ...wrapping.record import KEY, REFITTED, Record
+from ...wrapping.token_export import key_and_value_maps
 from . import layout
 from .expected import Expected, logits_in_float64
 
@@ -28,10 +29,10 @@ _NOT_COPIED = ("model_type", "architectures", "transformers_version", "_name_or_
 @torch.no_grad()
 def widened(model: Any, expected: Expected) -> Any:
     """Return step 1: a wider stock model that gives the same logits, of the model's own type if that has the biases."""
-    attention = layout.attentions_of(model)[0]
+    attention = attentions_of(model)[0]
     if not hasattr(model.config, "rms_norm_eps"):
         raise UnsupportedModelError("it has biases, and norms that take off a mean, which rules out cancelling them")
-    weights = layout.weights_of(model, attention)
+    weights = weights_of(model)
     own_type, has_experts = model.config.model_type, any(".experts." in name for name in weights)
     config = _wider_config(model, own_type, attention, weights)
     if weights.keys() - layout.places_in(config).keys():
@@ -52,7 +53,7 @@ def mark_the_ghost(model: Any, record: Record, channel: int) -> Record:
     """Take steps 2 and 3 in a widened model whose ghost token has a zero embedding so far."""
     model.get_input_embeddings().weight[record.token_id, channel] = _MARKER / layout.embedding_multiplier(model)
     for layer in model.base_model.layers:
-        layer.input_layernorm.weight[channel] = 1 - layout.offset_of(layer.input_layernorm)
+        layer.input_layernorm.weight[channel] = 1 - offset_of(layer.input_layernorm)
     maps = key_and_value_maps(model)
     columns: dict[Any, Tensor] = {}
 
@@ -67,7 +68,7 @@ def mark_the_ghost(model: Any, record: Record, channel: int) -> Record:
     return replace(record, marker_channel=channel)
 
 
-def _wider_config(model: Any, kind: str, attention: Any, weights: layout.Weights) -> Any:
+def _wider_config(model: Any, kind: str, attention: Any, weights: Weights) -> Any:
     config = model.config
     heads = config.num_attention_heads + config.num_attention_heads // config.num_key_value_heads
     width = -(-config.hidden_size // config.num_attention_heads) * heads
@@ -88,10 +89,10 @@ def _wider_config(model: Any, kind: str, attention: Any, weights: layout.Weights
     return layout.config_of(kind, settings)
 
 
-def _padded(model: Any, config: Any, weights: layout.Weights) -> layout.Weights:
+def _padded(model: Any, config: Any, weights: Weights) -> Weights:
     """Fill the new rows, columns and heads with zeros."""
     places, padded = layout.places_in(config), {}
-    offset = layout.offset_of(model.base_model.norm) if config.model_type == model.config.model_type else 0
+    offset = offset_of(model.base_model.norm) if config.model_type == model.config.model_type else 0
     for name, weight in weights.items():
         shape = places[name].shape if name in places else weight.shape
         growth = [amount for new, old in zip(shape[::-1], weight.shape[::-1], strict=True) for amount in (0, new - old)]

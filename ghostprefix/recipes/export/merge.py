@@ -11,14 +11,18 @@ from ...models.merging import merged
 from ...models.source import Source
 from ...output.cards import set_note, verbatim, write_card
 from ...output.files import writing
-from ...saved.generation import keep_saveable
-from ...saved.record import Record, record_of
+from ...wrapping.generation import keep_saveable
+from ...wrapping.record import Record
+from ...wrapping.state import record_of
 from ..verify import Check, Report
 from .expected import Expected, varied_ids
 
 
 def write_merged(source: Source, loading: LoadOptions, folder: Path) -> Report:
-    """An adapter that was trained without the ghost gets none, unless `n` asks for it."""
+    """Write the merged checkpoint, reload it and compare it with its source.
+
+    An adapter that was trained without the ghost gets none, unless `n` asks for it.
+    """
     tokenizer, n = source.tokenizer(), loading.n or source.saved_n
     model, expected = Expected.with_its_model(source, loading, n, in_float32=source.adapter is not None)
     record = record_of(model) if n else None

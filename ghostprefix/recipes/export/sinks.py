@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ...errors import UnsupportedModelError
 from ...ghost import LEARNED, by_attention, layers_of, towers_of
-from ...saved.record import Record
-from ...saved.sink_export import sink_logit
+from ...models.llama_layout import Weights, attentions_of, weights_of
+from ...wrapping.record import Record
+from ...wrapping.sink_export import sink_logit
 from . import layout
 from .expected import Expected
 
@@ -26,19 +27,19 @@ shared_intermediate_size""".split()
 
 
 def sink_logits(model: Any, record: Record) -> list[Tensor | float]:
-    """For each attention: ln n, or what it has learned."""
+    """Return each attention's sink logit: ln n, or what it has learned."""
     counts, names = by_attention(layers_of(model), record.n), (LEARNED, "sinks") if record.learn_n else ()
     return [next((getattr(a, x).detach() for x in names if hasattr(a, x)), sink_logit(n)) for a, n in counts.items()]
 
 
 def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expected: Expected) -> Any:
-    """A new model that shares `model`'s weights, and gives what is `expected`. Structure suggests; numbers decide."""
+    """Return a stock model with sinks that shares `model`'s weights. Raises unless it gives the `expected` logits."""
     if _DENSE not in transformers.CONFIG_MAPPING:
         raise UnsupportedModelError(f"transformers {transformers.__version__} has no {_DENSE}")
     if towers := towers_of(model.config):
         raise UnsupportedModelError(f"LLaMA's layout has no place for its {towers[0]} tower")
-    attentions = layout.attentions_of(model)
-    settings, weights = _settings(model, attentions, expected.has_window), layout.weights_of(model, attentions[0])
+    attentions = attentions_of(model)
+    settings, weights = _settings(model, attentions, expected.has_window), weights_of(model)
     if settings.get("hidden_act") == "relu2" and not any("gate_" in name for name in weights):
         settings["hidden_act"] = "relu"  # relu(x)² = relu(x) · x
         weights |= {name.replace("up_proj", "gate_proj"): w.clone() for name, w in weights.items() if "up_proj" in name}
@@ -52,7 +53,7 @@ def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expecte
 
 
 def caveats(config: Any) -> list[str]:
-    """What the export uses that published Granite models do not, and that an engine may therefore ignore."""
+    """Return what the export uses that published Granite models do not, and that an engine may therefore ignore."""
     if config.model_type == _NORMED:
         return []
     unusual = {
@@ -90,7 +91,7 @@ def _settings(model: Any, attentions: list[Any], has_window: bool) -> dict[str, 
     }
 
 
-def _config(settings: dict[str, Any], weights: layout.Weights) -> Any:
+def _config(settings: dict[str, Any], weights: Weights) -> Any:
     biased = {name.split(".")[-3] for name in weights if name.endswith("_proj.bias")}
     has_experts = any(".experts." in name for name in weights)
     settings = settings | {"attention_bias": "self_attn" in biased}
@@ -101,7 +102,10 @@ def _config(settings: dict[str, Any], weights: layout.Weights) -> Any:
 
 
 def _as_flint(settings: dict[str, Any]) -> dict[str, Any]:
-    """Only its sliding layers have rotary positions, so all must slide, and alike."""
+    """Return the settings for a Flint model.
+
+    Only its sliding layers have rotary positions, so all must slide, and alike.
+    """
     kinds, rope = settings["layer_types"], settings["rope_parameters"]
     is_short = settings["sliding_window"] < settings["max_position_embeddings"] * (rope.get("factor") or 1)
     if is_short and "full_attention" in kinds:

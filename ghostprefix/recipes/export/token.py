@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...errors import UnsupportedModelError
 from ...ghost import layers_of, towers_of
-from ...saved.record import Record
+from ...wrapping.record import Record
 from . import marker
 from .expected import Expected
 from .llama_cpp import SIZE_WITHOUT_BOS
@@ -52,7 +52,7 @@ def _has_filling_bias(model: Any) -> bool:
 
 @torch.no_grad()
 def _with_zero_token(model: Any, record: Record) -> Any:
-    """The token has the first id that the tokenizer does not use. A padded vocabulary has a row for it."""
+    """Give the model a token with a zero embedding, at the first id that its tokenizer does not use."""
     assert record.token_id is not None
     _set_zero_row(model, record.token_id)
     if record.ghost_is_bos:

@@ -15,14 +15,17 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ...errors import UnsupportedModelError
 from ...output.files import write_json
-from ...saved.token_export import TOKEN
+from ...wrapping.token_export import TOKEN
 from .expected import varied_ids
 
 _NO_PAIRS = "a text pair would get two ghosts"
 
 
 def save_tokenizer(original: Any, n: int, folder: Path) -> None:
-    """Saves, reloads and compares, because transformers rebuilds parts of a tokenizer as it loads one."""
+    """Save a tokenizer that puts `n` ghosts first.
+
+    It is reloaded and compared, because transformers rebuilds parts of one as it loads.
+    """
     # SentencePiece puts a space before a text's first word, which the ghost in a chat would keep it from doing.
     for gap in ("", " "):
         tokenizer = with_token(original, TOKEN * n + gap)
@@ -67,7 +70,10 @@ def _prepending(tokenizer: Any, ghosts: str) -> dict[str, Any]:
 
 
 def _refusing_pairs(processor: dict[str, Any] | None) -> dict[str, Any]:
-    """The normalizer cannot tell a pair's second text from a first. A token that is not defined fails the call."""
+    """Make a post-processor fail on a text pair, by naming a token that is not defined.
+
+    The normalizer would give both texts a ghost.
+    """
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     pair = [first, {"SpecialToken": {"id": _NO_PAIRS, "type_id": 0}}, second]
     refusal = {"type": "TemplateProcessing", "single": [first], "pair": pair, "special_tokens": {}}
@@ -86,7 +92,7 @@ def _take_leading_tokens(processor: dict[str, Any] | None) -> list[str]:
 
 
 def _save_generic(tokenizer: Any, spec: dict[str, Any], folder: Path) -> None:
-    """As the plain class, because a model's own tokenizer class would put its own normalizer back."""
+    """Save a tokenizer as the plain class, because a model's own class would put its own normalizer back."""
     kept = ("model_max_length", "padding_side", "model_input_names", "clean_up_tokenization_spaces", "chat_template")
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     backend = Tokenizer.from_str(json.dumps(spec))

@@ -23,15 +23,15 @@ from ...output.text import number
 from ...processes import on_first_process
 from ...reference.swap import explicit_softmax
 from ...refitting import choosing
-from ...saved.folding import give_refit
-from ...saved.refits import AdapterRefits, Refit
-from ...saved.softmaxes import BASE
-from ...saved.wrapping import disabled
 from ...training.arguments import sequences_a_step
 from ...training.card import write_card
 from ...training.job import Job
 from ...training.options import TrainOptions
 from ...training.penalty import penalised
+from ...wrapping.adapter_ghosts import BASE
+from ...wrapping.api import disabled
+from ...wrapping.folding import give_refit
+from ...wrapping.refits import AdapterRefits, Refit
 from ..outliers import measure
 from ..refit import scores_of, split_for_refit, try_refit
 from .samples import SAMPLES_FILE, write_samples
@@ -72,18 +72,58 @@ def handover(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Refit a model, so that the ghost is its attention sink, and save it in `output_dir`.
+    """Refit a model, so that the ghost does its attention sink's work, and save it.
 
-    It is also trained to match the stock model if `steps` is given, or if the refit cannot do the job.
-    The arguments are the command's options; `overrides` is `--set`.
-    Returns `{"before", "after", "warnings"}`; the first two are as from `outliers`, on held-out text.
+    It is also trained to match the stock model if `steps` is given, or if the refit cannot do the job. `penalty`,
+    `batch_size` and `lr` apply to that training alone.
+
+    Args:
+        name_or_path: A hub name, a checkpoint folder or an adapter folder.
+        output_dir: A new or empty folder for the result.
+        data: Text to choose the refit on, and to train on. By default those are Python's reference text, and the
+            model's own samples.
+        lora: Save an adapter, and leave the model's weights as published.
+        ghost: False makes a control with stock softmax.
+        n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        learn_n: Give each head an n to train, as in `wrap`.
+        penalty: The weight of a loss on massive activations.
+        refit: False leaves it to training to move the sink.
+        steps: Train for this many steps after the refit.
+        seq_len: The most tokens in a sequence. The default is 256, or 96 in training.
+        batch_size: The sequences in a step, on each device.
+        lr: The peak learning rate.
+        eval_data: The text to score on. The default is the last 5% of `data`.
+        eval_tokens: About how many tokens to score at most.
+        text_column: The column of `data` to read as plain text.
+        encoding: The encoding of text files, if it is not UTF-8.
+        overrides: Other fields of `TrainingArguments`, or of `LoraConfig` as in `{"lora.r": 8}`. This is `--set`.
+        seed: The seed of the random numbers.
+        resume: Continue the run in `output_dir`, if there is one.
+        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
+        dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
+        device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        A dictionary. `before` and `after` are what `outliers` returns, on held-out text. `warnings` lists what fell
+        short.
+
+    Raises:
+        UnsupportedModelError: The model cannot be made exactly softmax_n.
+        ValueError: A name, a file or an option cannot be used.
+        RuntimeError: The loss was not finite. Resume with a lower `lr`.
+
+    Example:
+        >>> result = ghostprefix.handover("HuggingFaceTB/SmolLM2-135M", "quiet")
+        >>> result["after"]["max_inf_norm"]
     """
     options, loading = TrainOptions.among(locals()), LoadOptions.among(locals())
     with Job.open("handover", output_dir, options, loading) as job:
         source = loading.open(name_or_path)
         n = loading.ghosts(source)
         if source.record and source.record.sinks:
-            raise InputError(f"{source.name} is an export with sinks. Hand its source over, and export that.")
+            raise InputError(f"{source.name} is an export with sinks. Run `handover` on its source, and export that.")
         if (source.saved_n and n != source.saved_n) or (lora and source.adapter):
             raise InputError(
                 f"{source.name} is its own teacher, so its ghosts cannot change, nor can it have two adapters."
@@ -181,7 +221,7 @@ def _refit_and_plan(job: Job, model: Any) -> Refit | None:
 
 
 def _can_refit(job: Job) -> bool:
-    """Whether a refit was asked for, of a stock model that is to get the ghost."""
+    """Return whether a refit was asked for, of a stock model that is to get the ghost."""
     return bool(job.identity["refit"] and job.identity["n"] and not job.source.saved_n)
 
 
@@ -229,7 +269,7 @@ def _scores(model: Any, job: Job, real_text: Corpus | None) -> dict[str, Any]:
 
 
 def _without_dropout(model: nn.Module) -> None:
-    """The teacher has none, so the student would spend its steps making up for the noise. Its config keeps it."""
+    """Turn the student's dropout off, which the teacher lacks. Its config keeps the setting."""
     for module in model.modules():
         for name, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in name or isinstance(module, nn.Dropout)):

@@ -21,7 +21,7 @@ _SAMPLES_A_BOUNDARY = 3
 
 
 def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length: int, seed: int) -> None:
-    """Plain sampling from the start of a document, which draws on all the kinds of text that it knows."""
+    """Sample text from the start of a document, which draws on all that the model knows, and write it as JSON."""
     encoder = Encoder(tokenizer)
     if not (start := encoder.start or encoder.end):
         raise InputError("the tokenizer has no BOS or EOS for a sample to start from. Give it data.")
@@ -55,7 +55,7 @@ def _drawn(scores: torch.Tensor, advance: Callable[[int], Any]) -> torch.Tensor:
 
 
 def _with_boundaries(samples: list[list[int]], boundary: list[int], seed: int) -> list[list[int]]:
-    """Some become the end of one text and the start of the next, as in a chat or a packed batch."""
+    """Make some samples the end of one text and the start of the next, as in a chat or a packed batch."""
     joined, chance = list(samples), random.Random(seed)
     for index in range(0, len(samples), _SAMPLES_A_BOUNDARY) if boundary else ():
         first, second = samples[index], samples[(index + _SAMPLES_A_BOUNDARY) % len(samples)]
@@ -66,7 +66,7 @@ def _with_boundaries(samples: list[list[int]], boundary: list[int], seed: int) -
 
 @contextmanager
 def _generating_with(model: Any, settings: GenerationConfig) -> Iterator[None]:
-    """In place of the model's own settings, which would fill in all that these leave unsaid."""
+    """Replace the model's generation settings for the block. Its own would fill in all that these leave unsaid."""
     inner = transformers_models_in(model)[0]
     own = inner.generation_config
     settings.eos_token_id, settings.suppress_tokens = own.eos_token_id, own.suppress_tokens

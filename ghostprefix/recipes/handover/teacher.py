@@ -11,11 +11,14 @@ from torch import Tensor
 
 from ...data.corpus import Batch
 from ...models.evaluation import evaluating, logits_for
-from ...saved.wrapping import disabled
+from ...wrapping.api import disabled
 
 
 class Teacher:
-    """Under LoRA it is the student's own weights with the adapter off, so nothing is held twice."""
+    """The model as it was before training.
+
+    Under LoRA it is the student's own weights with the adapter off, so nothing is held twice.
+    """
 
     def __init__(self, student: Any, *, shares_weights: bool, has_ghost: bool) -> None:
         self.model = student if shares_weights else copy.deepcopy(student).requires_grad_(False)
@@ -33,7 +36,7 @@ class Teacher:
             yield self.model
 
     def divergence(self, student: Any, batch: Batch) -> Tensor:
-        """The mean over tokens of KL(teacher || student)."""
+        """Return the mean over tokens of KL(teacher || student)."""
         with self.teaching() as teacher:
             expected = logits_for(teacher, batch).float().log_softmax(-1)
         actual = logits_for(student, batch).float().log_softmax(-1)

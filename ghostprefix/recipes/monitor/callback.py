@@ -1,3 +1,5 @@
+"""The monitor as a callback for transformers' Trainer."""
+
 from typing import Any
 
 from transformers import TrainerCallback
@@ -6,7 +8,14 @@ from .watching import Monitor
 
 
 class MonitorCallback(TrainerCallback):
-    """Adds a `Monitor`'s figures for the training steps to each of a Trainer's logs."""
+    """Adds a `Monitor`'s figures for the training steps to each of a Trainer's logs.
+
+    Args:
+        attention: Also measure attention on the first token and on the ghost, for one more call of SDPA in each layer.
+
+    Example:
+        >>> Trainer(model, arguments, train_dataset=rows, callbacks=[ghostprefix.MonitorCallback()]).train()
+    """
 
     adds_to_logs = True  # so `Trainer.train` puts it before the callbacks that report them
 

@@ -15,16 +15,27 @@ from ...errors import UnsupportedModelError
 from ...ghost import LEARNED, find_backbones, ghost_count, inner_model
 from ...models.blocks import blocks_of
 from ...models.statistics import by_sequence
-from ...saved.record import Record, record_of
+from ...wrapping.record import Record
+from ...wrapping.state import record_of
 from .shares import Shares
 
 _NAMES = {"inf_norm": "block_inf_norm", "kurtosis": "block_kurtosis"}  # as in `outliers`
 
 
 class Monitor:
-    """Within `with`, gathers statistics of the model's forward passes, and `read` returns them.
+    """Gathers statistics of outliers and sinks from the forward passes that run inside its `with` block.
 
-    `attention` adds the attention on the first token and on the ghost, for one more call of the kernel in each layer.
+    Args:
+        model: Any model, wrapped or not.
+        attention: Also measure attention on the first token and on the ghost, for one more call of SDPA in each layer.
+
+    Raises:
+        UnsupportedModelError: The model has no blocks to watch.
+
+    Example:
+        >>> with ghostprefix.Monitor(model) as monitor:
+        ...     loss = model(ids, labels=ids).loss
+        ...     figures = monitor.read()
     """
 
     def __init__(self, model: nn.Module, *, attention: bool = False) -> None:
@@ -57,7 +68,15 @@ class Monitor:
         self._hooks.close()
 
     def read(self) -> dict[str, float]:
-        """Return the means over the sequences since the last read, overall and as `name/layer`."""
+        """Return the means over the sequences since the last read, and start afresh.
+
+        Returns:
+            `block_inf_norm`, `block_kurtosis` and `first_token_norm_ratio`, and where they apply `learned_n`,
+            `first_token_attention` and `ghost_attention`. Each also comes by layer, as `block_kurtosis/3`.
+
+        Raises:
+            UnsupportedModelError: The model ran and no hook did, or `attention` is on and the model did not call SDPA.
+        """
         sums, was_called, self._sums, self._was_called = self._sums, self._was_called, {}, False
         if was_called and not sums:
             raise UnsupportedModelError("no block's hooks ran. Enter the monitor before a compiled model's first call.")
@@ -124,5 +143,8 @@ class Monitor:
 
 
 def _is_for_padding(name: str) -> bool:
-    """transformers marks the real tokens, and torch's layers the padding."""
+    """Return whether an argument of this name says which tokens are padding.
+
+    transformers marks the real tokens, and torch's layers the padding.
+    """
     return name in ("attention_mask", "key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")

@@ -2,5 +2,6 @@
 
 from .api import compare_outliers, outliers
 from .measuring import measure
+from .tables import tables
 
-__all__ = ["compare_outliers", "measure", "outliers"]
+__all__ = ["compare_outliers", "measure", "outliers", "tables"]

@@ -43,7 +43,10 @@ def _final_norm(model: nn.Module, layers: list[Layer]) -> dict[str, nn.Module]:
 
 
 class Activations:
-    """Sees one sequence at a time, so there is no padding. Set `ids` before each."""
+    """Gathers statistics of the watched tensors.
+
+    Sees one sequence at a time, so there is no padding. Set `ids` before each.
+    """
 
     def __init__(self) -> None:
         self.ids = torch.empty(0)

@@ -20,11 +20,13 @@ from ...ghost import context_of, inner_model, is_own
 from ...models.loading import LoadOptions, sequence_length
 from ...options import Options, require_whole
 from ...output import figures
-from ...saved.record import Record
-from ...saved.wrapping import disabled, ghost_attached, requested_record
+from ...output.notebook import shown_in_notebooks
+from ...wrapping.api import disabled, ghost_attached, requested_record
+from ...wrapping.record import Record
 from . import plot as plotting
 from . import scoring
 from .measuring import measure, only_backbone
+from .tables import tables
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class _Text(Options):
     encoding: str | None
 
     def read(self, tokenizer: Any, *contexts: int | None) -> tuple[Corpus, Corpus]:
-        """The text to measure on, and other text to calibrate on."""
+        """Read the text to measure on, and other text to calibrate on."""
         require_whole(1, tokens=self.tokens)
         seq_len = sequence_length(self.seq_len, defaults.OUTLIERS_SEQ_LEN, *contexts)
 
@@ -69,13 +71,38 @@ def outliers(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Measure a causal or masked language model as it is, wrapped or not, on about `tokens` tokens of `data`.
+    """Measure a language model's outliers, its attention sinks and what quantization would cost it.
 
-    `data` is what the commands read: a file, a folder or a hub data set. By default it is a built-in text.
-    So is `calibration_data`, from which some of the figures take their ranges.
-    A model in memory, your own too, can be given a tensor of ids instead: `outliers(model, ids)`.
-    Returns what `ghostprefix outliers --json` prints for one model. The model is left as it was.
-    A hub name or a folder is loaded as it was saved, with its tokenizer, as the last four arguments ask.
+    The model is measured as it is, wrapped or not, and is left as it was. The last four arguments say how to load a
+    name.
+
+    Args:
+        model: A model in memory, your own too, or a hub name or a folder.
+        tokenizer: The tokenizer of a model in memory, or in its place a tensor of ids.
+        data: A file, a folder, a hub data set, or a tensor of ids. The default is Python's reference text.
+        calibration_data: Other text, from which some of the quantized figures take their ranges.
+        seq_len: The most tokens in a sequence. The default is 256.
+        tokens: About how many tokens to measure on at most.
+        text_column: The column of `data` to read as plain text.
+        encoding: The encoding of text files, if it is not UTF-8.
+        progress: Show progress on stderr.
+        dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
+        device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        A dictionary, as `--json` prints it for one model: `perplexity`, `max_inf_norm`, `mean_kurtosis`,
+        `first_token_attention`, `ghost_attention` and more, with the same for each of its `layers`. A notebook shows it
+        as a table and a figure.
+
+    Raises:
+        UnsupportedModelError: The model is not a causal or masked language model.
+        ValueError: A name, a file or an option cannot be used.
+
+    Example:
+        >>> ghostprefix.outliers(model, tokenizer, "my-text.txt")["max_inf_norm"]
+        >>> ghostprefix.outliers(my_gpt, ids)
     """
     arguments = dict(locals())
     if isinstance(tokenizer, Tensor):
@@ -83,7 +110,7 @@ def outliers(
     if not isinstance(model, nn.Module):
         if isinstance(data, Tensor):
             raise InputError("ids are for a model in memory. `ghostprefix.load` opens one by its name.")
-        return compare_outliers([model], **arguments)[0]
+        return _shown(compare_outliers([model], **arguments)[0])
     LoadOptions.among(arguments).require_unused("outliers")
     context = None if is_own(model) else context_of(only_backbone(model).module.config)
     corpus: Corpus | Ids
@@ -100,7 +127,13 @@ def outliers(
     model, record = (inner_model(model), Record()) if is_own(model) else (model, requested_record(model, None))
     # An export's ghost token was left out of the corpus, so that it enters no statistic.
     with nullcontext() if record.needs_hooks else ghost_attached(model, record):
-        return {**measure(model, tokenizer, corpus, other=other, progress=progress), "data": corpus.summary()}
+        return _shown({**measure(model, tokenizer, corpus, other=other, progress=progress), "data": corpus.summary()})
+
+
+def _shown(result: dict[str, Any]) -> dict[str, Any]:
+    return shown_in_notebooks(
+        result, lambda x: tables([x]), lambda x: plotting.figure_of([x]) if "layers" in x else None
+    )
 
 
 def compare_outliers(
@@ -112,7 +145,7 @@ def compare_outliers(
     progress: bool = False,
     **arguments: Any,
 ) -> list[dict[str, Any]]:
-    """Several models side by side. `compare` measures each both without and with the ghost."""
+    """Measure several models by name. `compare` measures each both without and with the ghost."""
     text, loading = _Text.among(arguments), LoadOptions.among(arguments | {"ghost": compare or None})
     if plot:
         figures.require_figure_path(plot)
@@ -143,5 +176,5 @@ def compare_outliers(
             results.append({**result, "name": source.name + suffix, "data": corpus.summary()})
         del model  # before the next one loads
     if plot:
-        plotting.plot(results, plot)
+        figures.save(plotting.figure_of(results), plot)
     return results

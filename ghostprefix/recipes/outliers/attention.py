@@ -30,6 +30,6 @@ class Attention:
         self._counts[name] += 1
 
     def by_head(self, layer: str) -> dict[str, list[float]]:
-        """Empty lists for a layer without attention."""
+        """Return a layer's means for each head, or empty lists if it has no attention."""
         means = [sums / self._counts[name] for name, sums in self._sums.items() if f"{name}.".startswith(f"{layer}.")]
         return dict(zip(FIELDS, torch.cat([torch.empty(3, 0), *means], 1).tolist(), strict=True))

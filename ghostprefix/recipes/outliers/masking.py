@@ -10,7 +10,10 @@ SHARE = 0.15
 
 
 def masked(batch: Batch, tokenizer: Any) -> Batch:
-    """A sequence is masked alike in every pass. Its labels stand one place later, as a decoder's do."""
+    """Hide a share of a batch's tokens, and make them its labels.
+
+    A sequence is masked alike in every pass. Its labels stand one place later, as a decoder's do.
+    """
     ids, labels = batch["input_ids"].clone(), torch.full_like(batch["labels"], IGNORED)
     lengths = batch.get("attention_mask", torch.ones_like(ids)).sum(1).tolist()
     for row, its_labels, length in zip(ids, labels, lengths, strict=True):

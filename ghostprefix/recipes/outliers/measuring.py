@@ -31,7 +31,7 @@ _TOKENS_A_BATCH = 2048  # of the quantized passes, which round the weights again
 def measure(
     model: nn.Module, tokenizer: Any, corpus: Text, *, other: Text | None = None, progress: bool = False
 ) -> dict[str, Any]:
-    """An adapter counts as merged, which is how it would be quantized.
+    """Measure a model in memory on a corpus. An adapter counts as merged, which is how it would be quantized.
 
     `other` is more text, to calibrate on. With it come the figures that take four more passes.
     """
@@ -101,7 +101,7 @@ def only_backbone(model: nn.Module) -> Backbone:
 
 
 def _mean(values: Iterable[float]) -> float:
-    """A constant tensor has no kurtosis, and is left out."""
+    """Return the mean without NaNs, since a constant tensor has no kurtosis."""
     return torch.tensor(list(values), dtype=torch.float64).nanmean().item()
 
 

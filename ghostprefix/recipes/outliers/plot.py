@@ -2,7 +2,6 @@
 
 import math
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 from ...output import figures
@@ -12,7 +11,7 @@ _CURVES = {"inf_norm": "Infinity norm of each block's output", "kurtosis": "Pear
 _MAPS = {"first_token_attention": "first token", "ghost_attention": "ghost"}
 
 
-def plot(models: list[dict[str, Any]], path: Path) -> None:
+def figure_of(models: list[dict[str, Any]]) -> Any:
     figure = figures.new_figure(11, 3.8 + 1.9 * len(models))
     top, bottom = figure.subfigures(2, 1, height_ratios=[3.8, 1.9 * len(models)])
     for axes, (field, title) in zip(top.subplots(1, 2), _CURVES.items(), strict=True):
@@ -38,4 +37,4 @@ def plot(models: list[dict[str, Any]], path: Path) -> None:
             if field == "ghost_attention" and not model["n"]:
                 axes.text(0.5, 0.5, "no ghost", color="grey", ha="center", va="center", transform=axes.transAxes)
     bottom.colorbar(image, ax=grid, label="mean attention", fraction=0.03, pad=0.02)
-    figures.save(figure, path)
+    return figure

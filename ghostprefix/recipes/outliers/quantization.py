@@ -54,7 +54,7 @@ class _Simulation(TorchFunctionMode):
         self.sums, self.hooks = 0, ExitStack()
 
     def weight(self, weight: Tensor) -> Tensor:
-        """[outputs, inputs]"""
+        """Return the weight to use in place of this one, of shape [outputs, inputs]."""
         return weight
 
     def activation(self, key: Key, x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class Calibration(_Simulation):
 
 
 class W8A8(_Simulation):
-    """Weights symmetric per output channel. Activations asymmetric per tensor, with static ranges."""
+    """Rounds weights to 8 bits, symmetric per output channel, and activations too, asymmetric with static ranges."""
 
     def __init__(self, matrices: list[Tensor], calibration: Calibration, layers: Sequence[Layer] = ()) -> None:
         super().__init__(matrices, layers)
@@ -129,7 +129,7 @@ class W8A8(_Simulation):
 
 
 class W4(_Simulation):
-    """Weights asymmetric, in groups along the input. Activations as they are."""
+    """Rounds weights to 4 bits, asymmetric in groups along the input, and leaves activations as they are."""
 
     def weight(self, weight: Tensor) -> Tensor:
         groups = weight.reshape(-1, math.gcd(GROUP, weight.shape[1])).float()

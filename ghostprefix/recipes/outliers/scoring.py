@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def scores(sources: list[Source], loading: LoadOptions, read: Callable[..., Corpus]) -> list[dict[str, Any]]:
-    """A folder on its own gets its source before it."""
+    """Return each model's perplexity. An int8 folder on its own is scored beside its source."""
     if len(sources) == 1:
         try:
             sources = [loading.open((record := _record(sources[0])).get("location", record["model"])), *sources]

@@ -9,7 +9,7 @@ TOP = 5
 
 
 class Vocabulary:
-    """Without a tokenizer, a token's text is its id."""
+    """Names tokens, and sorts them into kinds. Without a tokenizer, a token's text is its id."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -17,7 +17,10 @@ class Vocabulary:
         self.anchor = [] if tokenizer is None else tokenizer("a", add_special_tokens=False)["input_ids"][-1:]
 
     def text(self, token: int) -> str:
-        """Decoded after another token, because SentencePiece drops a space at the start."""
+        """Return a token's text.
+
+        It is decoded after another token, because SentencePiece drops a space at the start.
+        """
         if self.tokenizer is None:
             return str(token)
         decode = self.tokenizer.decode
@@ -31,7 +34,10 @@ class Vocabulary:
         return "delimiter" if is_delimiter else "other"
 
     def describe(self, on_first: int, on_token: Counter[int]) -> dict[str, Any]:
-        """The four shares add up to 1, or are all 0 if there is no outlier."""
+        """Return which kinds of token carry the outliers.
+
+        The four shares add up to 1, or are all 0 if there is no outlier.
+        """
         total = on_first + on_token.total()
         counts = {"first_token": on_first, "delimiter": 0, "special": 0, "other": 0}
         for token, count in on_token.items():

@@ -1,4 +1,4 @@
-"""`quantize`: hand the sink over, condition the weights, write the graphs, and check each step against the source."""
+"""`quantize`: shift the sink to the ghost, condition the weights, write the graphs, and check each step."""
 
 import logging
 import tempfile
@@ -24,9 +24,9 @@ from ...options import Options
 from ...output.files import json_ready, write_json, writing
 from ...output.folders import drafted, require_free
 from ...output.progress import progress
-from ...saved import portable
-from ...saved.generation import keep_saveable
-from ...saved.wrapping import unwrap
+from ...wrapping import portable
+from ...wrapping.api import unwrap
+from ...wrapping.generation import keep_saveable
 from . import decoder, genai, report, sink, support
 from .calibration import Ranges, calibrate
 from .conditioning import Probe, condition, first_tokens
@@ -67,10 +67,39 @@ def quantize(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Write a model in 8 bits for ONNX Runtime. A stock model first hands its sink to the ghost, unless `ghost` is off.
+    """Write a model in 8 bits for ONNX Runtime, and score it there.
 
-    The arguments are the command's options. Returns what `--json` prints. If the float graph does not equal the
-    source, raises `UnsupportedModelError` and writes nothing.
+    A stock model's keys and values are first shifted so that its sink becomes the ghost.
+
+    Args:
+        name_or_path: A hub name, a checkpoint folder or an adapter folder.
+        output_dir: A new or empty folder for the result.
+        ghost: False makes a control with stock softmax.
+        activations: "linear" rounds the inputs of the linear maps. "all" adds their outputs and the residual sums.
+        symmetric: Use signed bytes without zero points, as some NPUs need.
+        data: The text to calibrate on. The default is the model's own samples.
+        tokens: About how many tokens to calibrate on at most.
+        eval_data: The text to score on. The default is another part of `data`, or else Python's reference text.
+        eval_tokens: About how many tokens to score at most.
+        seq_len: The most tokens in a sequence. The default is 256.
+        text_column: The column of `data` to read as plain text.
+        encoding: The encoding of text files, if it is not UTF-8.
+        seed: The seed of the random numbers.
+        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        A dictionary, as `--json` prints it. `float` and `int8` each have `perplexity`, `megabytes` and two speeds. It
+        also has `source_perplexity`, `warnings` and the settings.
+
+    Raises:
+        UnsupportedModelError: The model has no such graph, or the float graph differs from it. Nothing is written.
+        ValueError: A name, a file or an option cannot be used.
+
+    Example:
+        >>> result = ghostprefix.quantize("HuggingFaceTB/SmolLM2-135M", "int8")
+        >>> result["int8"]["perplexity"]
     """
     scheme, text_options = Scheme.among(locals()), TextOptions.among(locals())
     loading = LoadOptions.among({**locals(), "ghost": None, "device": "cpu", "dtype": "float32"})
@@ -136,7 +165,7 @@ class Run:
             return None
         has_window = not self.why_not_fused and any(decoder.windows_of(self.source.config))
         if reason := self.why_not_fused or ("its sliding window leaves a first token behind" if has_window else None):
-            log.warning("The sink cannot be handed to the ghost exactly, so this keeps stock softmax: %s.", reason)
+            log.warning("The sink cannot be shifted to the ghost exactly, so this keeps stock softmax: %s.", reason)
             return None
         tokenizer, chat = self.texts.tokenizer, self.texts.as_a_chat(rows[0])
         tokens = sink.candidates(tokenizer, Encoder(tokenizer).start, [] if chat is rows[0] else chat.tolist())
@@ -151,7 +180,7 @@ class Run:
             Ranges(self.scheme.activations == "all", self.scheme.symmetric),
         )
         if self.sink_token is not None:
-            sink.hand_over(weights, self.sink_token)
+            sink.shift_to_ghost(weights, self.sink_token)
         fused.write(weights, wide)
         self._check_float_graph(wide)
         calibrate(weights, self.rows, ranges, clips_sinks=self.sink_token is not None)
@@ -169,7 +198,10 @@ class Run:
             graph.quantize_graph(self.model, wide, narrow, feeds, signed_weights=self.signed_weights, **options)
 
     def _check_float_graph(self, path: Path) -> dict[str, Any]:
-        """On a padded prompt, and a step from its cache. Returns the shapes of the graph's inputs."""
+        """Raise unless the float graph equals the source, on a padded prompt and a step from its cache.
+
+        Returns the shapes of the graph's inputs.
+        """
         wide, ids = engine.Engine(path), torch.cat([self.probe.ids[:, :2], self.probe.ids], 1)
         mask = (torch.arange(ids.shape[1]) >= ids.shape[1] - self.probe.ids.shape[1]).long()[None]
         prompt, past = wide.step(ids[:, :-1], mask[:, :-1])

@@ -24,7 +24,7 @@ _TOKENS_A_STEP = 256
 
 @dataclass
 class Ranges:
-    """Of the activations that are rounded, by name."""
+    """The range of each activation that is rounded, by name."""
 
     everything: bool
     symmetric: bool
@@ -34,7 +34,7 @@ class Ranges:
         return self.everything or name.endswith(".in")
 
     def grid(self, name: str) -> tuple[Tensor, Tensor]:
-        """The step, and which of the 256 levels is zero."""
+        """Return the step, and which of the 256 levels is zero."""
         below, above = self.extremes[name].clamp(min=1e-8)
         if self.symmetric:
             return torch.maximum(below, above) / 127, torch.tensor(128.0)
@@ -47,7 +47,7 @@ class Ranges:
 
 
 class _Round(torch.autograd.Function):
-    """To 256 levels. Within their range, the gradient is as if nothing had been rounded."""
+    """Rounds to 256 levels. Within their range, the gradient is as if nothing had been rounded."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, step: Tensor, zero: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class _Round(torch.autograd.Function):
 
 
 def _round_through(x: Tensor) -> Tensor:
-    """With the gradient of x itself."""
+    """Round, with a straight-through gradient."""
     return x + (x.detach().round() - x.detach())
 
 
@@ -78,7 +78,10 @@ def calibrate(
     clips_sinks: bool,
     make: Callable[..., Simulation] = Simulation,
 ) -> None:
-    """Changes `decoder` and fills `ranges`. With `clips_sinks`, tokens with massive activations widen no range."""
+    """Round `decoder`'s weights in place, and fill `ranges`.
+
+    With `clips_sinks`, tokens with massive activations widen no range.
+    """
     _spread(decoder)
     batches = _batches(rows)
     teacher, head = _round_weights(make, decoder, batches, ranges, clips_sinks)
@@ -86,7 +89,7 @@ def calibrate(
 
 
 def _batches(rows: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Ids, and which of them are no padding."""
+    """Return the rows as padded batches: their ids, and which of those are no padding."""
     count = max(1, round(_TOKENS_A_STEP * len(rows) / sum(map(len, rows))))
     groups = (rows[start : start + count] for start in range(0, len(rows), count))
     padded = (nn.utils.rnn.pad_sequence(group, batch_first=True, padding_value=-1) for group in groups)
@@ -94,7 +97,10 @@ def _batches(rows: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 
 def _spread(decoder: Decoder) -> None:
-    """A few neurons dwarf the rest. An orthogonal H mixes them with their neighbours, and W H undoes it."""
+    """Spread the range of each `down` map's input over its channels.
+
+    A few neurons dwarf the rest. An orthogonal H mixes them with their neighbours, and W H undoes it.
+    """
     size, matrix = math.gcd(HADAMARD_SIZE, decoder.blocks[0].linears["down"].weight.shape[1]), torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, matrix)
@@ -104,7 +110,7 @@ def _spread(decoder: Decoder) -> None:
 
 
 class _Statistics:
-    """Of one block's activations in float."""
+    """The extremes and the products XᵀX of one block's activations in float."""
 
     def __init__(self) -> None:
         self.seen: dict[str, Tensor] = {}
@@ -123,7 +129,7 @@ class _Statistics:
         self.seen.clear()
 
     def start(self, ranges: Ranges) -> None:
-        """The mean of each batch's extremes: a finer step pays for clipping the rarest values."""
+        """Start each range at the mean of the batches' extremes. A finer step pays for clipping the rarest values."""
         ranges.extremes |= {name: torch.stack(x).mean(0) for name, x in self.extremes.items() if ranges.covers(name)}
 
 
@@ -134,7 +140,10 @@ def _round_weights(
     ranges: Ranges,
     clips_sinks: bool,
 ) -> tuple[list[Tensor], Linear]:
-    """A block at a time. Returns the float head's input for each batch, and the float head."""
+    """Round the weights by GPTQ, a block at a time.
+
+    Returns the float head's input for each batch, and the float head.
+    """
     states, ends = [decoder.table[ids] for ids, _ in batches], _Statistics()
     counted = [real.clone() for _, real in batches]
     for x, tokens in zip(states, counted, strict=True):
@@ -174,7 +183,7 @@ def _round_together(linears: list[Linear], products: Tensor) -> None:
 def _learn(
     student: Simulation, batches: list[tuple[Tensor, Tensor]], ranges: Ranges, teacher: list[Tensor], head: Linear
 ) -> None:
-    """Each end of each range moves so that the predictions come nearer to the float model's."""
+    """Train both ends of each range, so that the predictions come nearer to the float model's."""
     names = list(ranges.extremes)
     logs = torch.stack([*ranges.extremes.values()]).clamp(min=1e-8).log().requires_grad_()
     optimizer = torch.optim.Adam([logs], LEARNING_RATE, eps=1e-12)

@@ -52,7 +52,7 @@ def first_tokens(rows: list[Tensor], tokens: int) -> list[Tensor]:
 
 
 def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Probe) -> tuple[Any, bool]:
-    """Returns the model, and whether it was rotated. Its structure suggests that it can be; its logits decide."""
+    """Rotate and smooth a model as far as its logits stay the same. Returns it, and whether it was rotated."""
     batches = [_batch(model, row, probe.sink_token) for row in first_tokens(rows, TOKENS_FOR_PEAKS)]
     if not (reason := rotation.why_not(model, structure := Structure.of(model))):
         rotation.rotate(model, structure, batches[: len(first_tokens(rows, _TOKENS_FOR_A_MEAN))])
@@ -68,7 +68,7 @@ def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Pr
 
 
 def _batch(model: Any, row: Tensor, sink_token: int | None) -> Batch:
-    """The sink token will be gone, and any other sink will be clipped, so neither counts."""
+    """Return a row as a batch in which no sink counts: the sink token will be gone, and any other will be clipped."""
     if sink_token is None:
         return {"input_ids": row[None]}
     counts = F.pad(~sink.behind(model.base_model, sink_token, row)[1], (1, 0), value=False)

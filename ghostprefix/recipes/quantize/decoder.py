@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from ...ghost import LEARNED, N, by_attention, context_of, layers_of
-from ...saved.sink_export import sink_logit
+from ...models.llama_layout import Weights, attentions_of, weights_of
+from ...wrapping.sink_export import sink_logit
 
 TYPES = "cwm gemma granite internlm3 iquestcoder llama ministral mistral phi3 qwen2 qwen3 seed_oss smollm3".split()
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
+_LINEARS = {x: f"self_attn.{x}_proj" for x in "qkvo"} | {x: f"mlp.{x}_proj" for x in ("gate", "up", "down")}
+_NORMS = {"attention": "input_layernorm", "mlp": "post_attention_layernorm"} | {x: f"self_attn.{x}_norm" for x in "qk"}
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Decoder:
 
     @property
     def heads(self) -> tuple[int, int]:
-        """Of queries, and of keys."""
+        """The number of query heads, and of key heads."""
         queries, keys = (len(self.blocks[0].linears[name].weight) // self.head_dim for name in "qk")
         return queries, keys
 
@@ -67,7 +70,10 @@ class Ops(Protocol):
     def gated(self, gate: Any, up: Any) -> Any: ...
     def add(self, x: Any, y: Any) -> Any: ...
     def rounded(self, x: Any, name: str) -> Any:
-        """A place where an activation may be in 8 bits. The name of a linear map's input ends in "in"."""
+        """Round an activation to 8 bits, if its name is among those that are rounded.
+
+        The name of a linear map's input ends in "in".
+        """
 
 
 def run_block(ops: Ops, block: Block, x: Any) -> Any:
@@ -91,7 +97,7 @@ READERS = {"attention": ("q", "k", "v"), "o": ("o",), "mlp": ("gate", "up"), "do
 
 
 def why_not(model: Any) -> str | None:
-    """Needs no weights."""
+    """Return why a model cannot take the fused graph, or None. It needs no weights."""
     config, rope = model.config, getattr(model.config, "rope_parameters", None) or {}
     if config.model_type not in TYPES or not type(model).__module__.startswith("transformers."):
         return "its layers are not laid out as LLaMA's"
@@ -103,7 +109,7 @@ def why_not(model: Any) -> str | None:
 
 
 def windows_of(config: Any) -> list[int | None]:
-    """By layer. None where every token sees the whole context."""
+    """Return each layer's sliding window, or None where every token sees the whole context."""
     window = getattr(config, "sliding_window", None) if config.model_type not in ("llama", "gemma", "granite") else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     is_short = window and window < (context_of(config) or torch.inf)
@@ -111,45 +117,31 @@ def windows_of(config: Any) -> list[int | None]:
 
 
 def read(model: Any, n: N) -> Decoder:
-    """The model's multipliers are folded into the weights."""
-    config, base = model.config, model.model
+    """Return a model as plain tensors, with its multipliers folded into the weights."""
+    config, base, weights = model.config, model.model, weights_of(model)
     counts = by_attention(layers_of(model), n) if n else {}
-    blocks = [_block(index, layer, config, counts.get(layer.self_attn, 0)) for index, layer in enumerate(base.layers)]
+    attentions, rotary = attentions_of(model), base.rotary_emb
+    blocks = [_block(index, weights, each, config, counts.get(each, 0)) for index, each in enumerate(attentions)]
     table = base.embed_tokens(torch.arange(len(base.embed_tokens.weight))) * getattr(config, "embedding_multiplier", 1)
-    head = _linear(model.lm_head, 1 / getattr(config, "logits_scaling", 1))
-    attention, rotary = base.layers[0].self_attn, base.rotary_emb
-    shape = attention.head_dim, float(attention.scaling), config.rms_norm_eps, config.hidden_act
-    return Decoder(table, blocks, _gain(base.norm), head, *shape, rotary.inv_freq.float(), rotary.attention_scaling)
+    head, gain = _linear(weights, "lm_head", 1 / getattr(config, "logits_scaling", 1)), weights["model.norm.weight"]
+    shape = attentions[0].head_dim, float(attentions[0].scaling), config.rms_norm_eps, config.hidden_act
+    return Decoder(table, blocks, gain, head, *shape, rotary.inv_freq.float(), rotary.attention_scaling)
 
 
-def _block(index: int, layer: Any, config: Any, n: float) -> Block:
-    attention, residual = layer.self_attn, getattr(config, "residual_multiplier", 1)
-    parts = {name.removesuffix("_proj"): x for name, x in (*attention.named_children(), *layer.mlp.named_children())}
-    linears = {name: _linear(parts[name], residual) for name in ("o", "down")}
-    linears |= {name: _linear(parts[name]) for name in ("q", "k", "v", "gate", "up") if name in parts}
-    if "qkv" in parts:
-        keys = config.num_key_value_heads * attention.head_dim
-        linears |= zip("qkv", _split(parts["qkv"], [len(parts["qkv"].weight) - 2 * keys, keys, keys]), strict=True)
-        linears |= zip(("gate", "up"), _split(parts["gate_up"], [len(parts["gate_up"].weight) // 2] * 2), strict=True)
-    gains = {"attention": _gain(layer.input_layernorm), "mlp": _gain(layer.post_attention_layernorm)}
-    gains |= {name: _gain(parts[f"{name}_norm"]) for name in "qk" if f"{name}_norm" in parts}
-    log_n = getattr(attention, LEARNED, torch.full([config.num_attention_heads], sink_logit(n))).detach() if n else None
+def _block(index: int, weights: Weights, attention: Any, config: Any, n: float) -> Block:
+    prefix, residual = f"model.layers.{index}.", getattr(config, "residual_multiplier", 1)
+    own = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+    linears = {name: _linear(own, path, residual if name in ("o", "down") else 1) for name, path in _LINEARS.items()}
+    gains = {name: own[f"{path}.weight"] for name, path in _NORMS.items() if f"{path}.weight" in own}
+    log_n = own.get(f"self_attn.{LEARNED}", torch.full([config.num_attention_heads], sink_logit(n))) if n else None
     block = Block(index, linears, gains, bool(getattr(attention, "use_rope", True)), windows_of(config)[index], log_n)
-    if (key_bias := getattr(parts.get("k_norm"), "output_bias", None)) is not None:
-        block.key_bias = key_bias.detach().flatten()
+    if (key_bias := own.get("self_attn.k_norm.output_bias")) is not None:
+        block.key_bias = key_bias.flatten()
     return block
 
 
-def _split(fused: Any, sizes: list[int]) -> list[Linear]:
-    biases = [None] * len(sizes) if fused.bias is None else fused.bias.split(sizes)
-    return [Linear(*parts) for parts in zip(fused.weight.split(sizes), biases, strict=True)]
-
-
-def _linear(module: Any, multiplier: float = 1) -> Linear:
-    weight, bias = (x if x is None or multiplier == 1 else x * multiplier for x in (module.weight, module.bias))
-    return Linear(weight.detach(), None if bias is None else bias.detach())
-
-
-def _gain(norm: Any) -> Tensor:
-    """Some norms, as Gemma's, add 1 to their weight."""
-    return norm.forward(torch.full_like(norm.weight, 2.0**20))
+def _linear(weights: Weights, path: str, multiplier: float = 1) -> Linear:
+    weight, bias = weights[f"{path}.weight"], weights.get(f"{path}.bias")
+    if multiplier == 1:
+        return Linear(weight, bias)
+    return Linear(weight * multiplier, None if bias is None else bias * multiplier)

@@ -20,7 +20,7 @@ FLOAT, LONG = ir.DataType.FLOAT, ir.DataType.INT64
 
 
 def write(decoder: Decoder, path: Path, ranges: Ranges | None = None, *, signed_weights: bool = True) -> None:
-    """In float32 without `ranges`."""
+    """Write the decoder's graph: in 8 bits with `ranges`, and else in float32."""
     graph = _Graph(decoder, ranges, signed_weights)
     whole = ir.Graph(
         graph.inputs,
@@ -40,7 +40,10 @@ def _named(value: ir.Value, name: str, dtype: ir.DataType, *shape: int | str) ->
 
 
 class _Graph:
-    """Hidden states are [batch * tokens, width], because only `Gemm` has a bias in integer arithmetic."""
+    """Builds the ONNX graph of a decoder.
+
+    Hidden states are [batch * tokens, width], because only `Gemm` has a bias in integer arithmetic.
+    """
 
     def __init__(self, decoder: Decoder, ranges: Ranges | None, signed_weights: bool) -> None:
         self.decoder, self.ranges, self.signed_weights, self.tape = decoder, ranges, signed_weights, ir.tape.Tape()
@@ -133,7 +136,7 @@ class _Graph:
         return self.op("Reshape", output, [-1, heads * self.decoder.head_dim])
 
     def _lay_out(self, ids: ir.Value, mask: ir.Value, positions: ir.Value) -> None:
-        """What all layers share: shapes, what each token may see, and its rotation."""
+        """Add the nodes that all layers share: shapes, what each token may see, and its rotation."""
         op = self.op
         batch, new, total = op("Shape", ids, end=1), op("Shape", ids, start=1), op("Shape", mask, start=1)
         self.by_row, old = op("Concat", batch, new, [-1], axis=0), op("Sub", total, new)
@@ -154,7 +157,10 @@ class _Graph:
         self.rotation = [rows, *(op("Mul", op(f, angles), float(self.decoder.rotary_gain)) for f in ("Cos", "Sin"))]
 
     def _behind_the_ghost(self, ids: Any, is_seen: Any, positions: Any, old: Any, total: Any) -> tuple[Any, Any]:
-        """The ghost has position 0. Sink tokens that start a text are the ghost itself, and are hidden."""
+        """Return the mask and positions of tokens behind a ghost at position 0.
+
+        Sink tokens that start a text are the ghost itself, and are hidden.
+        """
         op = self.op
         marks = op("Slice", self.inputs[4], [0, 0, 0], op("Concat", [1], old, [1], axis=0), [1, 2, 3])
         was_ghost = op("Equal", op("Squeeze", marks, [1, 3]), _MARK)

@@ -5,14 +5,17 @@ from typing import Any
 from ...ghost import context_of
 from ...models.engine import EXACT_SUMS, MODEL_FILE, PAST, PRESENT, is_exact_with_signed_weights
 from ...models.engine_model import rotary_switch
-from ...saved.generation import end_tokens
+from ...wrapping.generation import end_tokens
 
 FILE = "genai_config.json"
 _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 def config_for(config: Any, settings: Any, shapes: dict[str, Any], *, is_fused: bool) -> dict[str, Any] | None:
-    """`shapes` are those of the graph's inputs. None if its layers' caches differ, which that runner cannot hold."""
+    """Return the config for a graph whose inputs have these `shapes`.
+
+    It is None if the layers' caches differ, which that runner cannot hold.
+    """
     caches = [(shape[1], shape[3]) for name, shape in shapes.items() if name.startswith(PAST)]
     if len(set(caches)) > 1:
         return None

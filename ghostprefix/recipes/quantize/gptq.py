@@ -9,7 +9,7 @@ _COLUMNS = 64  # whose errors are passed on together
 
 
 def step_of(weight: Tensor) -> Tensor:
-    """Never so small that a bias, which counts in it, would overflow."""
+    """Return each row's 8-bit step. It is never so small that a bias, which counts in it, would overflow."""
     peaks = weight.abs().amax(1)
     return peaks.clamp(min=max(1e-4 * peaks.max().item(), 1e-8)) / TOP
 

@@ -26,7 +26,7 @@ _PROTOBUF_LIMIT = 2**31 - 2**26  # of the float model, which calibration saves a
 
 
 class _Step(nn.Module):
-    """Tensors in and out, with the cache as a flat list."""
+    """Runs one step of a model on plain tensors, with the cache as a flat list."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class _Step(nn.Module):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter and the quantizer advise their own developers, and our checks do not rest on that."""
+    """Silence the exporter's and the quantizer's warnings, which are advice to their own developers."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -106,7 +106,7 @@ def quantize_graph(
     symmetric: bool,
     signed_weights: bool,
 ) -> None:
-    """`model` is what `source` was exported from."""
+    """Write the float graph at `source` in 8 bits to `path`. `model` is what it was exported from."""
     graph = onnx.load(source, load_external_data=False).graph
     (nodes, head), feeds = _nodes_to_quantize(model, graph, everything), list(feeds)
     sums = [node.output[0] for node in graph.node if node.op_type == "Add" and node.name in nodes]
@@ -134,8 +134,10 @@ def quantize_graph(
 
 
 def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed], is_large: bool) -> dict[str, Any]:
-    """The mean of each sequence's extremes. The residual stream is rounded twice a layer, so a finer step pays for
-    clipping its rarest values. Elsewhere it does not.
+    """Return ranges for the residual sums: the mean of each sequence's extremes.
+
+    The residual stream is rounded twice a layer, so a finer step pays for clipping its rarest values. Elsewhere it does
+    not.
     """
     options = {"use_external_data_format": is_large, "extra_options": {"moving_average": True}}
     calibrator = quantization.create_calibrator(source, ["Add"], str(source.with_name("watched.onnx")), **options)
@@ -145,7 +147,10 @@ def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed], is_large:
 
 
 def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> tuple[list[str], str]:
-    """Also returns the head's product. The exporter notes which module made each node."""
+    """Return the names of the nodes to quantize, and that of the head's product.
+
+    The exporter notes which module made each node.
+    """
     modules, weights = dict(_Step(model).named_modules()), {weight.name for weight in graph.initializer}
     layers, linears, chosen = {layer.module for layer in layers_of(model)}, {}, []
     for node in graph.node:
@@ -165,7 +170,7 @@ def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> tuple[list[s
 
 
 def _leave_in_float(path: Path, name: str) -> None:
-    """The quantizer treats all products alike, and 256 levels are too few for logits."""
+    """Undo the rounding of the head's output, because 256 levels are too few for logits."""
     model = onnx.load(path, load_external_data=False)
     nodes = model.graph.node
 

@@ -52,7 +52,7 @@ def add_guard(path: Path, *, least: float = 0.99) -> None:
 
 
 def integer_share(written: Path, optimized: Path) -> float:
-    """Of the products with 8-bit weights, those that the engine computes in integers."""
+    """Return the share of the products with 8-bit weights that the engine computes in integers."""
     before, after = (onnx.load(path, load_external_data=False).graph.node for path in (written, optimized))
     from_bytes = {node.output[0] for node in before if node.op_type == "DequantizeLinear"}
     products = sum(node.op_type in ("Gemm", "MatMul") and node.input[1] in from_bytes for node in before)

@@ -14,7 +14,7 @@ from ...models.evaluation import perplexity_of
 from ...output import cards
 from ...output.tables import table
 from ...output.text import number, printable
-from ...saved.record import formula
+from ...wrapping.record import formula
 
 QUALITY_LIMIT = 0.05  # of perplexity
 _PROMPT_TOKENS = 128
@@ -38,7 +38,10 @@ print(tokenizer.decode(generator.get_sequence(0)))
 
 
 def speeds(graphs: dict[str, Engine], prompt: Tensor) -> dict[str, dict[str, float]]:
-    """The graphs take turns, so that a change in the machine's load meets them all."""
+    """Time each graph's prefill and decoding.
+
+    The graphs take turns, so that a change in the machine's load meets them all.
+    """
     pasts = {name: graph.step(prompt)[1] for name, graph in graphs.items()}  # also the warm-up
 
     def seconds(name: str, *inputs: Any) -> float:
@@ -92,7 +95,7 @@ def warnings_for(result: dict[str, Any]) -> list[str]:
 def _softmax(result: dict[str, Any]) -> str:
     if token := result["sink_token"]:
         text = printable(repr(token["text"]))
-        return f"The sink was handed to the ghost: in float, this is the stock model behind the token {text}."
+        return f"The sink was shifted to the ghost: in float, this is the stock model behind the token {text}."
     if result["n"]:
         return f"The model's own ghost is inside the graph: {formula(result['n'], result['learn_n'])}."
     return "There is no ghost: attention is stock softmax."

@@ -47,20 +47,20 @@ def rotate(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:
 
 
 def _rotate_output(linear: Any, rotation: Tensor) -> None:
-    """Each group of `len(rotation)` outputs."""
+    """Rotate each group of `len(rotation)` outputs of a linear map."""
     for tensor in (weight_of(linear), *([] if linear.bias is None else [linear.bias[:, None]])):
         tensor.copy_((rotation.T @ tensor.unflatten(0, (-1, len(rotation)))).flatten(0, 1))
 
 
 def _spreading(size: int) -> Tensor:
-    """The Hartley transform with random signs: Hadamard's even spread, to within √2, at any size."""
+    """Return a Hartley transform with random signs. It spreads as evenly as Hadamard's, to within √2, at any size."""
     angles = torch.arange(size, dtype=torch.float64).outer(torch.arange(size)) * (2 * torch.pi / size)
     signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
     return signs * (angles.cos() + angles.sin()) / size**0.5
 
 
 def _with_mean_on_the_diagonal(mean: Tensor) -> Tensor:
-    """A constant part that is the same in every channel costs no range, because the zero point takes it."""
+    """Return a spreading rotation that makes `mean` the same in every channel, where the zero point absorbs it."""
     rotation = _spreading(len(mean))
     mirror = F.normalize(F.normalize(mean.cpu().double(), dim=0) @ rotation - len(mean) ** -0.5, dim=0)
     return (rotation - 2 * (rotation @ mirror).outer(mirror)).to(mean)

@@ -14,14 +14,14 @@ Rounding = Callable[[Tensor, str], Tensor]
 
 
 class Simulation:
-    """For rows that are padded on the right, and do not start with the sink token."""
+    """Runs a decoder on rows that are padded on the right, and do not start with the sink token."""
 
     def __init__(self, decoder: Decoder, rounding: Rounding = lambda x, name: x) -> None:
         self.decoder, self.rounding = decoder, rounding
         self.first_position = int(decoder.sink_token is not None)
 
     def states(self, ids: Tensor) -> Tensor:
-        """The head's input."""
+        """Return the head's input."""
         x = self.rounded(self.decoder.table[ids], "embeddings")
         for block in self.decoder.blocks:
             x = run_block(self, block, x)

@@ -1,4 +1,4 @@
-"""Hand a stock model's sink to the ghost, exactly.
+"""Shift a stock model's keys and values so that its sink becomes the ghost, exactly.
 
 Let one token stand in front of every text, with key k and value v. Softmax ignores a shift of all its scores, so
 
@@ -23,18 +23,21 @@ _MASSIVE = 8  # times the median norm
 
 
 def candidates(tokenizer: Any, first_of_all_texts: list[int], first_of_chats: list[int]) -> list[int]:
-    """A model that always starts with one token has made that its sink."""
+    """Return the tokens that could serve as the sink.
+
+    A model that always starts with one token has made that its sink.
+    """
     words = (tokenizer(word, add_special_tokens=False)["input_ids"][-1:] for word in _WORDS)
     return first_of_all_texts[:1] or [*dict.fromkeys([*first_of_chats[:1], *(token for ids in words for token in ids)])]
 
 
 def without_leading(token: int | None, ids: Tensor) -> Tensor:
-    """The graph takes those for the ghost itself."""
+    """Strip leading sink tokens, which the graph treats as the ghost."""
     return ids if token is None else ids[(ids != token).cumsum(0) > 0]
 
 
 def is_massive(states: Tensor) -> Tensor:
-    """For each token of a block's output."""
+    """Return which tokens of a block's output have massive activations."""
     norms = states.norm(dim=-1)
     return norms > _MASSIVE * norms.median()
 
@@ -47,7 +50,7 @@ def behind(model: Any, token: int, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def choose(model: Any, tokens: list[int], rows: list[Tensor]) -> int:
-    """The one behind which the rows are likeliest. A further sink counts as a token that was not predicted."""
+    """Return the token behind which the rows are likeliest. A further sink counts as a token that was not predicted."""
 
     def cost(token: int) -> float:
         total = 0.0
@@ -73,12 +76,12 @@ class _Recording(Simulation):
 
 
 def keys_and_values(decoder: Decoder, token: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
-    """By layer, each [1, key heads, 1, head_dim]. Also returns the head's input."""
+    """Return a lone token's key and value by layer, each [1, key heads, 1, head_dim], and the head's input."""
     state = (recording := _Recording(decoder)).states(torch.tensor([[token]]))
     return recording.found, state.flatten()
 
 
-def hand_over(decoder: Decoder, token: int) -> None:
+def shift_to_ghost(decoder: Decoder, token: int) -> None:
     (found, decoder.sink_state), (heads, key_heads) = keys_and_values(decoder, token), decoder.heads
     for block, (key, value) in zip(decoder.blocks, found, strict=True):
         block.key_shift, block.log_n = key.flatten(), torch.zeros(heads)

@@ -42,7 +42,10 @@ class TextOptions(Options):
 
 
 class Texts:
-    """What was given is read at once, so that a fault in it shows before any weights are loaded."""
+    """The texts of one run.
+
+    What was given is read at once, so that a fault in it shows before any weights are loaded.
+    """
 
     def __init__(self, source: Source, options: TextOptions) -> None:
         self.source, self.options, self.tokenizer = source, options, source.tokenizer()
@@ -59,7 +62,7 @@ class Texts:
             raise InputError("--data and --eval-data are the same text, which would flatter the result. Give one.")
 
     def calibration(self, model: Any, scratch: Path) -> list[Tensor]:
-        """Rows of ids, in a random order: what was given, or else the model's own samples, some of them as chats."""
+        """Return rows of ids in a random order: what was given, or else the model's own samples."""
         if self.given:
             rows = [batch["input_ids"][0] for batch in self.given.batches(1)]
         else:
@@ -70,7 +73,7 @@ class Texts:
         return [rows[index] for index in order]
 
     def as_a_chat(self, row: Tensor) -> Tensor:
-        """Unchanged if there is no chat template, or it takes no plain exchange."""
+        """Return a row recast as a question and its answer, or unchanged if no chat template takes those."""
         parts = self.tokenizer.batch_decode(
             row.tensor_split([len(row) // 6, len(row) // 2])[:2], skip_special_tokens=True
         )

@@ -17,8 +17,9 @@ from ...models.loading import LoadOptions
 from ...models.precision import where_float64_is
 from ...models.source import Source
 from ...output.progress import progress as shown_progress
-from ...saved.record import KEY, Record, record_of
-from ...saved.wrapping import ghost_attached, requested_record
+from ...wrapping.api import ghost_attached, requested_record
+from ...wrapping.record import KEY, Record
+from ...wrapping.state import record_of
 from . import builtin
 from .checks import Checker
 from .exported import verify_export
@@ -43,16 +44,35 @@ def verify(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Compare `model` under the ghost with explicit softmax_n, in float64, and report whether it `.passed`.
+    """Prove that a model under the ghost equals explicit softmax_n, in float64.
 
-    The model need not be wrapped, may be of an untested type, and is left as it was. With a `tokenizer` the
-    input is `text` or a built-in sentence; without one it is seeded random tokens. An image model gets
-    random pixels. `n` and `learn_n` are as in `wrap`.
-    An export is checked as a stock model, through the `tokenizer` or else the one in its folder.
-    A model of your own is called with `inputs`, a tuple or a dict of arguments.
+    The model need not be wrapped, may be of an untested type, and is left as it was. An export is checked as a stock
+    model. The last four arguments say how to load a name.
 
-    A hub name or a folder is loaded with its tokenizer, as the last four arguments ask. Without a model, small
-    built-in ones are checked.
+    Args:
+        model: A model in memory, a hub name or a folder. Without one, small built-in models are checked.
+        tokenizer: The model's tokenizer. Without one, the input is seeded random tokens, or pixels for an image model.
+        text: The text to check on, in place of a built-in sentence.
+        inputs: The arguments to call a model of your own with, as a tuple or a dict.
+        n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        learn_n: Give each head an n to train, as in `wrap`.
+        progress: Show progress on stderr.
+        dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
+        device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        revision: The branch, tag or commit to load from the hub.
+        trust_remote_code: Run Python code that comes with the model.
+
+    Returns:
+        A report, which prints as a table. It has `passed`, a `verdict` of "passed", "failed" or "inconclusive", its
+        `checks`, and `to_dict()`. A failed check raises nothing.
+
+    Raises:
+        UnsupportedModelError: The model cannot be wrapped, or its weights are quantized or sharded.
+        ValueError: A name, a file or an option cannot be used.
+
+    Example:
+        >>> report = ghostprefix.verify(model)
+        >>> assert report.passed, report
     """
     require_text(text, "the text")
     loading = LoadOptions.among({**locals(), "ghost": True, "allow_untested": True})
@@ -109,6 +129,6 @@ def _verify(model: nn.Module, tokenizer: Any, text: str | None, loading: LoadOpt
 
 
 def _token_level(model: nn.Module) -> nn.Module:
-    """A head that pools tokens has no output per token to compare, so its backbone stands in for it."""
+    """Return the model, or its backbone if its head pools tokens and so has no output for each."""
     outermost = transformers_models_in(model)[0]
     return model if outermost.get_output_embeddings() is not None else outermost.base_model

@@ -21,7 +21,7 @@ from ...models.activations import capturing, watching
 from ...models.precision import where_float64_is
 from ...models.structure import linears_in
 from ...reference.swap import SOFTMAXES, explicit_softmax
-from ...saved.wrapping import disabled
+from ...wrapping.api import disabled
 from .float64 import Float64
 
 MARGIN = 3  # times the rounding of one call
@@ -78,7 +78,10 @@ def worst_token(
 
 
 def _errors(actual: Tensor, expected: Tensor, mask: Tensor | None) -> Tensor:
-    """[B, T]. A token whose heads stay quiet has next to no output, so it is measured by the typical token's."""
+    """Return each token's relative error, of shape [B, T].
+
+    A token whose heads stay quiet has next to no output, so it is measured by the typical token's.
+    """
     sizes = expected.flatten(2).norm(dim=2)
     is_real = torch.ones_like(sizes).bool() if mask is None else mask.cpu().bool()
     loops, virtual = divmod(sizes.shape[1], is_real.shape[1])  # a looped model attends again; prompt tuning adds tokens
@@ -88,12 +91,15 @@ def _errors(actual: Tensor, expected: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _precision(tensor: Tensor) -> float:
-    """Long sums lose several bits of a float32, and a GPU may multiply in TF32."""
+    """Return the relative rounding to allow for.
+
+    Long sums lose several bits of a float32, and a GPU may multiply in TF32.
+    """
     return max(torch.finfo(tensor.dtype).eps, 2.0**-10 if tensor.is_cuda else 2.0**-16)
 
 
 def _log_n(n: float | Tensor) -> float:
-    """The ghost's score, which is rounded as the mask is."""
+    """Return the size of the ghost's score, which is rounded as the mask is."""
     return n.abs().max().item() if isinstance(n, Tensor) else 0 if isinstance(n, int) else abs(math.log(n))
 
 

@@ -31,7 +31,7 @@ def small_models() -> Iterator[PreTrainedModel]:
 
 
 def worst_of(reports: list[Report]) -> Report:
-    """Row by row."""
+    """Return one report that has the worst result of each check."""
     rows = zip(*(report.checks for report in reports), strict=True)
     worst = tuple(max(row, key=_badness) for row in rows)
     return Report(f"built-in {', '.join(_SETTINGS)}", reports[0].n, worst, reports[0].learn_n)

@@ -15,8 +15,8 @@ from ...ghost import LEARNED, by_attention, find_backbones, layers_of, transform
 from ...models.activations import watching
 from ...models.precision import where_float64_is
 from ...reference.swap import Observer, explicit_softmax, implementation
-from ...saved.record import Record
-from ...saved.wrapping import disabled
+from ...wrapping.api import disabled
+from ...wrapping.record import Record
 from . import runs
 from .as_run import Token, worst_token
 from .float64 import in_float64
@@ -197,7 +197,10 @@ class Checker:
         return Check(self._as_run_name(), token.error, token.limit, token.passed, detail)
 
     def _worst_token(self, case: Callable[[], Run], mask: Tensor | None) -> Token | None:
-        """Flash and flex kernels have no explicit form, so another back end stands in if the stock model agrees."""
+        """Return the token that is nearest to failing in the model's own back end.
+
+        Flash and flex kernels have no explicit form, so another back end stands in if the stock model agrees.
+        """
         own = self.own_backend or "eager"
         check = partial(worst_token, self.model, case, mask, backend=own)
         self.on_pass()
@@ -213,7 +216,7 @@ class Checker:
 
 
 def _attempt(names: list[str], checks: Callable[[], list[Check]]) -> list[Check]:
-    """A model that the ghost breaks has failed, and the other checks may still say where."""
+    """Run checks, and report a crash as their failure, so that the others may still say where the fault is."""
     try:
         return checks()
     except (UnsupportedModelError, torch.OutOfMemoryError):

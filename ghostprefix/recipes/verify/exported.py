@@ -12,9 +12,9 @@ from ...ghost import hooks_in, paused, transformers_models_in
 from ...models.activations import capturing, watching
 from ...models.evaluation import evaluating
 from ...reference.swap import explicit_softmax, implementation
-from ...saved.record import Record
-from ...saved.sink_export import sink_error, sink_limit, sinks_at
-from ...saved.token_export import key_and_value_maps, unmarked
+from ...wrapping.record import Record
+from ...wrapping.sink_export import sink_error, sink_limit, sinks_at
+from ...wrapping.token_export import key_and_value_maps, unmarked
 from . import runs
 from .checks import compare, control, n_by_attention, summarise
 from .float64 import in_float64

@@ -92,7 +92,7 @@ class Float64(TorchFunctionMode):
 
 
 def _pack(saved: Tensor) -> Any:
-    """Backward would keep every widened weight alive. Keep the narrow one, and widen it again."""
+    """Save a widened weight for backward as its narrow source, so that the wide copy can be freed."""
     with without_function_modes():
         source = getattr(viewed_tensor(saved), "narrow_source", None)
         if source is None:
@@ -109,9 +109,10 @@ def _unpack(packed: Any) -> Tensor:
 
 @contextmanager
 def in_float64(model: nn.Module, *, in_blocks: bool = True) -> Iterator[dict[str, Tensor]]:
-    """Yields a tensor for each parameter. Its gradient is a sketch of that parameter's gradient.
+    """Run a model in float64 for the block, and yield a tensor for each parameter.
 
-    `in_blocks` saves memory. Two runs' sketches then agree only if both give the same weights to `F.linear`.
+    Its gradient is a sketch of that parameter's gradient. `in_blocks` saves memory. Two runs' sketches then agree only
+    if both give the same weights to `F.linear`.
     """
     mode = Float64(model, in_blocks=in_blocks)
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), mode:

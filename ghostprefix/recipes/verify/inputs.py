@@ -31,7 +31,7 @@ def require_plain_weights(model: nn.Module) -> None:
 
 
 def inputs_for(model: Any, tokenizer: Any, text: str | None) -> dict[str, Tensor]:
-    """One row of tokens, or one image."""
+    """Return the input to check on: one row of tokens, or one image."""
     if model.main_input_name != "pixel_values":
         return {"input_ids": input_ids(model, tokenizer, text)[None].clone()}
     if text is not None:
@@ -74,7 +74,7 @@ def require_room(model: nn.Module, tokens: int, device: torch.device) -> None:
 
 
 def _working_memory(model: nn.Module, tokens: int) -> int:
-    """An estimate of what the checks need beside the weights: float64 activations, kept for backward."""
+    """Estimate the bytes that the checks need beside the weights: float64 activations, kept for backward."""
     config = find_backbones(model)[0].module.config.get_text_config()
     sizes = (getattr(config, name, 0) for name in ("hidden_size", "num_attention_heads"))
     width, heads = (torch.tensor(size).max().item() for size in sizes)

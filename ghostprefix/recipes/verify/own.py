@@ -12,11 +12,10 @@ from ...errors import InputError, UnsupportedModelError
 from ...ghost import LEARNED, Asked, Inputs, call, inner_model, scratch_copy, unpaused
 from ...models.evaluation import evaluating
 from ...models.precision import in_double, where_float64_is
-from ...reference.own import explicit_attention
-from ...reference.swap import Counts
-from ...saved.own_models import own_record
-from ...saved.record import Record
-from ...saved.wrapping import unwrap, wrap
+from ...reference.swap import Counts, explicit_attention
+from ...wrapping.api import unwrap, wrap
+from ...wrapping.own_models import own_record
+from ...wrapping.record import Record
 from .checks import compare, compare_gradients, control
 from .float64 import in_float64
 from .inputs import require_plain_weights
@@ -41,7 +40,7 @@ def verify_own(model: nn.Module, inputs: Inputs | None, n: Asked, learn_n: bool 
 
 
 def _n_by_path(model: nn.Module, attending: set[str], record: Record) -> dict[str, float | Tensor]:
-    """From what was asked for and what the reference saw attend, and not from the hooks."""
+    """Return each attention's n, from what was asked for and what the reference saw attend, and not from the hooks."""
     modules = {path: module for path, module in model.named_modules() if path in attending}
     each = record.n if isinstance(record.n, tuple) else [record.n] * len(modules)
     if len(each) != len(modules):
@@ -74,7 +73,7 @@ def _run(wrapped: nn.Module, inputs: Inputs, explicit: dict[str, Any] | int | No
 
 
 def _wide_copy(model: nn.Module) -> nn.Module:
-    """A cache that is written in place must be in float64 already."""
+    """Return a copy whose buffers are float64, as a cache that is written in place has to be."""
     model = scratch_copy(model)
     for module in model.modules():
         for holder in (buffers(module), vars(module)):

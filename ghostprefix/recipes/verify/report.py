@@ -7,12 +7,12 @@ from typing import Any
 from ...ghost import N
 from ...output.files import json_ready
 from ...output.tables import table
-from ...saved.record import formula
+from ...wrapping.record import formula
 
 
 @dataclass(frozen=True)
 class Check:
-    """A comparison passes if `error` is within `tolerance`, except the control, which must exceed it."""
+    """One comparison. It passes if `error` is within `tolerance`, except the control, which must exceed it."""
 
     name: str
     error: float
@@ -25,7 +25,7 @@ CONTROL = "control: stock softmax"
 
 
 def _figures(error: float, limit: float) -> tuple[str, str]:
-    """Print both with as many digits as it takes to compare them rightly."""
+    """Format an error and its limit with as many digits as it takes to compare them rightly."""
     for digits in range(1, 17):
         shown = f"{error:.{digits}e}", f"{limit:.{digits}e}"
         if (float(shown[0]) <= float(shown[1])) == (error <= limit):
@@ -54,13 +54,16 @@ class Report:
         return "inconclusive" if only_control else "failed"
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values. A number that is not finite becomes None."""
+        """Return the report as plain JSON values. A number that is not finite becomes None."""
         checks = [json_ready(vars(check)) for check in self.checks]
         outcome = {"passed": self.passed, "verdict": self.verdict}
         return outcome | {"model": self.model, "n": json_ready(self.n), "learn_n": self.learn_n, "checks": checks}
 
     def __bool__(self) -> bool:
         return self.passed
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
 
     def __str__(self) -> str:
         rows = [["check", "error", "limit", "", ""]]

@@ -15,7 +15,7 @@ Inputs = dict[str, Tensor]
 
 @dataclass
 class Run:
-    """Everything is on the CPU. Outputs and layers are [tokens, width], without padding."""
+    """The results of one pass, on the CPU. Outputs and layers are [tokens, width], without padding."""
 
     output: Tensor
     layers: dict[str, Tensor]
@@ -27,7 +27,7 @@ def plain(ids: Tensor) -> Inputs:
 
 
 def padded(ids: Tensor) -> Inputs:
-    """Two rows of half the length: one padded on the left, one on the right."""
+    """Return two rows of half the length: one padded on the left, one on the right."""
     half = len(ids) // 2
     mask = torch.ones(2, half, dtype=torch.long, device=ids.device)
     mask[0, : half // 3] = mask[1, half - half // 3 :] = 0
@@ -35,7 +35,7 @@ def padded(ids: Tensor) -> Inputs:
 
 
 def packed(ids: Tensor) -> Inputs:
-    """Three documents in one row, the second of one token."""
+    """Return three documents in one row, the second of one token."""
     lengths = (len(ids) // 2, 1, len(ids) - len(ids) // 2 - 1)
     positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
     return {"input_ids": ids[None], "position_ids": positions[None]}
@@ -47,9 +47,10 @@ def can_decode(model: nn.Module) -> bool:
 
 
 def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None, keep: Tensor | None = None) -> Run:
-    """With `sketches`, also take the gradient of a fixed random function of the output.
+    """Run a model, and keep its output and each layer's.
 
-    `keep` picks the tokens to return, if the inputs have no mask.
+    With `sketches`, also take the gradient of a fixed random function of the output. `keep` picks the tokens to return,
+    if the inputs have no mask.
     """
     inputs = {name: tensor.to(next(model.parameters()).device) for name, tensor in inputs.items()}
     with _layer_outputs(model) as layers, torch.set_grad_enabled(sketches is not None):
@@ -60,7 +61,7 @@ def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = N
 
 
 def run_cached(model: nn.Module, ids: Tensor) -> Run:
-    """A prompt, one token, a second turn, and one more token."""
+    """Run ids through a cache in four steps: a prompt, one token, a second turn, and one more token."""
     outputs = []
     cache: dict[str, Any] = {}
     first = len(ids) // 2

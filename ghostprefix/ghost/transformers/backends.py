@@ -1,0 +1,46 @@
+"""Tell which kind of attention back end a model runs on, and refuse those on which the ghost is not exact."""
+
+import torch.nn.functional as F
+from torch import distributed, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ... import compat
+from ...errors import UnsupportedModelError
+from .anatomy import home_of
+
+_WHY = "gives each shard of a sequence a ghost of its own. Shard by data, tensor or FSDP instead."
+
+
+def kind_of(implementation: str | None) -> str:
+    """Return "dense", "flex" or "flash", and refuse any other."""
+    if implementation in (None, "eager", "sdpa"):
+        return "dense"
+    if implementation == "flex_attention":
+        return "flex"
+    if implementation and "flash" in implementation and "paged" not in implementation:
+        return "flash"
+    raise UnsupportedModelError(
+        f"the ghost is not known to be exact under attn_implementation={implementation!r}. "
+        "Use 'sdpa', 'eager', 'flex_attention' or flash attention."
+    )
+
+
+def backend_of(attention: nn.Module) -> str | None:
+    config = getattr(attention, "config", None)
+    return None if config is None else compat.attention_backend(config)
+
+
+def why_sharded(backend: str | None, attention: nn.Module, *, allow_untested: bool) -> str | None:
+    patches = (F.scaled_dot_product_attention, *compat.pre_hooks(attention).values())
+    if any(map(compat.is_for_context_parallelism, patches)):
+        return f"context parallelism {_WHY}"
+    # DeepSpeed's Ulysses takes the stock function's name.
+    function = ALL_ATTENTION_FUNCTIONS.get(backend)
+    if function is None or home_of(function).startswith("transformers."):
+        return None
+    replaced = f"the {backend!r} attention function was replaced by one from {home_of(function)}"
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        return f"{replaced}, as for sequence parallelism, which {_WHY}"
+    if allow_untested:
+        return None
+    return f"{replaced}, as sequence parallelism does. If `verify` passes on it, use `allow_untested=True`."

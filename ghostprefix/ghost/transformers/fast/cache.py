@@ -1,0 +1,97 @@
+"""Spare a decoding step the second copy of the cache that putting zeros in front of it would take.
+
+The cache's keys and values become views of tensors that have the ghost's zeros in front.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+from .... import compat
+from ...slot import GhostCache, prepend_zeros
+
+
+class _LayerOfViews(DynamicLayer):
+    """Holds only `views`, which are not contiguous. Asking for its keys or values makes it a stock layer again."""
+
+    views: tuple[Tensor, Tensor]
+
+    def get_seq_length(self) -> int:
+        return vars(self).get("keys", self.views[0]).shape[-2]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values"):
+            raise AttributeError(name)
+        return getattr(self.as_stock(), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_stock().__reduce_ex__(protocol)
+
+    def as_stock(self: Any) -> Any:
+        for name, view in zip(("keys", "values"), vars(self).pop("views"), strict=True):
+            vars(self).setdefault(name, view.contiguous())
+        self.__class__ = DynamicLayer
+        return self
+
+
+class CopyFreeCache(GhostCache):
+    def store_and_add_ghost(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        cache = self.cache
+        if type(cache) in (DynamicCache, StaticCache) and not cache.offloading and args[0] < len(cache.layers):
+            layer = cache.layers[args[0]]
+            if (
+                type(layer) in (DynamicLayer, _LayerOfViews)
+                and layer.get_seq_length()
+                and not torch.compiler.is_compiling()
+            ):
+                return self._grow(layer, keys, values)
+            if type(layer) in (StaticLayer, StaticSlidingWindowLayer):
+                return self._fill(layer, keys, values, *args, **kwargs)
+        return super().store_and_add_ghost(keys, values, *args, **kwargs)
+
+    def _grow(self, layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append to a dynamic cache's layer with one copy, as stock decoding does."""
+        own = vars(layer)
+        old_keys, old_values = own.get("views", (None, None))
+        zeros = keys.new_zeros((*keys.shape[:-2], self.keys, keys.shape[-1]))
+        keys = torch.cat((zeros, own.get("keys", old_keys), keys), -2)
+        if values.shape[-1] != zeros.shape[-1] or values.shape[1] != zeros.shape[1]:  # as in latent attention
+            zeros = values.new_zeros((*values.shape[:-2], self.keys, values.shape[-1]))
+        values = torch.cat((zeros, own.get("values", old_values), values), -2)
+        own.pop("keys", None), own.pop("values", None)
+        layer.__class__, layer.views = _LayerOfViews, (keys[..., self.keys :, :], values[..., self.keys :, :])
+        return keys, values
+
+    def _fill(self, layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Write into a static cache's layer with no copy, as stock decoding does."""
+        if not (torch.compiler.is_compiling() or keys.requires_grad or values.requires_grad or self._buffers(layer)):
+            self._make_room(layer, keys, values)
+        if (buffers := self._buffers(layer)) is None:
+            return super().store_and_add_ghost(keys, values, *args, **kwargs)
+        # Written through views made here, a compiled step has each buffer as one input, and not as two aliases.
+        own = layer.keys, layer.values
+        layer.keys, layer.values = (buffer[:, :, self.keys :] for buffer in buffers)
+        keys, values = self.cache.update(keys, values, *args, **kwargs)
+        is_buffer, (layer.keys, layer.values) = keys is layer.keys, own
+        # Past its window, a sliding layer returns more than it keeps.
+        return buffers if is_buffer else prepend_zeros((keys, values), self.keys, -2)
+
+    def _make_room(self, layer: Any, keys: Tensor, values: Tensor) -> None:
+        if layer.is_initialized:
+            buffers = prepend_zeros((layer.keys, layer.values), self.keys, -2)
+        else:
+            buffers = compat.longer_static_buffers(layer, self.keys, keys, values)
+        layer.keys, layer.values = (compat.at_a_fixed_address(buffer)[:, :, self.keys :] for buffer in buffers)
+        layer.with_ghosts = self.keys, layer.keys, layer.values, buffers
+
+    def _buffers(self, layer: Any) -> tuple[Tensor, Tensor] | None:
+        """Return what a static layer's keys and values are views of, if they still are."""
+        if not hasattr(layer, "with_ghosts"):
+            return None
+        count, keys, values, buffers = layer.with_ghosts
+        if count != self.keys or keys is not layer.keys or values is not layer.values:
+            return None
+        was_unpickled = not torch.compiler.is_compiling() and keys.data_ptr() != buffers[0][:, :, count:].data_ptr()
+        return None if was_unpickled else buffers

@@ -1,0 +1,31 @@
+"""Share work between the layers of one forward. No longer, because a caller may then change a mask in place."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class _ThisThread(threading.local):
+    results: dict[Any, Any] | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def set_remembering(is_on: bool) -> None:
+    """Turn the memo on or off, which the backbone does as its forward starts and ends."""
+    if not torch.compiler.is_dynamo_compiling():
+        _this_thread.results = {} if is_on else None
+
+
+def once_a_forward(make: Callable[..., Any], given: Any, *settings: Any) -> Any:
+    """Return `make(given, *settings)`, computed once for all layers that are given the same object."""
+    results = None if torch.compiler.is_dynamo_compiling() else _this_thread.results
+    if results is None:
+        return make(given, *settings)
+    key = make, id(given), settings
+    if key not in results:
+        results[key] = make(given, *settings), given  # while it lives, no other object gets its id
+    return results[key][0]

@@ -1,0 +1,32 @@
+"""A model's generation settings, which must survive being saved again."""
+
+from typing import Any
+
+from transformers import GenerationConfig
+
+
+class AsPublished(GenerationConfig):
+    """Generation settings that can be saved as they were loaded.
+
+    transformers loads settings that it refuses to save, such as a `temperature` without `do_sample`. Engines and
+    callers who turn sampling on use them, so they are kept as they are.
+    """
+
+    def validate(self, strict: bool = False, *args: Any, **kwargs: Any) -> None:
+        super().validate(False, *args, **kwargs)
+
+
+def keep_saveable(model: Any) -> None:
+    if type(getattr(model, "generation_config", None)) is GenerationConfig:
+        model.generation_config = AsPublished.from_dict(model.generation_config.to_dict())
+
+
+def end_tokens(settings: Any) -> list[int]:
+    ends = settings.eos_token_id
+    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+
+def add_end_tokens(model: Any, tokens: list[int | None]) -> None:
+    settings = getattr(model, "generation_config", None)
+    if settings is not None and (new := [token for token in tokens if token not in (None, *end_tokens(settings))]):
+        settings.eos_token_id = [*new, *end_tokens(settings)]

@@ -1,0 +1,52 @@
+"""The files that hold a model's weights, and a digest that tells when they have changed."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..compat import commit_of, find_file
+
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def weight_files(name: str, candidates: Iterable[str], **hub: Any) -> list[Path]:
+    """Return the files of the first of `candidates` that is there, or none if one of its shards is missing."""
+    for file in candidates:
+        if whole := find_file(name, file, **hub):
+            return [whole]
+        if index := find_file(name, f"{file}.index.json", **hub):
+            shards = sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
+            found = [path for shard in shards if (path := find_file(name, shard, **hub))]
+            return found if len(found) == len(shards) else []
+    return []
+
+
+def digest(files: Iterable[Path]) -> str:
+    """Return the SHA-256 of the files' own SHA-256s."""
+    parts = (_sha256(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) for file in files)
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+@cache
+def _sha256(file: Path, size: int, changed: int) -> str:
+    if file.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", file.name):  # the hub's cache names them so
+        return file.name
+    hashed = hashlib.sha256()
+    with open(file, "rb") as stream:
+        while block := stream.read(2**20):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def origin_digest(model: Any) -> str | None:
+    """Return the digest of the files that a model was loaded from, or None if they are not at hand."""
+    try:
+        files = weight_files(model.name_or_path, MODEL_FILES, revision=commit_of(model.config), local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    return digest(files) if files else None
