@@ -104,7 +104,7 @@ def without_ghost(output: Any, rows: int, keys: int) -> Any:
     if isinstance(output, Tensor):
         return output[:, rows:].contiguous() if rows else output
     hidden = without_ghost(output[0], rows, keys)
-    has_weights = len(output) > 1 and output[1] is not None
+    has_weights = len(output) > 1 and isinstance(output[1], Tensor)
     return (hidden, real_weights(output[1], rows, keys), *output[2:]) if has_weights else (hidden, *output[1:])
 
 

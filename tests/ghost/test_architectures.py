@@ -167,7 +167,8 @@ def test_the_router_does_not_count_the_ghost(model_type):
 
 @pytest.mark.parametrize(
     ("model_type", "setting"),
-    [("lfm2", {"conv_bias": True}), ("phi", {"qk_layernorm": True}), ("opt", {"layerdrop": 0.5})],
+    [("lfm2", {"conv_bias": True}), ("phi", {"qk_layernorm": True}), ("opt", {"layerdrop": 0.5})]
+    + [(name, {"is_decoder": True}) for name in ("rembert", "tapas") if name in EXACT],
 )
 def test_settings_that_change_the_answer(model_type, setting):
     assert ghostprefix.verify(ghostprefix.wrap(zoo.tiny(model_type, **setting))).passed

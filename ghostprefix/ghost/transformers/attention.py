@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
+from transformers import EncoderDecoderCache
 
 from ...errors import UnsupportedModelError
 from .. import subclass
@@ -38,6 +39,8 @@ class AttentionHooks(ZeroToken, Hooks):
             args, kwargs = args[:1], dict(zip(list(self.positions)[1:], args[1:], strict=False), **kwargs)
         if self.enters_at_the_kernel(attention, args, kwargs):
             return args, kwargs
+        if isinstance(cache := kwargs.get(self.cache_name), EncoderDecoderCache):  # some BERTs' decoders make one
+            kwargs[self.cache_name] = cache.self_attention_cache
         return super().before(attention, args, kwargs)
 
     def attach(self, attention: nn.Module) -> None:
