@@ -32,7 +32,7 @@ def format_of(path: Path) -> str:
 
 
 class TextFile:
-    """Counts lines, and refuses what is not text."""
+    """A text file that is being read. It counts lines, and refuses what is not text."""
 
     def __init__(self, path: Path, stream: io.TextIOWrapper) -> None:
         self.path, self.stream = path, stream

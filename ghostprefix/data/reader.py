@@ -111,7 +111,7 @@ class Reader:
 
 
 def _pieces(file: TextFile) -> Iterator[str]:
-    """Cut before a word where there is one, because tokenizers cut there too."""
+    """Yield a text file in pieces. Each ends before a word where there is one, because tokenizers cut there too."""
     rest = file.read(_PIECE)
     while more := file.read(_PIECE):
         boundary = re.search(r"(?<=\w) (?=\w)", more) or re.search(r"(?<=\w)\n", more)

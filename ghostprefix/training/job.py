@@ -132,7 +132,7 @@ class Job:
         return corpus
 
     def use(self, corpus: Corpus) -> None:
-        """Train on this, but for its end if there is nothing else to score on."""
+        """Set the training data, and hold out its end unless there is other text to score on."""
         if self.asked.eval_data is None:
             enough = min(defaults.ENOUGH_SCORED_TOKENS, self.asked.eval_tokens // 2) if self._reader >= 3 else 0
             corpus, self.held_out = corpus.split(self.asked.eval_tokens, scored=enough)

@@ -1,4 +1,4 @@
-"""Move a pretrained model's attention sink to the ghost. docs/handover.md has the recipe and its results."""
+"""Move a pretrained model's attention sink to the ghost. docs/refit.md has the method and its results."""
 
 from .api import handover
 

@@ -155,7 +155,7 @@ def load_model(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_own_record(config: Any, name: str, cls: Any, options: dict[str, Any]) -> Any:
-    """Return `config` with the record that lies beside the weights, which holds whatever config was passed."""
+    """Return `config` with the record that is saved beside the weights, in place of any that it came with."""
     given = config if hasattr(config, "to_dict") else cls.config_class.from_pretrained(config)
     hub = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
     saved = None
