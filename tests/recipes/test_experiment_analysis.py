@@ -1,6 +1,7 @@
 import pytest
 
 from ghostprefix.recipes.experiment.analysis import METRICS, compare, paired
+from ghostprefix.recipes.experiment.report import rows
 
 pytest.importorskip("scipy")
 
@@ -30,7 +31,8 @@ def test_noise_is_no_effect():
 @pytest.mark.parametrize("stock", [[0.4, 0.7], [0.05, 0.7, 0.9]])
 def test_seeds_that_could_have_shown_nothing_are_too_few(stock):
     row = paired(stock, [0.0] * len(stock), 0.99, is_share=True)
-    assert (row["verdict"], row["interval"]) == ("too few seeds to tell", None) and "detectable" not in row
+    results = {"settings": {"n": 1}, "comparison": {"first_token_attention": row}}
+    assert rows(results)[1][-2:] == ["n/a", "too few seeds to tell"]
 
 
 def test_a_shares_interval_stays_possible():

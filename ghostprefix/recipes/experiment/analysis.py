@@ -50,15 +50,16 @@ def paired(
     differences = [b - a for a, b in zip(stock, ghost, strict=True)]
     mean = fmean(differences)
     summary = {"stock": fmean(stock), "ghost": fmean(ghost), "difference": mean, "before_training": before_training}
-    if len(differences) < LEAST_SEEDS:
+    if len(differences) < 2:
         return {**summary, "interval": None, "verdict": TOO_FEW}
     width = _margin(len(differences), confidence)
     margin = width * stdev(differences)
-    if is_share and margin >= max(summary["stock"], 1 - summary["stock"]):  # no possible difference would have shown
-        return {**summary, "interval": None, "verdict": TOO_FEW}
     more = next(seeds for seeds in itertools.count(len(differences)) if _margin(seeds, confidence) <= width / 2)
     summary |= {"detectable": margin, "seeds_to_halve": more}
-    if abs(mean) <= margin:
+    could_show_nothing = is_share and margin >= max(summary["stock"], 1 - summary["stock"])
+    if len(differences) < LEAST_SEEDS or could_show_nothing:
+        verdict = TOO_FEW
+    elif abs(mean) <= margin:
         verdict = NO_EFFECT
     else:
         cause = "already before training" if before_training / mean >= INHERITED_SHARE else "with the ghost"

@@ -6,7 +6,7 @@ from typing import Any
 from ...output.tables import markdown_table, table
 from ...output.text import number, printable
 from ...wrapping.record import formula
-from .analysis import CONFIDENCE, INHERITED_SHARE, LABELS, NO_EFFECT
+from .analysis import CONFIDENCE, INHERITED_SHARE, LABELS, NO_EFFECT, TOO_FEW
 
 _SETTINGS = {
     "task": "task",
@@ -42,7 +42,7 @@ def rows(results: dict[str, Any]) -> list[list[str]]:
     for arm in arms:
         lines += [[""] * 6, ["", "stock", names[arm["arm"]], "difference", "interval", "verdict"]]
         for key, row in arm["comparison"].items():
-            interval = " to ".join(map(number, row["interval"] or [None]))
+            interval = "n/a" if row["verdict"] == TOO_FEW else " to ".join(map(number, row["interval"] or [None]))
             digits = "{:.3f}".format if key == "loss" else number
             means = (digits(row[column]) for column in ("stock", "ghost", "difference"))
             lines.append([LABELS[key], *means, interval, _verdict(row)])
