@@ -18,7 +18,9 @@ class AsPublished(GenerationConfig):
 
 def keep_saveable(model: Any) -> None:
     if type(getattr(model, "generation_config", None)) is GenerationConfig:
-        model.generation_config = AsPublished.from_dict(model.generation_config.to_dict())
+        saveable: Any = AsPublished()
+        vars(saveable).update(vars(model.generation_config))  # with the private fields that `to_dict` drops
+        model.generation_config = saveable
 
 
 def end_tokens(settings: Any) -> list[int]:

@@ -29,10 +29,9 @@ _NOT_COPIED = ("model_type", "architectures", "transformers_version", "_name_or_
 @torch.no_grad()
 def widened(model: Any, expected: Expected) -> Any:
     """Return step 1: a wider stock model that gives the same logits, of the model's own type if that has the biases."""
-    attention = attentions_of(model)[0]
     if not hasattr(model.config, "rms_norm_eps"):
         raise UnsupportedModelError("it has biases, and norms that take off a mean, which rules out cancelling them")
-    weights = weights_of(model)
+    attention, weights = attentions_of(model)[0], weights_of(model)
     own_type, has_experts = model.config.model_type, any(".experts." in name for name in weights)
     config = _wider_config(model, own_type, attention, weights)
     if weights.keys() - layout.places_in(config).keys():
