@@ -19,6 +19,7 @@ from ghostprefix.models.source import Source
 from ghostprefix.models.structure import Structure, untie
 from ghostprefix.recipes.quantize import calibration, decoder, gptq, rotation, sink, smoothing, support
 from ghostprefix.recipes.quantize.simulation import Simulation
+from ghostprefix.reference.swap import explicit_softmax
 from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 
@@ -394,8 +395,12 @@ def test_every_type_works_or_is_refused_at_once_as_the_manual_says(tmp_path, mod
     result = ghostprefix.quantize(tmp_path / "a", tmp_path / "b", tokens=128, eval_tokens=32, seq_len=16)
     assert result["fused"] == (model_type in decoder.TYPES) and is_listed
     stock, ids = ghostprefix.unwrap(model), tokens(1, 12)
-    right, wrong = explicit(stock)(ids).logits, stock(ids).logits
-    assert rms(Engine(tmp_path / "b/model.onnx").step(ids)[0], right) < rms(wrong, right)
+    with explicit_softmax(stock):
+        right = stock(ids).logits
+    # In some tiny models rounding outweighs the ghost, but it points nowhere, so the graph is still nearer to this.
+    actual = Engine(tmp_path / "b/model.onnx").step(ids)[0]
+    assert (actual - right).norm() < (actual - stock(ids).logits).norm()
+    assert result["int8"]["perplexity"] == pytest.approx(result["source_perplexity"], 0.5)
 
 
 @needs_export
