@@ -56,11 +56,12 @@ def choose(model: Any, tokenizer: Any, corpus: Corpus) -> Choice:
     """Return the best refit of a wrapped transformers model, judged on the start of `corpus` and on a fixed text."""
     search = _Search(model, Encoder(tokenizer), corpus)
     with progress("refitting", len(search.tokens), "tokens") as advance:
-        reaches = choose_reaches(model, Sink(model, search.attentions, search.tokens[0]), search.text)
+        sinks = [Sink(model, search.attentions, token) for token in search.tokens]
+        reaches = choose_reaches(model, sinks[0], search.text)
         trials = []
-        for token in search.tokens:
-            refit = replace(Sink(model, search.attentions, token).refit(reaches), silenced=search.neurons.massive)
-            trials.append(search.judged(Choice(refit, token, reaches)))
+        for sink in sinks:
+            refit = replace(sink.refit(reaches), silenced=search.neurons.massive)
+            trials.append(search.judged(Choice(refit, sink.token, reaches)))
             advance()
         best = search.best(trials)
         # A model may need its lesser neurons, so those are silenced only if that helps.
@@ -69,6 +70,11 @@ def choose(model: Any, tokenizer: Any, corpus: Corpus) -> Choice:
         # The first tokens that do harm are rare, and may not be among the openings. So here a small loss is accepted.
         calmed = search.judged(replace(best, refit=search.neurons.with_first_tokens_calmed(best.refit)))
         return search.best([replace(best, divergence=_SMALL_LOSS * best.divergence), calmed])
+
+
+def plain_sink_tokens(tokenizer: Any) -> list[int]:
+    """Return the ordinary tokens that are worth trying as a sink, because they say next to nothing."""
+    return [token for word in _WORDS for token in tokenizer(word, add_special_tokens=False)["input_ids"][-1:]]
 
 
 class _Search:
@@ -86,8 +92,7 @@ class _Search:
             self.expected = [self._log_probabilities(ids) for ids in self.batches]
         self.neurons = SinkNeurons(model, openings, torch.isin(openings, openings.new_tensor(special)))
         # A model whose texts or chats all start alike has learned to make that token its sink.
-        words = [encoder.tokenizer(word, add_special_tokens=False)["input_ids"][-1] for word in _WORDS]
-        self.tokens = [*dict.fromkeys([*encoder.start[:1], *words, *chat[:1]])]
+        self.tokens = [*dict.fromkeys([*encoder.start[:1], *plain_sink_tokens(encoder.tokenizer), *chat[:1]])]
 
     def judged(self, trial: Choice) -> Choice:
         with trying(self.model, trial.refit), largest_activations(self.model) as peaks:

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ...ghost import layers_of
 from ...models.activations import capturing
+from ...refitting.choosing import plain_sink_tokens
 from .decoder import Block, Decoder
 from .simulation import Simulation
 
-_WORDS = ("\n", " the", ".")
 _MASSIVE = 8  # times the median norm
 
 
@@ -27,8 +27,7 @@ def candidates(tokenizer: Any, first_of_all_texts: list[int], first_of_chats: li
 
     A model that always starts with one token has made that its sink.
     """
-    words = (tokenizer(word, add_special_tokens=False)["input_ids"][-1:] for word in _WORDS)
-    return first_of_all_texts[:1] or [*dict.fromkeys([*first_of_chats[:1], *(token for ids in words for token in ids)])]
+    return first_of_all_texts[:1] or [*dict.fromkeys([*first_of_chats[:1], *plain_sink_tokens(tokenizer)])]
 
 
 def without_leading(token: int | None, ids: Tensor) -> Tensor:
