@@ -4,6 +4,7 @@ import copy
 import random
 import runpy
 import time
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import median
@@ -18,9 +19,16 @@ from ghostprefix.ghost import cache_name_of
 from ghostprefix.models.blocks import blocks_of
 from ghostprefix.output import figures
 
-GPT = runpy.run_path(str(Path(__file__).parents[1] / "examples/own_gpt.py"))["GPT"]
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/own_gpt.py"))
+GPT = EXAMPLE["GPT"]
 STOCK, CONTROL, GHOST = "stock", "stock again", "ghostprefix"
 MONITORS = {"with a monitor": {}, "and its attention": {"attention": True}}
+
+
+class ByHand(EXAMPLE["Block"]):
+    def attend(self, query, key, value):
+        later = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).triu(1)
+        return (query @ key.mT / query.shape[-1] ** 0.5).masked_fill(later, -torch.inf).softmax(-1) @ value
 
 
 def random_ids(model, *shape):
@@ -92,12 +100,12 @@ def decoding(length):
 
         with torch.no_grad():
             model(ids, None, None, cache)
-        start = [(layer.keys, layer.values) for layer in cache.layers]
+        start = [dict(vars(layer)) for layer in cache.layers]
 
         @torch.no_grad()
         def step():
-            for layer, states in zip(cache.layers, start, strict=True):
-                layer.keys, layer.values = states
+            for layer, state in zip(cache.layers, start, strict=True):
+                vars(layer).update(state)
             return model(ids, None, None, cache).logits
 
         return step
@@ -153,6 +161,8 @@ CASES = {
     "training, 2,048 packed": (training(1, 2048, documents=8), "short", 2),
     "training a GPT of one's own, 512": (own_training(512), "own", 5),
     "training a GPT of one's own, 4,096": (own_training(4096), "own", 1),
+    "training one that attends by hand, 512": (own_training(512), "by hand", 5),
+    "training one that attends by hand, 2,048": (own_training(2048), "by hand", 1),
     "prefill, 2,048": (prefill(2048), "short", 3),
     "decoding, 128 cached": (decoding(128), "whole", 30),
     "decoding, 4,096 cached": (decoding(4096), "whole", 15),
@@ -172,14 +182,15 @@ def variants(model, wanted):
         return other
 
     is_own = isinstance(model, GPT)
-    found = {STOCK: twin(), CONTROL: twin(), GHOST: ghostprefix.wrap(twin())}
+    inputs = torch.zeros(1, 2, dtype=torch.long, device=next(model.parameters()).device)
+    wrap = partial(ghostprefix.wrap, inputs=inputs)
+    found = {STOCK: twin(), CONTROL: twin(), GHOST: wrap(twin())}
     if "n" in wanted:
         # A hair from 1, so that they take the path of any n and still give the same output.
-        found["n not whole"] = ghostprefix.wrap(twin(), n=1 + 1e-9)
-        inputs = torch.zeros(1, 2, dtype=torch.long, device=next(model.parameters()).device)
-        found["n learned"] = ghostprefix.wrap(twin(), learn_n=True, inputs=inputs)
+        found["n not whole"] = wrap(twin(), n=1 + 1e-9)
+        found["n learned"] = wrap(twin(), learn_n=True)
     if "monitor" in wanted:
-        found |= {name: ghostprefix.wrap(twin()) for name in MONITORS}
+        found |= {name: wrap(twin()) for name in MONITORS}
     if "rivals" in wanted and not is_own:
         found |= {label: twin(name) for label, name in baselines.register().items()}
     return found
@@ -274,6 +285,7 @@ def main(name, device, dtype, layers, rounds, only, others, plot):
     short.model.layers, short.config.num_hidden_layers = short.model.layers[:layers], layers
     kinds = {"whole": whole, "short": short, "deep": random_llama(32, 32, 4), "static": random_llama(576, 3, 9)}
     kinds["own"] = GPT(width=576, heads=9, layers=layers, length=4096)
+    kinds["by hand"] = GPT(width=576, heads=9, layers=layers, length=2048, block=ByHand)
     models, results = {kind: variants(model.to(device, whole.dtype), others) for kind, model in kinds.items()}, {}
     for case, (prepare, kind, multiple) in CASES.items():
         if only in case:

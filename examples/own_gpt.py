@@ -24,16 +24,18 @@ class Block(nn.Module):
 
     def forward(self, x):
         query, key, value = self.to_heads(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.from_heads(mixed.transpose(1, 2).flatten(2))
+        x = x + self.from_heads(self.attend(query, key, value).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
+
+    def attend(self, query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
 class GPT(nn.Module):
-    def __init__(self, width=96, heads=4, layers=3, length=LENGTH):
+    def __init__(self, width=96, heads=4, layers=3, length=LENGTH, block=Block):
         super().__init__()
         self.bytes, self.positions = nn.Embedding(256, width), nn.Parameter(torch.randn(length, width))
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(block(width, heads) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def forward(self, ids):

@@ -54,5 +54,8 @@ def require_text(text: str | None, what: str) -> None:
 def require_name(name: object) -> str:
     if not isinstance(name, str | PathLike):
         kind = type(name).__name__
-        raise InputError(f"this takes a hub name or a folder, not a {kind}. Save the model and its tokenizer first.")
+        advice = "Save the model and its tokenizer first."
+        if hasattr(name, "forward") and not hasattr(name, "generation_config"):
+            advice = "A model of your own reaches ONNX and int8 by `torch.onnx.export`. See docs/own-models.md."
+        raise InputError(f"this takes a hub name or a folder, not a {kind}. {advice}")
     return fspath(name)

@@ -18,6 +18,7 @@ _IN_STATE = "RecordHolder SaveWithRecord holders_in is_by_loading record_of reco
 MODULES = {
     **{f"ghost.{name}": f"ghost.transformers.{name}" for name in _FOR_TRANSFORMERS},
     **{f"ghost.{name}": f"ghost.custom.{name}" for name in ("handwritten", "multihead")},
+    "ghost.custom.handwritten": "ghost.custom.flow",
     "ghost.own": "ghost.custom.hooks",
     "ghost.own_attaching": "ghost.custom.attaching",
     "reference.own": "reference.swap",

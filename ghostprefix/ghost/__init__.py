@@ -6,9 +6,10 @@ from .. import moved
 from . import slot
 from .attaching import attach, ghost_count, zero_tokens_by_name, zero_tokens_in
 from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
-from .custom.attaching import Inputs, call, inner_model, is_own, own_counts, scratch_copy
-from .custom.multihead import through as multihead_through
+from .custom.attaching import inner_model, is_own, own_counts
+from .custom.borrowing import Inputs, borrowed, call, copy_of
 from .hooks import hooks_in, paused, unpaused
+from .sdpa import WIDEST
 from .sdpa import attend as attend_with_ghost
 from .transformers.anatomy import (
     CACHE_NAMES,

@@ -29,6 +29,7 @@ class Hooks:
 
     softmaxes: Any = None  # if a model's adapters differ in their softmax, this says what the active ones have
     index = 0  # among the attentions that learn n
+    is_own = False  # whether they are for a model of one's own
 
     def __init__(self, n: Any) -> None:
         self.n = n
@@ -44,6 +45,10 @@ class Hooks:
     def around(self, module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs, /) -> Any:
         """Run one method of a module that subclass.py has extended."""
         return method(module, *args, **kwargs)
+
+    def describe(self) -> str:
+        """Return what printing the module says of its ghost."""
+        return ""
 
     def register(self, module: nn.Module) -> None:
         vars(module).setdefault(ATTRIBUTE, []).append(self)
@@ -92,8 +97,10 @@ def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
 
 def is_hooked(module: nn.Module) -> bool:
     """Return whether the module was given hooks, and still has them all."""
-    own = vars(module).get(ATTRIBUTE, ())
-    return bool(own) and all(hooks.is_on(module) for hooks in own)
+    for hooks in (own := vars(module).get(ATTRIBUTE, ())):
+        if not hooks.is_on(module):
+            return False
+    return bool(own)
 
 
 def remove_hooks(model: nn.Module, kind: type[Hooks] = Hooks) -> None:

@@ -51,7 +51,7 @@ class HoldsLearnedN:
                 else tensor.to(new.device, dtype)
             )
 
-        return super()._apply(convert_or_keep, *args, **kwargs)  # type: ignore[misc]
+        return getattr(type(self), subclass.STOCK)._apply(self, convert_or_keep, *args, **kwargs)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == LEARNED and _is_sharded(value) and value.requires_grad:
@@ -63,7 +63,7 @@ class HoldsLearnedN:
                     stacklevel=1,
                 )
                 value = nn.Parameter(value.detach().to(dtype))
-        super().__setattr__(name, value)
+        getattr(type(self), subclass.STOCK).__setattr__(self, name, value)
 
 
 def add_learned_to(attention: nn.Module, heads: int, start: float, like: Tensor) -> None:

@@ -103,8 +103,8 @@ def without_ghost(output: Any, rows: int, keys: int) -> Any:
     """Drop the ghost from attention's output, and from its weights if it returned them."""
     if isinstance(output, Tensor):
         return output[:, rows:].contiguous() if rows else output
-    hidden = without_ghost(output[0], rows, keys)
     has_weights = len(output) > 1 and isinstance(output[1], Tensor)
+    hidden = without_ghost(output[0], rows, keys) if rows else output[0]
     return (hidden, real_weights(output[1], rows, keys), *output[2:]) if has_weights else (hidden, *output[1:])
 
 

@@ -13,11 +13,12 @@ from torch import nn
 from .hooks import ATTRIBUTE
 
 STOCK = "_ghostprefix_stock_class"
+_MIXINS = "_ghostprefix_mixins"
 
 
 def extend(module: nn.Module, *mixins: type) -> None:
     """Route a module's methods through the `around` of its first hooks. It keeps its class's name."""
-    if not hasattr(type(module), STOCK) or not all(isinstance(module, mixin) for mixin in mixins):
+    if not hasattr(type(module), STOCK) or not set(mixins) <= set(getattr(type(module), _MIXINS)):
         restore(module)
         stock: Any = type(module)
         module.__class__ = _subclass(stock, mixins)
@@ -57,9 +58,23 @@ def _subclass(stock: Any, mixins: tuple[type, ...]) -> Any:
     def reduce(module: nn.Module, protocol: int) -> Any:
         return _empty, (stock, mixins), *stock.__reduce_ex__(module, max(protocol, 2))[2:]
 
-    members = {name: _through_hooks(method) for name, method in methods_of(stock).items()}
+    def extra_repr(module: nn.Module) -> str:
+        ghosts = (hooks.describe() for hooks in vars(module).get(ATTRIBUTE, ()))
+        return ", ".join(filter(None, (stock.extra_repr(module), *ghosts)))
+
+    members: dict[str, Any] = {name: _through_hooks(method) for name, method in methods_of(stock).items()}
+    properties = inspect.getmembers(stock, _is_a_property_that_attends)
+    members |= {name: each.getter(_through_hooks(each.fget)) for name, each in properties} | {"extra_repr": extra_repr}
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    return type(stock)(stock.__name__, (*mixins, stock), {**members, **names, "__reduce_ex__": reduce, STOCK: stock})
+    # A mixin lends its methods. As a second base, it would not fit every class's layout in memory.
+    members |= {name: method for mixin in mixins for name, method in vars(mixin).items() if inspect.isfunction(method)}
+    own = {"__reduce_ex__": reduce, STOCK: stock, _MIXINS: mixins}
+    return type(stock)(stock.__name__, (stock,), members | names | own)
+
+
+def _is_a_property_that_attends(member: Any) -> bool:
+    names = member.fget.__code__.co_names if type(member) is property and inspect.isfunction(member.fget) else ()
+    return "softmax" in names or "scaled_dot_product_attention" in names
 
 
 def _empty(stock: Any, mixins: tuple[type, ...]) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .stream import first_states
+
 
 @contextmanager
 def watching(
@@ -22,7 +24,9 @@ def watching(
         return ((new, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": new})
 
     def see_output(module: nn.Module, args: Any, output: Any) -> Any:
-        new = see(module, output if isinstance(output, Tensor) else output[0])
+        if (states := first_states(output)) is None:
+            return None
+        new = see(module, states)
         return new if new is None or isinstance(output, Tensor) else (new, *output[1:])
 
     with ExitStack() as hooks:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..compat import buffers, tensors_in
 from ..data.corpus import IGNORED, Batch
 from ..ghost import find_backbones, is_encoder, is_own, transformers_models_in
+from ..randomness import keeping_random_state
 from .activations import watching
 
 
@@ -34,7 +35,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     keep_4_bit_weights_trainable(model)
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(keeping_random_state())
         undo.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():

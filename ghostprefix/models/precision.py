@@ -6,9 +6,11 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+WITHOUT_FLOAT64 = ("mps",)
+
 
 def float64_device(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "mps" else device
+    return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
 
 
 def in_double(tensor: Tensor) -> Tensor:

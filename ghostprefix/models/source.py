@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoTokenizer
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
 from ..ghost import Asked, N, attach, context_of, is_encoder, learned_in, towers_of
+from ..randomness import keeping_random_state
 from ..wrapping import mark, weights
 from ..wrapping.api import note_as_saved, requested_record, unwrap, wrap
 from ..wrapping.generation import add_end_tokens
@@ -33,6 +34,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
+@keeping_random_state()
 def load(
     name_or_path: str | PathLike[str],
     *,

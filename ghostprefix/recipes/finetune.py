@@ -17,6 +17,7 @@ from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
 from ..processes import on_first_process
+from ..randomness import keeping_random_state
 from ..training import earlier_runs, sharding
 from ..training.card import write_card
 from ..training.job import Job
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _Start = tuple[dict[str, Any], Refit | None]  # the scores from before training, and the refit if one was made
 
 
+@keeping_random_state(seeds=True)
 def finetune(
     name_or_path: str | PathLike[str],
     output_dir: str | PathLike[str] | None,

@@ -20,6 +20,7 @@ from ..ghost import Asked
 from ..models.engine_model import EngineModel
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
+from ..randomness import keeping_random_state
 from ..wrapping.api import stock_softmax
 from ..wrapping.token_export import without_ghosts
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _COLDEST = 1e-4  # below this, sampling is greedy but for its scores, which overflow
 
 
+@keeping_random_state(seeds=True)
 def generate(
     name_or_path: str | PathLike[str],
     prompt: str,

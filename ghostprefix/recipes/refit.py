@@ -16,6 +16,7 @@ from ..ghost import Asked, context_of, ghost_count, is_encoder, transformers_mod
 from ..models.evaluation import Scores, evaluating
 from ..models.loading import sequence_length
 from ..output.text import number
+from ..randomness import keeping_random_state
 from ..refitting import choosing
 from ..wrapping.api import stock_softmax, wrap
 from ..wrapping.biases import is_refitted
@@ -26,6 +27,7 @@ from ..wrapping.state import record_of
 log = logging.getLogger(__name__)
 
 
+@keeping_random_state()
 def refit(
     model: nn.Module,
     tokenizer: Any,

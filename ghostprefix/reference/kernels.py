@@ -1,4 +1,4 @@
-"""torch's two attention functions, written out around a softmax that the caller supplies."""
+"""torch's attention function, written out around a softmax that the caller supplies."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,27 +34,3 @@ def sdpa_written_out(
     output = F.dropout(softmax(scores).masked_fill(is_blind, 0), dropout_p) @ value
     # Callers `view` it as the kernel lays it out.
     return torch.empty_like(query, dtype=output.dtype).copy_(output) if output.shape == query.shape else output
-
-
-def multihead_written_out(softmax: Any, num_heads: int, in_proj_weight: Any, in_proj_bias: Any, **given: Any) -> Any:
-    """Compute `F.multi_head_attention_forward` with `softmax` in place of its own."""
-    width, is_batched, parts = given["embed_dim_to_check"], given["query"].ndim == 3, []
-    for index, name in enumerate(("query", "key", "value")):
-        weight = given[f"{name[0]}_proj_weight"] if in_proj_weight is None else in_proj_weight.chunk(3)[index]
-        x = F.linear(given[name], weight, None if in_proj_bias is None else in_proj_bias.chunk(3)[index])
-        parts.append(x.reshape(len(x), -1, num_heads, width // num_heads).movedim(0, 2))  # [B, H, T, D / H]
-    query, key, value = parts
-    scores = query @ key.mT / query.shape[-1] ** 0.5
-    if (mask := given.get("attn_mask")) is not None:
-        scores = _masked(scores, mask if mask.ndim == 2 else mask.view(scores.shape))
-    if (padding := given.get("key_padding_mask")) is not None:
-        scores = _masked(scores, padding.view(len(scores), 1, 1, -1))
-    weights = F.dropout(softmax(scores), given["dropout_p"], given["training"])
-    output = F.linear((weights @ value).movedim(2, 0).flatten(2), given["out_proj_weight"], given["out_proj_bias"])
-    weights = weights.mean(1) if given["average_attn_weights"] else weights
-    output, weights = (output, weights) if is_batched else (output[:, 0], weights[0])
-    return output, weights if given["need_weights"] else None
-
-
-def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    return scores + mask if mask.is_floating_point() else scores.masked_fill(mask, -torch.inf)

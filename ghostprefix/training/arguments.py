@@ -65,7 +65,7 @@ def training_arguments(
     for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"):
         if not getattr(arguments, name) > 0:
             raise InputError(f"--set {name} must be more than 0.")
-    if on_gpu and arguments.world_size == 1:
+    if device.type != "cpu" and arguments.world_size == 1:
         compat.use_one_gpu(arguments, device)
     return arguments
 

@@ -12,12 +12,11 @@ from ..ghost import LEARNED, learned_in, transformers_models_in
 from . import adapter_ghosts, biases, folding
 from .adapter_ghosts import BASE, AdapterGhosts, an_adapted_layer, described, learning_attentions, running_record
 from .api import make_room_for_learned_n, unwrap, wrap_as_saved
-from .record import KEY, Record
+from .record import KEY, LOG_N, Record
 from .refits import AdapterRefits, Refit
 from .state import is_by_loading, was_wrapped_by_user
 
 Fields = dict[str, Any] | None  # of a record as it was saved; None for stock weights
-LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 
 
 def require_place(model: nn.Module, fields: Fields, source: str, name: str = BASE) -> None:

@@ -13,7 +13,8 @@ from ..compat import run_while_tracing
 from ..errors import InputError, UnsupportedModelError
 from ..ghost.attaching import attach, detach, ghost_count, guard_heads, has_zero_tokens, is_damaged, learns_n
 from ..ghost.counts import LEARNED, Asked, N, add_learned, checked_n, learned_in
-from ..ghost.custom.attaching import Inputs, is_own, unreached_attention
+from ..ghost.custom.attaching import is_own, unreached_attention
+from ..ghost.custom.borrowing import Inputs
 from ..ghost.hooks import Hooks, hooks_in, paused, remove_hooks
 from ..ghost.learned import remove_learned
 from ..ghost.transformers.anatomy import find_backbones, layers_of, towers_of, transformers_models_in
@@ -41,15 +42,15 @@ def wrap(
     twice gives one ghost, and an export gets no second one.
 
     Args:
-        model: A transformers model, with or without an adapter. Or a model of your own that attends through
-            `F.scaled_dot_product_attention` or `nn.MultiheadAttention`.
+        model: A transformers model, with or without an adapter. Or any model of your own that attends.
         n: Any positive number, or a list with one for each layer, where 0 leaves a layer stock. The default is what the
             model has or was saved with, or else 1.
         learn_n: Give each head a parameter, ln n, to train from `n`. The default is what the model has or was saved
             with.
         allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
         inputs: Example arguments for a model of your own, as a tuple or a dict. With them, it is checked now and not at
-            its first call. A list for `n`, and `learn_n`, need them.
+            its first call, and printing it shows which modules have the ghost. Attention that is written by hand needs
+            them, as do `learn_n` and a list for `n`.
 
     Returns:
         The same model.
@@ -294,7 +295,7 @@ def require_whole(model: nn.Module) -> None:
 
     A saved model has one record, and gets the ghost wherever `wrap` would put it.
     """
-    if not has_zero_tokens(model):
+    if not has_zero_tokens(model) or is_own(model):
         return
     due = {attention for layer in layers_of(model) for attention in layer.attentions.values()}
     hooked = {module for module in model.modules() if has_zero_tokens(module, recurse=False)}

@@ -11,6 +11,7 @@ from ..ghost import N, checked_n
 KEY = "ghostprefix"
 FORMAT = 4  # the newest. A record is written as format 2 unless it needs more, so that older releases can read it.
 REFITTED = "ghostprefix_refit"  # in the config of a model that has a refit in its weights
+LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
 
 

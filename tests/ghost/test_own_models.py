@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import ghostprefix
@@ -75,11 +75,23 @@ def test_half_precision_holds_n_to_more_than_its_own_bits():
     assert share.dtype == torch.bfloat16 and share[0, 0, 0, 0].item() == pytest.approx(1.1975e-4, rel=0.005)
 
 
-def test_a_causal_bias_that_ends_on_the_last_key():
-    q, k, v = torch.randn(3, 1, 2, 5, 4, generator=torch.Generator().manual_seed(0)).double()
-    scores = (q[..., 3:, :] @ k.mT / 2).masked_fill(torch.ones(2, 5).triu(4) > 0, -torch.inf)
-    expected = ghostprefix.softmax_one(scores) @ v
-    assert error(sdpa.attend(1, None, q[..., 3:, :], k, v, causal_lower_right(2, 5)), expected) < EXACT
+@pytest.mark.parametrize("log_n", [None, torch.tensor([0.7, -2.0]).double()], ids=["whole", "learned"])
+@pytest.mark.parametrize("width", [16, 256])
+@pytest.mark.parametrize(
+    "mask", [None, causal_upper_left(3, 5), causal_lower_right(3, 5)], ids=["none", "upper", "lower"]
+)
+def test_a_call_that_could_take_the_flash_kernel_still_can(mask, width, log_n, monkeypatch):
+    q, k, v = torch.randn(3, 1, 2, 5, width, generator=torch.Generator().manual_seed(0)).double().requires_grad_()
+    q, calls, kernel, log_n = q[..., 2:, :], [], sdpa.kernel, None if log_n is None else log_n.clone().requires_grad_()
+    hidden = torch.ones(3, 5).triu(5 if mask is None else 3 if mask.variant.name == "LOWER_RIGHT" else 1) > 0
+    n = 1 if log_n is None else log_n.exp().view(2, 1, 1)
+    expected = ghostprefix.softmax_one((q @ k.mT / width**0.5).masked_fill(hidden, -torch.inf), n=n) @ v
+    monkeypatch.setattr(sdpa, "kernel", lambda *args, **kwargs: calls.append((args, kwargs)) or kernel(*args, **kwargs))
+    actual = sdpa.attend(1, log_n, q, k, v, mask)
+    leaves = [q, k, v] if log_n is None else [q, k, v, log_n]
+    assert error(*([x, *torch.autograd.grad(x.square().sum(), leaves)] for x in (actual, expected))) < EXACT
+    assert calls and all(args[0].shape[-1] <= 256 for args, _ in calls)
+    assert all(isinstance(kwargs["attn_mask"], CausalBias | None) for _, kwargs in calls)
 
 
 def test_dropout_drops_in_training():
@@ -184,16 +196,6 @@ def test_an_interrupt_leaves_no_mode_behind():
     assert torch.equal(own.net()(IDS), stock)
 
 
-class ByEinsum(own.Mixer):
-    def mix(self, q, k, v, *_):
-        return torch.einsum("bhqk,bhkd->bhqd", torch.einsum("bhqd,bhkd->bhqk", q, q).softmax(-1), q)
-
-
-class ByBroadcasting(own.Mixer):
-    def mix(self, q, *_):
-        return ((q[..., None, :] * q[..., None, :, :]).sum(-1).softmax(-1)[..., None] * q[..., None, :, :]).sum(-2)
-
-
 def flash_attn_func(q, k, v):
     return q
 
@@ -209,13 +211,13 @@ class Routed(own.Mixer):
         return (shares.unsqueeze(-2) @ torch.stack([super().forward(x), x], -2)).squeeze(-2)
 
 
-def by_hand():
+def by_formula():
     mixer = own.Mixer()
     mixer.formula = 0
     return mixer
 
 
-@pytest.mark.parametrize("make", [by_hand, ByEinsum, ByBroadcasting, ByKernel])
+@pytest.mark.parametrize("make", [by_formula, ByKernel])
 def test_attention_out_of_reach_is_named(make):
     model = own.net(own.Mixer(), make())
     before, named = zoo.fingerprint(model), r"blocks\.1\.mixer .* reach\. Have it call"

@@ -1,6 +1,5 @@
-"""Put hooks.py's hooks on a model. An n that is learned or goes by layer takes a trial run, to find the layers."""
+"""Put hooks.py's hooks on a model, with what a trial run has shown of its attention."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +14,12 @@ from ..counts import N
 from ..hooks import hooks_in, unpaused
 from ..learned import ZeroTokens, add_learned_to
 from ..transformers.anatomy import transformers_models_in
-from .hooks import GhostMode, OwnHooks, name_of
+from .borrowing import Inputs, borrowed, call, copy_of
+from .flow import FUSED, KERNELS, Flow, calls_in_history
+from .hooks import IDLE_CALLS, OwnHooks
+from .mode import refuse
 
-Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
+Findings = dict[nn.Module, OwnHooks]  # the hooks of a trial run, in the model's order
 _TORCH_ATTENTION = ("torch.nn.modules.transformer", "torch.nn.modules.activation.MultiheadAttention")
 
 
@@ -33,62 +35,79 @@ def inner_model(model: nn.Module) -> nn.Module:
     return inner_model(inner) if (inner := compat.compiled_module(model)) is not None else model
 
 
-def call(model: Any, inputs: Inputs) -> Any:
-    if isinstance(inputs, Mapping):
-        return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
-
-
-def attach_own(model: nn.Module, n: N, *, learn_n: bool, inputs: Inputs | None) -> None:
+def attach_own(model: nn.Module, n: N, *, learn_n: bool, found: Findings | None) -> None:
     """Give a model of one's own the ghost. Nothing changes if it raises."""
     _check(model)
-    heads = {} if inputs is None else heads_by_attention(model, inputs)
-    if not learn_n and not isinstance(n, tuple):
-        detach(model)
-        return _attach(model, n, ZeroTokens(n))
-    if inputs is None:
+    if found is None and (learn_n or isinstance(n, tuple)):
         raise InputError("to find this model's layers and heads, `wrap` needs example inputs: pass `inputs=(x,)`.")
-    if isinstance(n, tuple) and len(n) != len(heads):
-        raise InputError(f"n has {len(n)} entries, and {len(heads)} modules attend: {', '.join(heads)}.")
+    attending = {module: hooks for module, hooks in (found or {}).items() if hooks.heads}
+    if not isinstance(n, tuple):
+        tokens = dict.fromkeys(attending if learn_n else model.modules(), ZeroTokens(n, learn_n))
+    elif len(n) == len(attending):
+        tokens = {module: ZeroTokens(each, learn_n) for module, each in zip(attending, n, strict=True)}
+    else:
+        names = ", ".join(hooks.name for hooks in attending.values())
+        raise InputError(f"n has {len(n)} entries, and {len(attending)} modules attend: {names}.")
+    earlier = own_hooks(model)
     detach(model)
-    tokens = {}
-    for path, each in zip(heads, n if isinstance(n, tuple) else [n] * len(heads), strict=True):
-        tokens[attention := model.get_submodule(path)] = ZeroTokens(each, learn_n)
-        if learn_n and each:
+    for attention, each in tokens.items():
+        if learn_n and each.n:
             like = next((p for owner in (attention, model) for p in owner.parameters()), torch.empty(0))
-            add_learned_to(attention, heads[path], each, like)
-    return _attach(model, n, tokens)
+            add_learned_to(attention, attending[attention].heads, each.n, like)
+    _attach(model, n, tokens, is_tried=found is not None)
+    remember(model, earlier)
+    remember(model, found or {})
 
 
-def heads_by_attention(model: nn.Module, inputs: Inputs) -> dict[str, int]:
-    """Run a copy once, and return the paths of the modules that attend, in the model's order."""
-    trial = scratch_copy(model).eval()
-    detach(trial)
-    _attach(trial, 1, ZeroTokens(1))
-    uncompiled = torch.compiler.set_stance("force_eager")
-    with uncompiled, torch.no_grad(), torch.random.fork_rng(devices=[]), unpaused(), GhostMode(is_trial=True):
-        call(trial, inputs)
-    hooks = ((path, each) for path, module in trial.named_modules() for each in hooks_in(module, recurse=False))
-    return {path: each.heads for path, each in hooks if isinstance(each, OwnHooks) and each.heads}
+def run_trial(model: nn.Module, inputs: Inputs) -> Findings:
+    """Run a model on example inputs, to see which modules attend and which of their softmaxes are attention."""
+    _check(model)
+    with borrowed(model), unpaused(), torch.inference_mode(False):
+        detach(model)
+        _attach(model, 1, dict.fromkeys(model.modules(), ZeroTokens(1)), is_tried=True)
+        for hooks in (found := own_hooks(model)).values():
+            hooks.is_trial = True
+        with torch.no_grad():
+            call(model.eval(), copy_of(inputs, model))
+        calls_before = Flow.calls_seen
+        if calls_in_history(_in_training(model, inputs)) > Flow.calls_seen - calls_before:
+            refuse(found[model], "attends in a function that runs in another thread, or in a kernel of its own")
+    return found
+
+
+def _in_training(model: nn.Module, inputs: Inputs) -> Any:
+    """Call a model as in training, where some attend otherwise. Return None if it cannot train on these inputs."""
+    try:
+        with torch.enable_grad():
+            return call(model.train(), copy_of(inputs, model))
+    except UnsupportedModelError:
+        raise
+    except Exception:  # it may lack labels, or a second row for its batch norm
+        return None
+
+
+def remember(model: nn.Module, found: Findings) -> None:
+    """Add to a wrapped model's hooks what other hooks have seen of the same modules."""
+    for module, hooks in own_hooks(model).items():
+        if seen := found.get(module):
+            hooks.sites = {**seen.sites, **hooks.sites} | {site: True for site in seen.sites if seen.sites[site]}
+            hooks.followed |= seen.followed
+            hooks.heads, hooks.has_attended = seen.heads or hooks.heads, seen.has_attended or hooks.has_attended
+
+
+def own_hooks(model: nn.Module) -> Findings:
+    found = ((module, hooks) for module in model.modules() for hooks in hooks_in(module, recurse=False))
+    return {module: hooks for module, hooks in found if isinstance(hooks, OwnHooks)}
 
 
 def own_counts(model: nn.Module) -> dict[nn.Module, float | Tensor]:
     """Return the n that each hooked module would attend with now. A tensor is ln n for each head."""
     counts: dict[nn.Module, float | Tensor] = {}
-    for module in model.modules():
-        for hooks in hooks_in(module, recurse=False):
-            if isinstance(hooks, OwnHooks) and hooks.tokens and not hooks.is_paused():
-                log_n = hooks.tokens.log_n_in(module)
-                counts[module] = log_n if isinstance(log_n, Tensor) else hooks.tokens.n
+    for module, hooks in own_hooks(model).items():
+        if hooks.tokens and not hooks.is_paused():
+            log_n = hooks.tokens.log_n_in(module)
+            counts[module] = log_n if isinstance(log_n, Tensor) else hooks.tokens.n
     return counts
-
-
-def scratch_copy(model: nn.Module) -> nn.Module:
-    """Return a copy that shares the parameters, so that running it leaves the model's buffers and caches alone."""
-    known: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    for module in model.modules():
-        known |= {id(x): x.detach().clone() for x in compat.tensors_in(vars(module)) if not x.is_leaf}
-    return copy.deepcopy(model, known)
 
 
 def unreached_attention(model: nn.Module) -> list[str]:
@@ -97,16 +116,45 @@ def unreached_attention(model: nn.Module) -> list[str]:
     return [name_of(path, m) for path, m in model.named_modules() if m not in covered and _calls_attention(m)]
 
 
+def name_of(path: str, module: nn.Module) -> str:
+    return f"{path} ({type(module).__name__})" if path else type(module).__name__
+
+
+def _names_in_code(module: nn.Module) -> dict[str, Any]:
+    """Return the names that a module's methods use, with the value of each that is a global."""
+    methods = subclass.methods_of(getattr(type(module), subclass.STOCK, type(module))).values()
+    return {name: method.__globals__.get(name) for method in methods for name in method.__code__.co_names}
+
+
 def _calls_attention(module: nn.Module) -> bool:
-    names = {name for method in subclass.methods_of(type(module)).values() for name in method.__code__.co_names}
-    return isinstance(module, nn.MultiheadAttention) or "scaled_dot_product_attention" in names
+    return isinstance(module, nn.MultiheadAttention) or "scaled_dot_product_attention" in _names_in_code(module)
 
 
-def _attach(model: nn.Module, n: N, tokens: ZeroTokens | dict[nn.Module, ZeroTokens]) -> None:
+def _kernel_named_by(module: nn.Module, *, is_tried: bool) -> str:
+    """Return the name of an attention function that the module's code may call, and that no mode can change.
+
+    A trial run sees into TorchScript, and tells a router there from attention.
+    """
+    for name, value in (names := _names_in_code(module)).items():
+        is_scripted = not is_tried and isinstance(value, torch.jit.ScriptFunction) and _graph_attends(value)
+        is_operation = "aten" in names and (FUSED.search(name) or name == "softmax")
+        if is_scripted or is_operation or (value is not None and name.islower() and KERNELS.search(name)):
+            return name
+    return ""
+
+
+def _graph_attends(scripted: Any) -> bool:
+    graph = str(getattr(scripted, "inlined_graph", ""))
+    return "softmax" in graph or "attention" in graph
+
+
+def _attach(model: nn.Module, n: N, tokens: Mapping[nn.Module, ZeroTokens], *, is_tried: bool) -> None:
     for path, module in model.named_modules():
         if module is model or _may_attend(module):
-            own = tokens.get(module) if isinstance(tokens, dict) else tokens
-            OwnHooks(n, name_of(path, module), own, is_outermost=module is model).attach(module)
+            hooks = OwnHooks(n, name_of(path, module), tokens.get(module), is_outermost=module is model)
+            hooks.kernel = _kernel_named_by(module, is_tried=is_tried)
+            hooks.idle_calls_left = IDLE_CALLS if module is model and any(map(_calls_attention, model.modules())) else 0
+            hooks.attach(module)
     compat.make_compiler_notice_hooks()
 
 
@@ -121,8 +169,7 @@ def _check(model: nn.Module) -> None:
     for path, module in model.named_modules():
         name = name_of(path, module)
         if isinstance(module, torch.jit.ScriptModule):
-            graph = str(getattr(module, "inlined_graph", ""))
-            if module is model or "softmax" in graph or "attention" in graph:
+            if module is model or _graph_attends(module):
                 raise UnsupportedModelError(f"{name} is TorchScript, out of the ghost's reach. Wrap its Python source.")
         elif isinstance(module, nn.MultiheadAttention) and (module.add_zero_attn or module.bias_k is not None):
             raise UnsupportedModelError(f"{name} has a sink of its own. Turn `add_zero_attn` and `add_bias_kv` off.")

@@ -51,12 +51,15 @@ class AttentionHooks(ZeroToken, Hooks):
     def enters_at_the_kernel(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> bool:
         """Return whether this call gets its ghost at the SDPA kernel, and not through the mask.
 
-        A lone token takes the mask, which spares it a wider copy of the whole cache.
+        A lone token takes the mask, which spares it a wider copy of the whole cache, unless a new mask would cost it a
+        GPU's flash kernel.
         """
         if self.log_n is None or backend_of(attention) != "sdpa" or kwargs.get("output_attentions"):
             return False
-        is_lone = bool(self.cache_name) and (args[0] if args else kwargs["hidden_states"]).shape[1] == 1
-        return not is_lone and subclass.is_extended(attention)
+        hidden = args[0] if args else kwargs["hidden_states"]
+        is_lone = bool(self.cache_name) and hidden.shape[1] == 1
+        takes_a_mask = is_lone and (hidden.is_cpu or kwargs.get("attention_mask") is not None)
+        return not takes_a_mask and subclass.is_extended(attention)
 
     def around(self, attention: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         is_on = method.__name__ == "forward" and not (self.pauses and self.is_paused())

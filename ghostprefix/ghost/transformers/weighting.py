@@ -22,8 +22,9 @@ class AtTheKernel(TorchFunctionMode):
         super().__init__()
         self.log_n, self.was_reached = log_n, False
 
+    @compat.never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.scaled_dot_product_attention:
+        if func is not compat.SDPA:
             return compat.pass_on(func, args, kwargs or {})
         self.was_reached = True
         return sdpa.attend(1, self.log_n, *args, **(kwargs or {}))

@@ -1,7 +1,9 @@
 """`attention`: how much of its attention each token gives the ghost, which is where a head chooses to stay quiet."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,26 @@ from torch import Tensor, nn
 from ... import defaults
 from ...data.ids import Ids
 from ...errors import InputError, require_text
-from ...ghost import Asked, context_of, ghost_count, inner_model, is_own, scratch_copy, transformers_models_in, unpaused
-from ...models.blocks import ghost_columns, observing
+from ...ghost import (
+    Asked,
+    Inputs,
+    borrowed,
+    call,
+    context_of,
+    copy_of,
+    ghost_count,
+    inner_model,
+    is_own,
+    transformers_models_in,
+    unpaused,
+)
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
+from ...models.observing import by_head, ghost_columns, observing, rows_in
 from ...output import figures
 from ...output.notebook import shown_in_notebooks
 from ...output.progress import progress
+from ...randomness import keeping_random_state
 from ...wrapping.api import ghost_attached, requested_record, wrap
 from ...wrapping.own_models import own_record
 from ...wrapping.record import Record
@@ -30,10 +45,12 @@ from .report import figure_of, tables
 log = logging.getLogger(__name__)
 
 
+@keeping_random_state()
 def attention(
     model: nn.Module | str | PathLike[str],
-    prompt: str | Tensor,
+    prompt: str | Tensor | None = None,
     *,
+    inputs: Inputs | None = None,
     tokenizer: Any = None,
     plot: str | PathLike[str] | None = None,
     n: Asked = None,
@@ -51,6 +68,8 @@ def attention(
     Args:
         model: A model in memory, your own too, or a hub name or a folder.
         prompt: A text, or one row of ids.
+        inputs: In place of a prompt, the arguments to call any model in memory with, such as images. A tuple or a dict.
+            Tokens are then known by their positions, and the shares are means over the rows.
         tokenizer: The tokenizer of a model in memory, unless `prompt` is ids.
         plot: A PNG, SVG or PDF file to draw the figure in.
         n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
@@ -74,9 +93,11 @@ def attention(
     loading = LoadOptions.among({**locals(), "ghost": True})
     if plot is not None:
         figures.require_figure_path(Path(plot))
+    if (prompt is None) == (inputs is None) or (inputs is not None and not isinstance(model, nn.Module)):
+        raise InputError("give a prompt, or else a model in memory and its `inputs`.")
     if isinstance(model, nn.Module):
         loading.require_unused("attention")
-        if not callable(tokenizer) and not isinstance(prompt, Tensor):
+        if not callable(tokenizer) and isinstance(prompt, str):
             raise InputError(f"a model in memory needs its tokenizer, not {tokenizer!r}. Or give a tensor of ids.")
         loaded, name, had_ghost = model, name_of(inner_model(model)), bool(ghost_count(model))
     else:
@@ -85,18 +106,27 @@ def attention(
         loaded = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
     if not had_ghost:
         log.info("%s was not trained with the ghost, and gets it as it is.", name)
-    ids = _encoded(prompt, tokenizer, loaded)
-    if is_own(loaded):
-        loaded = wrap(scratch_copy(inner_model(loaded)), n=n, inputs=_row(ids, loaded))
-    record = (own_record(loaded) or Record()) if is_own(loaded) else requested_record(loaded, n)
-    has_ghost = is_own(loaded) or (record.needs_hooks and ghost_count(loaded) and n is None)
-    with unpaused(), nullcontext() if has_ghost else ghost_attached(loaded, record):
-        layers = _shares(loaded, ids)
-    tokens = [*map(Vocabulary(tokenizer).text, ids)]
+    ids = [] if prompt is None else _encoded(prompt, tokenizer, loaded)
+    inputs = torch.tensor([ids], device=next(loaded.parameters()).device) if inputs is None else inputs
+    with unpaused(), _with_the_ghost(loaded, n, inputs) as (loaded, record):
+        layers = _shares(loaded, inputs, len(ids))
+    positions = range(max((len(layer["ghost"][0]) for layer in layers), default=0))
+    tokens = [*map(Vocabulary(tokenizer).text, ids)] or [*map(str, positions)]
     result = {"name": name, "n": record.to_dict()["n"], "tokens": tokens, "layers": layers}
     if plot is not None:
         figures.save(figure_of(result), Path(plot))
     return shown_in_notebooks(result, tables, figure_of)
+
+
+@contextmanager
+def _with_the_ghost(model: nn.Module, n: Asked, inputs: Inputs) -> Iterator[tuple[nn.Module, Record]]:
+    if is_own(model):
+        with borrowed(model := inner_model(model)):
+            yield wrap(model, n=n, inputs=inputs), own_record(model) or Record(ghost_count(model))
+        return
+    record = requested_record(model, n)
+    with nullcontext() if record.needs_hooks and ghost_count(model) and n is None else ghost_attached(model, record):
+        yield model, record
 
 
 def _encoded(prompt: str | Tensor, tokenizer: Any, model: nn.Module) -> list[int]:
@@ -117,19 +147,17 @@ def _encoded(prompt: str | Tensor, tokenizer: Any, model: nn.Module) -> list[int
     return ids
 
 
-def _shares(model: nn.Module, ids: list[int]) -> list[dict[str, Any]]:
-    slots = ghost_columns(model)
+def _shares(model: nn.Module, inputs: Inputs, length: int) -> list[dict[str, Any]]:
+    """Return each attention's shares for its last `length` queries, or with 0 for all but the ghost's own."""
+    slots, rows = ghost_columns(model), rows_in(model, inputs)
     found: list[dict[str, Any]] = []
 
     def keep(name: str, scores: Tensor, weights: Tensor) -> None:
         if name in slots:
-            by_head = weights.flatten(0, -3)[:, -len(ids) :, : slots[name]].float().sum(-1)  # [H, T]
-            found.append({"name": name, "ghost": by_head.tolist()})
+            real = by_head(weights, rows)[:, :, -length if length or is_own(model) else slots[name] :]
+            found.append({"name": name, "ghost": real[..., : slots[name]].float().sum(-1).mean(0).tolist()})  # [H, T]
 
-    with progress("reading the prompt"), evaluating(model), torch.no_grad(), observing(model, keep):
-        model(_row(ids, model))
+    example = partial(call, model, copy_of(inputs, model))
+    with progress("reading the prompt"), evaluating(model), torch.no_grad(), observing(model, keep, example):
+        call(model, copy_of(inputs, model))
     return found
-
-
-def _row(ids: list[int], model: nn.Module) -> Tensor:
-    return torch.tensor([ids], device=next(model.parameters()).device)

@@ -35,7 +35,8 @@ def _bands(layers: list[Any]) -> dict[str, list[list[float]]]:
 def _by_token(tokens: list[str], title: str, columns: dict[str, list[list[float]]]) -> str:
     rows = [[f"token \\ {title}", *columns]]
     for index, token in enumerate(tokens):
-        rows.append([repr(token), *(f"{fmean(head[index] for head in heads):.2f}" for heads in columns.values())])
+        shares = ([head[index] for head in heads if index < len(head)] for heads in columns.values())
+        rows.append([repr(token), *(f"{fmean(each):.2f}" if each else "" for each in shares)])
     return table(rows)
 
 
@@ -51,7 +52,7 @@ def figure_of(result: dict[str, Any]) -> Any:
     figure = figures.new_figure(11, 5.5)
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=[5, 2])
     style = {"vmin": 0, "vmax": 1, "cmap": "Blues", "aspect": "auto", "origin": "lower", "interpolation": "nearest"}
-    left.imshow(torch.stack([shares.mean(0) for shares in layers]), **style)
+    left.imshow(nn.utils.rnn.pad_sequence([shares.mean(0) for shares in layers], True, torch.nan), **style)
     figure.colorbar(right.imshow(by_head, **style), label="share of attention on the ghost")
     figures.tidy(left, "By token, over all heads", "")
     figures.tidy(right, "By head, over all tokens", "head")

@@ -19,6 +19,7 @@ from ...models.loading import LoadOptions
 from ...options import require_finite, require_whole
 from ...output.files import json_ready, write_json
 from ...output.notebook import shown_in_notebooks
+from ...randomness import keeping_random_state
 from ...training.job import Job
 from ...training.options import TrainOptions
 from ...wrapping.record import formula
@@ -33,6 +34,7 @@ LEARNED_ARM = "learned"
 _ENTRY = "measured"
 
 
+@keeping_random_state(seeds=True)
 def experiment(
     output_dir: str | PathLike[str],
     data: str | PathLike[str] | None = None,

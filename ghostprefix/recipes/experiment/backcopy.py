@@ -5,6 +5,7 @@ So attention is needed at triggers, and has nothing to do elsewhere.
 """
 
 import string
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from ...data.corpus import Corpus
-from ...models.blocks import ghost_columns, observing
 from ...models.evaluation import evaluating
+from ...models.observing import ghost_columns, observing
 from ...output.files import write_json
 from ...training.arguments import usual_schedule
 from ..monitor import Monitor
@@ -90,8 +91,9 @@ def attention_map(model: Any, corpus: Corpus) -> dict[str, Any]:
         weights = weights[0, :, -len(ids) :].mean(0)
         maps.append(torch.cat([weights[:, : columns[name]].sum(-1, keepdim=True), weights[:, columns[name] :]], -1))
 
-    with evaluating(model), observing(model, keep):
-        model(input_ids=ids[None].to(model.device), use_cache=False)
+    run = partial(model, input_ids=ids[None].to(model.device), use_cache=False)
+    with evaluating(model), observing(model, keep, run):
+        run()
     return {"tokens": [[*SYMBOLS, BOS][index] for index in ids], "weights": torch.stack(maps).mean(0).tolist()}
 
 

@@ -23,6 +23,7 @@ from ...output.cards import write_card
 from ...output.files import writing
 from ...output.folders import drafted, require_free
 from ...output.progress import progress
+from ...randomness import keeping_random_state
 from ...wrapping import portable
 from ...wrapping.api import unwrap
 from ...wrapping.biases import extra_biases
@@ -56,6 +57,7 @@ class _Layout(Options):
             raise InputError("--bos-in-prompts goes with --for-llama-cpp.")
 
 
+@keeping_random_state()
 def export(
     name_or_path: str | PathLike[str],
     output_dir: str | PathLike[str],

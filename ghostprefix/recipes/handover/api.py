@@ -21,6 +21,7 @@ from ...output.progress import progress
 from ...output.tables import table
 from ...output.text import number
 from ...processes import on_first_process
+from ...randomness import keeping_random_state
 from ...reference.swap import explicit_softmax
 from ...refitting import choosing
 from ...training.arguments import sequences_a_step
@@ -44,6 +45,7 @@ _HUGE_SCORE = 1000  # most models stay near 100
 _OF_TRAINING = ("lr", "batch_size", "steps", "penalty")
 
 
+@keeping_random_state(seeds=True)
 def handover(
     name_or_path: str | PathLike[str],
     output_dir: str | PathLike[str],

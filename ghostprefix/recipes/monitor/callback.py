@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ...models.blocks import Named
 from .watching import Monitor
 
 
@@ -12,6 +13,7 @@ class MonitorCallback(TrainerCallback):
 
     Args:
         attention: Also measure attention on the first token and on the ghost, for one more call of SDPA in each layer.
+        blocks: The modules whose outputs to measure, as for `Monitor`.
 
     Example:
         >>> Trainer(model, arguments, train_dataset=rows, callbacks=[ghostprefix.MonitorCallback()]).train()
@@ -19,12 +21,12 @@ class MonitorCallback(TrainerCallback):
 
     adds_to_logs = True  # so `Trainer.train` puts it before the callbacks that report them
 
-    def __init__(self, *, attention: bool = False) -> None:
-        self._attention = attention
+    def __init__(self, *, attention: bool = False, blocks: Named = None) -> None:
+        self._attention, self._blocks = attention, blocks
         self._monitor: Monitor | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        self._monitor = Monitor(model, attention=self._attention)
+        self._monitor = Monitor(model, attention=self._attention, blocks=self._blocks)
 
     def on_step_begin(self, *args: Any, **_: Any) -> None:
         if self._monitor:

@@ -1,8 +1,8 @@
 """`outliers`: measure a model in memory, or several by name."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,16 +16,17 @@ from ...data.corpus import Corpus
 from ...data.ids import Ids
 from ...data.options import DataOptions
 from ...errors import InputError
-from ...ghost import context_of, inner_model, is_own
+from ...ghost import Inputs, borrowed, context_of, inner_model, is_own
+from ...models.blocks import Named
 from ...models.loading import LoadOptions, sequence_length
 from ...options import Options, require_whole
 from ...output import figures
 from ...output.notebook import shown_in_notebooks
+from ...randomness import keeping_random_state
 from ...wrapping.api import disabled, ghost_attached, requested_record
-from ...wrapping.record import Record
 from . import plot as plotting
 from . import scoring
-from .measuring import measure, only_backbone
+from .measuring import measure, measure_on_inputs, only_backbone
 from .tables import tables
 
 log = logging.getLogger(__name__)
@@ -55,11 +56,14 @@ class _Text(Options):
         return corpus, read(self.calibration_data, self.tokens)
 
 
+@keeping_random_state()
 def outliers(
     model: nn.Module | str | PathLike[str],
     tokenizer: Any = None,
     data: str | PathLike[str] | Tensor | None = None,
     *,
+    inputs: Inputs | None = None,
+    blocks: Named = None,
     calibration_data: str | PathLike[str] | Tensor | None = None,
     seq_len: int | None = None,
     tokens: int = defaults.OUTLIERS_TOKENS,
@@ -71,7 +75,7 @@ def outliers(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Measure a language model's outliers, its attention sinks and what quantization would cost it.
+    """Measure a model's outliers, its attention sinks and what quantization would cost it.
 
     The model is measured as it is, wrapped or not, and is left as it was. The last four arguments say how to load a
     name.
@@ -80,6 +84,8 @@ def outliers(
         model: A model in memory, your own too, or a hub name or a folder.
         tokenizer: The tokenizer of a model in memory, or in its place a tensor of ids.
         data: A file, a folder, a hub data set, or a tensor of ids. The default is Python's reference text.
+        inputs: In place of text, the arguments to call any model in memory with, such as images. A tuple or a dict.
+        blocks: The modules whose outputs to measure, as for `Monitor`.
         calibration_data: Other text, from which some of the quantized figures take their ranges.
         seq_len: The most tokens in a sequence. The default is 256.
         tokens: About how many tokens to measure on at most.
@@ -97,21 +103,29 @@ def outliers(
         as a table and a figure.
 
     Raises:
-        UnsupportedModelError: The model is not a causal or masked language model.
+        UnsupportedModelError: Text is given to a model that is no causal or masked language model.
         ValueError: A name, a file or an option cannot be used.
 
     Example:
         >>> ghostprefix.outliers(model, tokenizer, "my-text.txt")["max_inf_norm"]
         >>> ghostprefix.outliers(my_gpt, ids)
+        >>> ghostprefix.outliers(my_vit, inputs=(images,))
     """
     arguments = dict(locals())
     if isinstance(tokenizer, Tensor):
         tokenizer, data = None, tokenizer
     if not isinstance(model, nn.Module):
-        if isinstance(data, Tensor):
-            raise InputError("ids are for a model in memory. `ghostprefix.load` opens one by its name.")
+        if isinstance(data, Tensor) or inputs is not None or blocks is not None:
+            raise InputError(
+                "ids, `inputs` and `blocks` are for a model in memory. `ghostprefix.load` opens one by its name."
+            )
         return _shown(compare_outliers([model], **arguments)[0])
     LoadOptions.among(arguments).require_unused("outliers")
+    if inputs is not None:
+        if any(each is not None for each in (tokenizer, data, calibration_data)):
+            raise InputError("give either `inputs` or text, and not both.")
+        with _as_it_is(model) as plain:
+            return _shown(measure_on_inputs(plain, inputs, blocks))
     context = None if is_own(model) else context_of(only_backbone(model).module.config)
     corpus: Corpus | Ids
     other: Corpus | Ids | None
@@ -123,11 +137,21 @@ def outliers(
     elif callable(tokenizer):
         corpus, other = _Text.among(arguments).read(tokenizer, context)
     else:
-        raise InputError(f"a model in memory needs its tokenizer, or a tensor of ids. Not {tokenizer!r}.")
-    model, record = (inner_model(model), Record()) if is_own(model) else (model, requested_record(model, None))
+        raise InputError(f"a model in memory needs its tokenizer, a tensor of ids, or `inputs`. Not {tokenizer!r}.")
+    with _as_it_is(model) as plain:
+        found = measure(plain, tokenizer, corpus, other=other, blocks=blocks, progress=progress)
+        return _shown({**found, "data": corpus.summary()})
+
+
+@contextmanager
+def _as_it_is(model: nn.Module) -> Iterator[nn.Module]:
+    if is_own(model):
+        with borrowed(model := inner_model(model)):
+            yield model
+        return
     # An export's ghost token was left out of the corpus, so that it enters no statistic.
-    with nullcontext() if record.needs_hooks else ghost_attached(model, record):
-        return _shown({**measure(model, tokenizer, corpus, other=other, progress=progress), "data": corpus.summary()})
+    with nullcontext() if (record := requested_record(model, None)).needs_hooks else ghost_attached(model, record):
+        yield model
 
 
 def _shown(result: dict[str, Any]) -> dict[str, Any]:

@@ -5,27 +5,30 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from ...models.observing import by_head
+
 SINK_TOKENS = 64
 SINK_THRESHOLD = 0.3
 FIELDS = ("first_token_attention", "ghost_attention", "sink_rate")
 
 
 class Attention:
-    """An observer for the model's own softmax. Sees one sequence at a time; set `length` before each."""
+    """An observer for the model's own softmax. Set `length` before each row of text, or else `rows`."""
 
     def __init__(self, slots: dict[str, int], *, may_have_virtual_tokens: bool) -> None:
         self.slots, self.may_have_virtual_tokens = slots, may_have_virtual_tokens
-        self.length = 0
+        self.length, self.rows, self.has_ghost_rows = 0, 1, False
         self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
 
     def __call__(self, name: str, scores: Tensor, weights: Tensor) -> None:
-        weights = weights.flatten(0, -3)[:, -self.length :]  # [H, T, K], without the ghost's rows
         slots = self.slots.get(name, 0)
-        first = weights[..., -self.length if self.may_have_virtual_tokens else slots].float()
+        has_ghost_rows = not self.length and self.has_ghost_rows
+        weights = by_head(weights, self.rows)[:, :, slots if has_ghost_rows else -self.length :]
+        first = weights[..., -self.length if self.may_have_virtual_tokens and self.length else slots].float()
         ghost = weights[..., :slots].float().sum(-1)
-        is_sink = first[:, :SINK_TOKENS].mean(-1) > SINK_THRESHOLD
-        values = torch.stack([first.mean(-1), ghost.mean(-1), is_sink.float()]).cpu().double()
+        is_sink = first[..., :SINK_TOKENS].mean(-1) > SINK_THRESHOLD
+        values = torch.stack([first.mean(-1), ghost.mean(-1), is_sink.float()]).mean(1).cpu().double()
         self._sums[name] = values + self._sums.get(name, 0)
         self._counts[name] += 1
 

@@ -64,8 +64,8 @@ def overview(results: list[dict[str, Any]]) -> str:
     for name, carrier in zip(names, carriers, strict=True):
         top = ", ".join(f"{token['text']!r} {token['share']:.1%}" for token in carrier["top"])
         lines.append(f"  {name}: {top or 'none'}")
-    shares = dict.fromkeys(f"{result['quantized_share']:.0%}" for result in results)
-    return "\n".join([*lines, _QUANTIZED.format(share=", ".join(shares))])
+    shares = dict.fromkeys(f"{result['quantized_share']:.0%}" for result in results if "quantized_share" in result)
+    return "\n".join([*lines, *([_QUANTIZED.format(share=", ".join(shares))] if shares else [])])
 
 
 def _layer_table(result: dict[str, Any]) -> str:

@@ -24,6 +24,7 @@ from ...options import Options
 from ...output.files import json_ready, write_json, writing
 from ...output.folders import drafted, require_free
 from ...output.progress import progress
+from ...randomness import keeping_random_state
 from ...wrapping import portable
 from ...wrapping.api import unwrap
 from ...wrapping.generation import keep_saveable
@@ -48,6 +49,7 @@ class Scheme(Options):
             raise InputError(f"--activations must be linear or all, not {self.activations!r}.")
 
 
+@keeping_random_state()
 def quantize(
     name_or_path: str | PathLike[str],
     output_dir: str | PathLike[str],

@@ -17,6 +17,7 @@ from ...models.loading import LoadOptions
 from ...models.precision import where_float64_is
 from ...models.source import Source
 from ...output.progress import progress as shown_progress
+from ...randomness import keeping_random_state
 from ...wrapping.api import ghost_attached, requested_record
 from ...wrapping.record import KEY, Record
 from ...wrapping.state import record_of
@@ -30,6 +31,7 @@ from .report import Report
 log = logging.getLogger(__name__)
 
 
+@keeping_random_state()
 def verify(
     model: nn.Module | str | PathLike[str] | None = None,
     *,

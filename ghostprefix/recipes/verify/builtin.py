@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from ...randomness import keeping_random_state
 from .report import CONTROL, Check, Report
 
 _SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -18,8 +19,8 @@ _SETTINGS = {
 
 def _small_model(model_type: str) -> PreTrainedModel:
     config = AutoConfig.for_model(model_type, **_SIZES, **_TOKENS, **_SETTINGS[model_type])
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
+    with keeping_random_state(), torch.no_grad():
+        torch.default_generator.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
         for parameter in model.parameters():  # fresh biases are zero, which would hide a leak
             parameter.add_(torch.randn_like(parameter), alpha=0.1)

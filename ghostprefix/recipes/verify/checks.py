@@ -44,21 +44,22 @@ def summarise(name: str, errors: dict[str, float], tolerance: float, *, blame: s
     return Check(name, worst, tolerance, worst <= tolerance, f"{blame} {culprit}" if culprit else "")
 
 
-def compare(name: str, actual: Run, expected: Run) -> Check:
+def compare(name: str, actual: Run, expected: Run, tolerance: float = TOLERANCE) -> Check:
     errors = {layer: relative_error(actual.layers[layer], states) for layer, states in expected.layers.items()}
-    return summarise(name, {**errors, "the output": relative_error(actual.output, expected.output)}, TOLERANCE)
+    return summarise(name, {**errors, "the output": relative_error(actual.output, expected.output)}, tolerance)
 
 
-def compare_gradients(actual: Run, expected: Run) -> Check:
+def compare_gradients(actual: Run, expected: Run, tolerance: float = TOLERANCE) -> Check:
     # A gradient that is zero in theory is rounding noise in practice, so it needs a scale from the others.
-    floor = 1e-4 * max(gradient.abs().max().item() for gradient in expected.gradients.values())
+    floor = min(1e5 * tolerance, 1) * max(gradient.abs().max().item() for gradient in expected.gradients.values())
     errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
-    return summarise("gradients", errors, TOLERANCE)
+    return summarise("gradients", errors, tolerance)
 
 
-def control(stock: Run, expected: Run) -> Check:
-    distance = relative_error(stock.output, expected.output)
-    return Check(CONTROL, distance, CONTROL_MARGIN * TOLERANCE, distance > CONTROL_MARGIN * TOLERANCE)
+def control(stock: Run, expected: Run, margin: float = CONTROL_MARGIN * TOLERANCE) -> Check:
+    # Stock softmax gives NaN in a row that is all padding, which is as far from the reference as can be.
+    distance = relative_error(stock.output.nan_to_num(), expected.output)
+    return Check(CONTROL, distance, margin, distance > margin)
 
 
 def n_by_attention(model: nn.Module, record: Record, learned: str) -> dict[nn.Module, float | Tensor]:

@@ -17,6 +17,7 @@ TEXT = (
 MIN_TOKENS = 6
 DEFAULT_TOKENS = 24
 MAX_TOKENS = 512
+PLAIN_WEIGHTS: tuple[type, ...] = (nn.Parameter,)
 _IMAGE_SIZE = 224
 
 
@@ -24,7 +25,7 @@ def require_plain_weights(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise InputError(f"{name} is on the meta device. Verify a model whose weights are loaded.")
-        if type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+        if type(parameter) not in PLAIN_WEIGHTS or not parameter.is_floating_point():
             raise UnsupportedModelError(
                 f"{name} is quantized or sharded, so it cannot run in float64. Verify the plain model."
             )

@@ -18,6 +18,7 @@ from ...errors import UnsupportedModelError
 Method = Callable[..., Any]
 LOADING, SAVING = "loading a checkpoint", "saving a checkpoint"
 LOADING_ADAPTERS, SAVING_ADAPTERS = "loading an adapter", "saving an adapter"
+LOADING_OWN = "loading a model of one's own"
 TRAINING, REFERENCES = "training", "training beside a reference model"
 
 
@@ -35,6 +36,9 @@ PATCHES = [
     Patch(LOADING, _MODELS, "PreTrainedModel.post_init", "checkpoints.build_model"),
     Patch(LOADING, _MODELS, "PreTrainedModel.from_pretrained", "checkpoints.load_model"),
     Patch(LOADING, "ctranslate2.converters.transformers", "TransformersConverter.load_model", "checkpoints.convert"),
+    Patch(LOADING_OWN, "torch", "nn.Module.load_state_dict", "state_dicts.load_state_dict"),
+    # After the whole package, so that its hooks keep the original, which they call in every forward pass.
+    Patch(LOADING_OWN, "accelerate", "utils.modeling.set_module_tensor_to_device", "state_dicts.set_tensor"),
     Patch(SAVING, _CONFIGS, "PretrainedConfig.to_json_file", "checkpoints.write_config"),
     Patch(SAVING, _MODELS, "PreTrainedModel.save_pretrained", "checkpoints.save_model"),
     Patch(LOADING_ADAPTERS, _MODELS, "PreTrainedModel.load_adapter", "adapters.load_adapter"),

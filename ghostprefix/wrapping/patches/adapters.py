@@ -16,9 +16,10 @@ from ...errors import InputError
 from ...ghost import LEARNED, ghost_count, learned_in, transformers_models_in
 from .. import folding, mark, patches
 from ..adapter_ghosts import BASE, AdapterGhosts, learning_attentions, running_record
-from ..admitting import LOG_N, admit_adapter, admit_refit, require_place, require_stock_base, settle_on
+from ..admitting import admit_adapter, admit_refit, require_place, require_stock_base, settle_on
 from ..generation import add_end_tokens, end_tokens
-from ..record import KEY, fields_in_tags
+from ..own_models import adapter_fields, admit_own_adapter
+from ..record import KEY, LOG_N, fields_in_tags
 from ..refits import FILE as REFIT_FILE
 from ..refits import AdapterRefits, Refit
 from ..state import adapter_ghosts_of, record_of, was_wrapped_by_user
@@ -60,8 +61,10 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
             fields = json.loads(path.read_text(encoding="utf-8")).get(KEY)
     elif record_of(model):
         fields = _fields_to_save(model, config)
+    elif not transformers_models_in(model):
+        fields = adapter_fields(model)
     original(config, save_directory, **kwargs)
-    if model is not None and fields:
+    if model is not None and fields and record_of(model):
         fields |= _write_refit(model, _name_of(model, config), Path(save_directory))
     if fields:
         written = mark.marked_adapter(json.loads(path.read_text(encoding="utf-8")), fields)
@@ -106,6 +109,8 @@ def load_adapter(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
     given |= (getattr(given.get("load_config"), "download_kwargs", None) or {}) | (given.get("adapter_kwargs") or {})
     hub = {key: value for key, value in given.items() if key in HUB_OPTIONS and value is not None}
     place = given.get("model_id") or given.get("peft_model_id") or _folder_of(given.get("adapter_state_dict") or {})
+    if place is not None and not transformers_models_in(model) and (fields := saved_record(str(place), **hub)):
+        admit_own_adapter(model, fields, f"the adapter in {place}")
     if place is None or not transformers_models_in(model):
         return original(model, *args, **kwargs)
     name, trains = given.get("adapter_name") or "default", bool(given.get("is_trainable"))

@@ -1,6 +1,6 @@
 """Spare a decoding step the second copy of the cache that putting zeros in front of it would take.
 
-The cache's keys and values become views of tensors that have the ghost's zeros in front.
+The cache's layers keep tensors that have the ghost's zeros in front, and show the rest.
 """
 
 from typing import Any
@@ -13,13 +13,14 @@ from .... import compat
 from ...slot import GhostCache, prepend_zeros
 
 
-class _LayerOfViews(DynamicLayer):
-    """Holds only `views`, which are not contiguous. Asking for its keys or values makes it a stock layer again."""
+class _LayerWithGhosts(DynamicLayer):
+    """Holds its keys and values behind `count` zeros. Asking for either makes it a stock layer again."""
 
-    views: tuple[Tensor, Tensor]
+    count: int
+    with_ghosts: tuple[Tensor, Tensor]
 
     def get_seq_length(self) -> int:
-        return vars(self).get("keys", self.views[0]).shape[-2]
+        return self.keys.shape[-2] if "keys" in vars(self) else self.with_ghosts[0].shape[-2] - self.count
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("keys", "values"):
@@ -30,8 +31,9 @@ class _LayerOfViews(DynamicLayer):
         return self.as_stock().__reduce_ex__(protocol)
 
     def as_stock(self: Any) -> Any:
-        for name, view in zip(("keys", "values"), vars(self).pop("views"), strict=True):
-            vars(self).setdefault(name, view.contiguous())
+        count = vars(self).pop("count")
+        for name, states in zip(("keys", "values"), vars(self).pop("with_ghosts"), strict=True):
+            vars(self).setdefault(name, states[..., count:, :].contiguous())
         self.__class__ = DynamicLayer
         return self
 
@@ -41,11 +43,8 @@ class CopyFreeCache(GhostCache):
         cache = self.cache
         if type(cache) in (DynamicCache, StaticCache) and not cache.offloading and args[0] < len(cache.layers):
             layer = cache.layers[args[0]]
-            if (
-                type(layer) in (DynamicLayer, _LayerOfViews)
-                and layer.get_seq_length()
-                and not torch.compiler.is_compiling()
-            ):
+            is_dynamic = type(layer) is _LayerWithGhosts or (type(layer) is DynamicLayer and layer.get_seq_length())
+            if is_dynamic and not torch.compiler.is_compiling():
                 return self._grow(layer, keys, values)
             if type(layer) in (StaticLayer, StaticSlidingWindowLayer):
                 return self._fill(layer, keys, values, *args, **kwargs)
@@ -54,15 +53,19 @@ class CopyFreeCache(GhostCache):
     def _grow(self, layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Append to a dynamic cache's layer with one copy, as stock decoding does."""
         own = vars(layer)
-        old_keys, old_values = own.get("views", (None, None))
-        zeros = keys.new_zeros((*keys.shape[:-2], self.keys, keys.shape[-1]))
-        keys = torch.cat((zeros, own.get("keys", old_keys), keys), -2)
-        if values.shape[-1] != zeros.shape[-1] or values.shape[1] != zeros.shape[1]:  # as in latent attention
-            zeros = values.new_zeros((*values.shape[:-2], self.keys, values.shape[-1]))
-        values = torch.cat((zeros, own.get("values", old_values), values), -2)
-        own.pop("keys", None), own.pop("values", None)
-        layer.__class__, layer.views = _LayerOfViews, (keys[..., self.keys :, :], values[..., self.keys :, :])
-        return keys, values
+        if "keys" in own or "values" in own or layer.count != self.keys:  # it is a stock layer, or was written to
+            if "keys" not in own or "values" not in own:
+                layer.as_stock()
+            key_zeros = keys.new_zeros((*keys.shape[:-2], self.keys, keys.shape[-1]))
+            value_zeros = key_zeros
+            if values.shape != keys.shape:  # as in latent attention
+                value_zeros = values.new_zeros((*values.shape[:-2], self.keys, values.shape[-1]))
+            old_keys, old_values = (key_zeros, own.pop("keys")), (value_zeros, own.pop("values"))
+            layer.__class__, layer.count = _LayerWithGhosts, self.keys
+        else:
+            old_keys, old_values = layer.with_ghosts[:1], layer.with_ghosts[1:]
+        layer.with_ghosts = torch.cat((*old_keys, keys), -2), torch.cat((*old_values, values), -2)
+        return layer.with_ghosts
 
     def _fill(self, layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Write into a static cache's layer with no copy, as stock decoding does."""
