@@ -19,6 +19,7 @@ from ...models.stream import first_states
 
 Listener = Callable[[str, int, dict[str, Any]], None]  # takes an event, a block's number, and values by name
 listeners: dict[str, Listener] = {}
+_SCHEMA = "(str key, str event, int block, str names, Tensor[] tensors, float[] numbers) -> ()"
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -80,7 +81,7 @@ def _deliver(key: str, event: str, block: int, values: dict[str, Any]) -> None:
             listeners[key](event, block, values)
 
 
-@torch.library.custom_op("ghostprefix::monitor", mutates_args=())
+@torch.library.custom_op("ghostprefix::monitor", mutates_args=(), schema=_SCHEMA)
 def _from_a_graph(key: str, event: str, block: int, names: str, tensors: list[Tensor], numbers: list[float]) -> None:
     # The graph reuses its memory, so an alias keeps `Stream` from taking a new value for an old one.
     _deliver(key, event, block, dict(zip(names.split(), [*(x.detach() for x in tensors), *numbers], strict=True)))
