@@ -41,13 +41,13 @@ def finetune(model: str, as_json: bool, **arguments: Any) -> None:
 
 
 def next_steps(folder: str) -> str:
-    """Return the commands that try, score and export a run's result."""
+    """Return the commands that try, score, export and quantize a run's result."""
     out = Path(folder).resolve() if not Path(folder).name else Path(folder)
     is_adapter, has_ghost = (
         (out / "adapter_config.json").exists(),
         "needs ghostprefix" in (out / "README.md").read_text("utf-8"),
     )
-    whole, stock = (out.with_name(f"{out.name}-{kind}") for kind in ("merged", "stock"))
+    whole, stock, narrow = (out.with_name(f"{out.name}-{kind}") for kind in ("merged", "stock", "int8"))
     scored, trust = f"pretrained={whole if is_adapter else out}", ["--trust_remote_code"] * has_ghost
     chats = (out / "chat_template.jinja").exists()
     steps: list[tuple[str, list[Any]]] = [
@@ -55,6 +55,7 @@ def next_steps(folder: str) -> str:
         *[("To merge it:", ["ghostprefix", "export", out, "-o", whole, "--merge"])] * is_adapter,
         ("To score it:", ["lm_eval", "--model", "hf", "--model_args", scored, *trust, "--tasks", "hellaswag"]),
         *[("To export it:", ["ghostprefix", "export", out, "-o", stock, "--sinks"])] * has_ghost,
+        ("To run it in int8:", ["ghostprefix", "quantize", out, "-o", narrow]),
     ]
     return f"Saved in {folder}\n{table([(label, shlex.join(map(str, words))) for label, words in steps], 'll')}"
 

@@ -18,7 +18,7 @@ from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
 from ..ghost import Asked, N, attach, context_of, is_encoder, learned_in, towers_of
 from ..randomness import keeping_random_state
-from ..wrapping import mark, weights
+from ..wrapping import mark, portable, weights
 from ..wrapping.api import note_as_saved, requested_record, unwrap, wrap
 from ..wrapping.generation import add_end_tokens
 from ..wrapping.patches.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
@@ -216,7 +216,8 @@ class Source:
         with _explained(self.name):
             if not any(map(self.file, _TOKENIZER_FILES)):
                 return None
-            return AutoTokenizer.from_pretrained(self.name, **_only(self.options, (*HUB_OPTIONS, "trust_remote_code")))
+            options = _only(self.options, (*HUB_OPTIONS, "trust_remote_code"))
+            return portable.keep_tokenizer_settings(AutoTokenizer.from_pretrained(self.name, **options))
 
     def _with_weights(self, auto_class: Any, overrides: dict[str, Any]) -> tuple[Any, set[str]]:
         """Load the model, and return it with the names of the weights that its files lack."""

@@ -21,7 +21,7 @@ from ..output.files import writing
 from ..output.folders import claimed
 from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
-from ..wrapping import weights
+from ..wrapping import portable, weights
 from .arguments import rehearse, sequences_a_step, step_count, training_arguments, usual_schedule
 from .folder import RunFolder
 from .models import require_full_precision, trainable_model, training_dtype
@@ -89,6 +89,7 @@ class Job:
     ) -> None:
         """Check the settings, and then read the data, which may take long."""
         source.require_decoder(self.command)
+        portable.require_saveable(tokenizer)
         self.source, self.tokenizer, self.description = source, tokenizer, ""
         usual_length = self.folder.begun.get("seq_len", usual.seq_len)
         self.seq_len = sequence_length(self.asked.seq_len, usual_length, source.context)

@@ -1,9 +1,12 @@
-"""Settings that transformers 5 writes in a form which version 4 ignores in silence, or fails on."""
+"""Settings that transformers 5 loses as it saves, or writes in a form which version 4 ignores or fails on."""
 
+import inspect
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..errors import UnsupportedModelError
 from ..output.files import write_json
 
 _OLD_ROTARY_NAMES = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
@@ -21,6 +24,26 @@ def add_old_rotary_settings(config: dict[str, Any]) -> None:
             config[_OLD_ROTARY_NAMES.get(config.get("model_type", ""), {}).get(name, name)] = rope.pop(name)
     if rope.get("rope_type", "default") != "default":
         config["rope_scaling"] = rope
+
+
+def keep_tokenizer_settings(tokenizer: Any) -> Any:
+    """Make a tokenizer save all the switches that it was built with. Llama's would lose `legacy`."""
+    for name in inspect.signature(type(tokenizer).__init__).parameters:
+        if isinstance(value := vars(tokenizer).get(name), bool):
+            tokenizer.init_kwargs.setdefault(name, value)
+    return tokenizer
+
+
+def require_saveable(tokenizer: Any) -> None:
+    """Raise if a saved copy of the tokenizer gives other ids, which it is better to learn before the work is done."""
+    texts = [f"{special}One  two,\n{special} 3 naïve{special}" for special in ("", *tokenizer.all_special_tokens[:4])]
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        saved = type(tokenizer).from_pretrained(folder)
+    if saved(texts)["input_ids"] != tokenizer(texts)["input_ids"]:
+        raise UnsupportedModelError(
+            f"transformers cannot save this {type(tokenizer).__name__}: the saved copy splits text differently."
+        )
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:

@@ -30,8 +30,8 @@ from ...wrapping.api import unwrap
 from ...wrapping.generation import keep_saveable
 from . import decoder, genai, report, sink, support
 from .calibration import Ranges, calibrate
-from .conditioning import Probe, condition, first_tokens
-from .texts import TextOptions, Texts
+from .conditioning import Probe, condition
+from .texts import TextOptions, Texts, first_tokens
 
 log = logging.getLogger(__name__)
 _PROBE_TOKENS = 24
@@ -185,7 +185,7 @@ class Run:
             sink.shift_to_ghost(weights, self.sink_token)
         fused.write(weights, wide)
         self._check_float_graph(wide)
-        calibrate(weights, self.rows, ranges, clips_sinks=self.sink_token is not None)
+        calibrate(weights, self.rows, ranges, clips_sinks=bool(self.n) or self.sink_token is not None)
         fused.write(weights, narrow, ranges, signed_weights=self.signed_weights)
 
     def _write_exported(self, wide: Path, narrow: Path) -> None:

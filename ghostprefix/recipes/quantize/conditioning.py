@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ...data.corpus import Batch
 from ...errors import UnsupportedModelError
+from ...ghost import ghost_count
 from ...models.structure import Structure
 from . import rotation, sink
 from .smoothing import smooth
+from .texts import first_tokens
 
 log = logging.getLogger(__name__)
 TOLERANCE = 1e-3  # of the logits' spread, in float32. Stock softmax in place of softmax_1 is off by 0.1 and more.
@@ -47,10 +49,6 @@ class Probe:
             raise UnsupportedModelError(f"the {what} differs from {self.name} by {error:.1e}, so nothing was written.")
 
 
-def first_tokens(rows: list[Tensor], tokens: int) -> list[Tensor]:
-    return rows[: int((torch.tensor([*map(len, rows)]).cumsum(0) < tokens).sum()) + 1]
-
-
 def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Probe) -> tuple[Any, bool]:
     """Rotate and smooth a model as far as its logits stay the same. Returns it, and whether it was rotated."""
     batches = [_batch(model, row, probe.sink_token) for row in first_tokens(rows, TOKENS_FOR_PEAKS)]
@@ -70,6 +68,6 @@ def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Pr
 def _batch(model: Any, row: Tensor, sink_token: int | None) -> Batch:
     """Return a row as a batch in which no sink counts: the sink token will be gone, and any other will be clipped."""
     if sink_token is None:
-        return {"input_ids": row[None]}
+        return {"input_ids": row[None]} | ({"counts": ~sink.sinks_in(model, row)} if ghost_count(model) else {})
     counts = F.pad(~sink.behind(model.base_model, sink_token, row)[1], (1, 0), value=False)
     return {"input_ids": F.pad(row, (1, 0), value=sink_token)[None], "counts": counts}

@@ -41,6 +41,13 @@ def is_massive(states: Tensor) -> Tensor:
     return norms > _MASSIVE * norms.median()
 
 
+def sinks_in(model: Any, ids: Tensor) -> Tensor:
+    """Return which tokens of a row get massive activations."""
+    with capturing((layer.module for layer in layers_of(model)), is_massive) as found:
+        model.base_model(input_ids=ids[None], use_cache=False)
+    return torch.cat([calls[0] for calls in found.values()]).any(0)
+
+
 def behind(model: Any, token: int, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Return the stock model's output for `ids` behind `token`, and which of them become sinks too."""
     with capturing((layer.module for layer in layers_of(model)), is_massive) as found:

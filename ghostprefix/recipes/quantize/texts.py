@@ -1,6 +1,7 @@
 """The text to calibrate on, and other text to score on."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -19,11 +20,14 @@ from ...models.evaluation import evaluating
 from ...models.loading import sequence_length
 from ...models.source import Source
 from ...options import Options, require_whole
+from ...wrapping import portable
 from ..handover.samples import SAMPLES_FILE, write_samples
 
 log = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 128
 _SAMPLES_A_CHAT = 3
+_MOST_TOKENS_READ = 2**23  # in search of the end, which a hub data set may not reach in days
+_LEAST_DISTINCT_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -50,27 +54,23 @@ class Texts:
     def __init__(self, source: Source, options: TextOptions) -> None:
         self.source, self.options, self.tokenizer = source, options, source.tokenizer()
         self.seq_len = sequence_length(options.seq_len, defaults.OUTLIERS_SEQ_LEN, source.context)
-        self.given: Corpus | None = None
-        if options.data is not None and options.eval_data is None:
-            whole = self._read(options.data, options.tokens + options.eval_tokens)
-            self.given, self.held_out = whole.split(options.eval_tokens, share=0.5)
+        portable.require_saveable(self.tokenizer)
+        self.given: list[Tensor] = []
+        if options.data is None:
+            self.held_out = self._read(options.eval_data, options.eval_tokens)
             return
-        if options.data is not None:
-            self.given = self._read(options.data, options.tokens)
-        self.held_out = self._read(options.eval_data, options.eval_tokens)
-        if self.given and self.given[0]["input_ids"].equal(self.held_out[0]["input_ids"]):
-            raise InputError("--data and --eval-data are the same text, which would flatter the result. Give one.")
+        corpus, self.held_out = self._with_its_end_held_out() if options.eval_data is None else self._both()
+        self.given = self._drawn(corpus)
+        _require_variety(self.given, corpus.name)
 
     def calibration(self, model: Any, scratch: Path) -> list[Tensor]:
         """Return rows of ids in a random order: what was given, or else the model's own samples."""
         if self.given:
-            rows = [batch["input_ids"][0] for batch in self.given.batches(1)]
-        else:
-            corpus = self._read(self._samples(model, scratch), self.options.tokens, as_given=False)
-            rows = [batch["input_ids"][0] for batch in corpus.batches(1)]
-            rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(self.options.seed))
-        return [rows[index] for index in order]
+            return self.given
+        rows = self._drawn(self._read(self._samples(model, scratch), self.options.tokens, as_given=False))
+        _require_variety(rows, f"what {self.source.name} writes by itself")
+        rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
+        return rows
 
     def as_a_chat(self, row: Tensor) -> Tensor:
         """Return a row recast as a question and its answer, or unchanged if no chat template takes those."""
@@ -83,6 +83,24 @@ class Texts:
         except InputError:
             return row
         return row if text is None else torch.tensor(Encoder(self.tokenizer).started(text)[: self.seq_len])
+
+    def _with_its_end_held_out(self) -> tuple[Corpus, Corpus]:
+        """Split the data as `finetune` does, so that a model which was tuned on it is scored on what it never saw."""
+        whole, wanted = self._read(self.options.data, _MOST_TOKENS_READ), self.options.eval_tokens
+        if whole.is_partial:
+            log.warning("The end of that part is scored. If the model was trained on it, give --eval-data.")
+        return whole.split(wanted, scored=min(defaults.ENOUGH_SCORED_TOKENS, wanted // 2))
+
+    def _both(self) -> tuple[Corpus, Corpus]:
+        corpus = self._read(self.options.data, self.options.tokens)
+        held_out = self._read(self.options.eval_data, self.options.eval_tokens)
+        if corpus[0]["input_ids"].equal(held_out[0]["input_ids"]):
+            raise InputError("--data and --eval-data are the same text, which would flatter the result. Give one.")
+        return corpus, held_out
+
+    def _drawn(self, corpus: Corpus) -> list[Tensor]:
+        order = torch.randperm(len(corpus), generator=torch.Generator().manual_seed(self.options.seed))
+        return first_tokens((corpus[index]["input_ids"] for index in order.tolist()), self.options.tokens)
 
     def _samples(self, model: Any, scratch: Path) -> Path:
         if path := self.source.file(SAMPLES_FILE):  # `handover` leaves its own
@@ -101,3 +119,21 @@ class Texts:
         if as_given:
             log.info("%s", corpus.describe())
         return corpus
+
+
+def first_tokens(rows: Iterable[Tensor], tokens: int) -> list[Tensor]:
+    """Return as many of the first rows as it takes to hold `tokens` tokens."""
+    taken = []
+    for row in rows:
+        taken.append(row)
+        if (tokens := tokens - len(row)) <= 0:
+            break
+    return taken
+
+
+def _require_variety(rows: list[Tensor], name: str) -> None:
+    if (distinct := len(torch.cat(rows).unique())) < _LEAST_DISTINCT_TOKENS:
+        raise InputError(
+            f"{name} has only {distinct} different tokens, so it cannot show the ranges that other text needs. "
+            "Give --data like the text that the model will read."
+        )
