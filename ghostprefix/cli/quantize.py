@@ -31,7 +31,7 @@ from . import options, terminal
 def quantize(model: str, as_json: bool, **arguments: Any) -> None:
     """Write MODEL in 8 bits for ONNX Runtime.
 
-    A stock model's sink is first shifted to the ghost, exactly. The folder opens in onnxruntime-genai.
+    A stock model's sink first becomes the ghost. The folder opens in onnxruntime-genai.
     """
     recipe = options.recipe("quantize")
     result = recipe.quantize(model, **arguments)

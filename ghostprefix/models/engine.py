@@ -14,9 +14,10 @@ from ..errors import InputError, first_line, require_extra
 
 MODEL_FILE = "model.onnx"
 RECORD_FILE = "ghostprefix_int8.json"
-FORMAT = 2
+FORMAT = 3
 PAST, PRESENT = "past_key_values", "present"
 EXACT_SUMS = "session.x64quantprecision"  # makes signed weights unsigned, which is slower, and never saturates
+CHUNK = 256  # tokens of a prompt at a time, or attention's scores would grow with the square of its length
 Feed = dict[str, Any]
 
 
@@ -44,6 +45,10 @@ def is_exact_with_signed_weights() -> bool:
     return bool((session.run(None, largest)[0] == 64 * 255 * 127).all())
 
 
+def exact_sums_setting(may_saturate: bool) -> str:
+    return "1" if may_saturate and not is_exact_with_signed_weights() else "0"
+
+
 def read_record(file: Path) -> dict[str, Any]:
     try:
         record = json.loads(file.read_text(encoding="utf-8"))
@@ -67,13 +72,14 @@ def feed_for(ids: Tensor, shapes: dict[str, list[Any]], mask: Tensor | None = No
 
 
 class Engine:
-    def __init__(self, path: Path, *, optimized: Path | None = None) -> None:
+    def __init__(self, path: Path, *, may_saturate: bool = True, optimized: Path | None = None) -> None:
         """Open a graph. With `optimized`, also write it to that file as the engine runs it."""
         onnxruntime = runtime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.enable_mem_pattern = False  # which is planned anew at each length
         options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between steps
-        options.add_session_config_entry(EXACT_SUMS, "0" if is_exact_with_signed_weights() else "1")
+        options.add_session_config_entry(EXACT_SUMS, exact_sums_setting(may_saturate))
         if optimized:
             options.optimized_model_filepath = str(optimized)
             options.add_session_config_entry(

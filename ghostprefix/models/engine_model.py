@@ -7,9 +7,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from .engine import Engine, Feed, feed_for
-
-_CHUNK = 256  # tokens of a prompt at a time, which bounds the memory for scores and logits
+from .engine import CHUNK, Engine, Feed, feed_for
 
 
 def rotary_switch(config: Any) -> int | None:
@@ -38,7 +36,7 @@ class EngineModel(PreTrainedModel, GenerationMixin):
         is_long = self.switch is not None and length > self.switch
         if done >= length or not input_ids[:, :done].equal(self.seen) or (is_long and done <= (self.switch or 0)):
             done, self.past = 0, {}
-        for chunk in input_ids[:, done:].split(_CHUNK, 1):
+        for chunk in input_ids[:, done:].split(CHUNK, 1):
             done += chunk.shape[1]
             if is_long and done < length:
                 self._step_as_part_of(chunk, length)

@@ -158,8 +158,7 @@ class Source:
         record, graph, _ = map(self.file, (engine.RECORD_FILE, engine.MODEL_FILE, f"{engine.MODEL_FILE}.data"))
         if record is None or graph is None:
             raise InputError(f"{self.name} has lost its {engine.MODEL_FILE}.")
-        engine.read_record(record)
-        return engine.Engine(graph)
+        return engine.Engine(graph, may_saturate=engine.read_record(record).get("may_saturate", True))
 
     def generation_config(self) -> Any:
         with _explained(self.name):

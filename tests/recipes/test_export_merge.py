@@ -50,8 +50,8 @@ def test_the_commands_that_a_run_prints_work(cli, folder, text_file, tmp_path, m
     monkeypatch.chdir(tmp_path)
     short = ("--lora", "--no-refit", "--steps", 1, "--seq-len", 16, "--eval-tokens", 16)
     printed = cli("finetune", folder, text_file, "-o", "my run", *short).stdout
-    steps = {line.partition(":")[0]: shlex.split(line.partition(":")[2]) for line in printed.splitlines()[-4:]}
-    assert list(steps) == ["To chat", "To merge it", "To score it", "To export it"]
+    steps = {line.partition(":")[0]: shlex.split(line.partition(":")[2]) for line in printed.splitlines()[-5:]}
+    assert list(steps) == ["To chat", "To merge it", "To score it", "To export it", "To run it in int8"]
     for name in ("To chat", "To merge it"):
         cli(*steps[name][1:])
     assert "pretrained=my run-merged" in steps["To score it"] and "--trust_remote_code" in steps["To score it"]

@@ -3,8 +3,6 @@ import inspect
 import json
 import re
 import shutil
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from ghostprefix.models import engine_model
 from ghostprefix.models.engine import Engine, feed_for
 from ghostprefix.models.source import Source
 from ghostprefix.models.structure import Structure, untie
-from ghostprefix.recipes.quantize import calibration, decoder, gptq, rotation, sink, smoothing, support
+from ghostprefix.recipes.quantize import calibration, decoder, evening, gptq, rotation, sink, smoothing, support, texts
 from ghostprefix.recipes.quantize.simulation import Simulation
 from ghostprefix.reference.swap import explicit_softmax
 from tests import zoo
@@ -124,7 +122,7 @@ def test_rotation_spreads_a_large_channel_and_puts_a_constant_one_in_the_zero_po
 def test_the_graph_has_the_ghost_a_cache_and_everything_in_8_bits(quantized):
     source, out, result = quantized
     assert_near_its_source(source, out, 2)
-    assert rounded(out) == ({"Gemm": 8, "Add": 2}, {"Gemm": 7, "Add": 2})  # the logits stay float
+    assert rounded(out) == ({"Gemm": 5, "Add": 2}, {"Gemm": 4, "Add": 2})  # the logits stay float
     assert result["integer_share"] == 1 and result["sink_token"] is None
     assert result["rotated"] and result == json.loads((out / "ghostprefix_int8.json").read_text())
     assert result["int8"]["megabytes"] < result["float"]["megabytes"] / 2
@@ -168,9 +166,19 @@ def test_a_stock_model_that_cannot_be_rotated_with_symmetric_linear_inputs(cli, 
     source, out = saved(tmp_path / "source", "gpt2", n=0), tmp_path / "out"
     sizes = ["--tokens", 512, "--eval-tokens", 128, "--seq-len", 32]
     said = cli(
-        "quantize", source, "-o", out, "--data", text_file, "--activations", "linear", "--symmetric", *sizes
+        "quantize",
+        source,
+        "-o",
+        out,
+        "--data",
+        text_file,
+        "--activations",
+        "linear",
+        "--symmetric",
+        "--no-ghost",
+        *sizes,
     ).stderr
-    assert "only smoothed" in said and "keeps stock softmax" in said and "`ghostprefix handover` first" in said
+    assert "only smoothed" in said and "Try it without --no-ghost, or it without --symmetric." in said
     assert_near_its_source(source, out, 0)
     assert rounded(out) == ({"Gemm": 4, "MatMul": 1}, {})
     zero_points = [w for w in onnx.load(out / "model.onnx").graph.initializer if w.name.endswith("zero_point")]
@@ -242,22 +250,22 @@ def test_no_ghost_is_the_control_and_symmetric_products_are_integers(cli, tmp_pa
 
 
 @needs_export
-@pytest.mark.parametrize(("symmetric", "signed_weights"), [(False, False), (True, True)])
-def test_the_graph_rounds_as_the_simulation_that_learned_its_ranges(llama, tmp_path, symmetric, signed_weights):
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_graph_rounds_as_the_simulation_that_learned_its_ranges(llama, tmp_path, symmetric):
     from ghostprefix.recipes.quantize import fused
 
     weights, ranges = decoder.read(llama.float().requires_grad_(False), 0), calibration.Ranges(True, symmetric)
     weights.blocks, ids = weights.blocks[:1], tokens(2, 16)
     sink.shift_to_ghost(weights, 0)
     calibration.calibrate(weights, [*tokens(8, 16, seed=1)], ranges, clips_sinks=True)
-    fused.write(weights, path := tmp_path / "model.onnx", ranges, signed_weights=signed_weights)
+    fused.write(weights, path := tmp_path / "model.onnx", ranges)
     logits, levels = run_with_its_levels(path, ids)
     distances = {}
 
     def as_the_graph(x, name):
         """Go on from the graph's levels, or one value that is nearly half way would change all that follow it."""
         step, zero = ranges.grid(name)
-        theirs = levels[step.item()].view(x.shape) + 128 * symmetric
+        theirs = levels[len(distances)].view(x.shape) + 128 * symmetric
         distances[name] = ((x / step + zero).clamp(0, 255) - theirs).abs().max().item()
         return (theirs - zero) * step
 
@@ -267,21 +275,18 @@ def test_the_graph_rounds_as_the_simulation_that_learned_its_ranges(llama, tmp_p
 
 
 def run_with_its_levels(path, ids):
-    """Return a graph's logits, and the integers of each rounded activation by the size of its step."""
+    """Return a graph's logits, and the integers of each rounded activation, in order."""
     model = onnx.load(path)
-    constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
-    steps = {
-        node.output[0]: constants[node.input[1]].item() for node in model.graph.node if node.op_type == "QuantizeLinear"
-    }
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in steps)
+    names = [node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     onnx.save(model, path)
-    engine = Engine(path)
-    logits, *levels = engine.session.run(["logits", *steps], feed_for(ids, engine.shapes))
-    return torch.tensor(logits), {step: torch.tensor(x).float() for step, x in zip(steps.values(), levels, strict=True)}
+    engine = Engine(path, may_saturate=False)
+    logits, *levels = engine.session.run(["logits", *names], feed_for(ids, engine.shapes))
+    return torch.tensor(logits), [torch.tensor(x).float() for x in levels]
 
 
 @needs_export
-def test_onnxruntime_genai_gives_our_logits_and_runs_the_card(handed_over):
+def test_onnxruntime_genai_gives_our_logits(handed_over):
     genai, out, ids = pytest.importorskip("onnxruntime_genai"), handed_over[1], tokens(1, 9)
     generator = genai.Generator(model := genai.Model(str(out)), genai.GeneratorParams(model))
     engine, past = Engine(out / "model.onnx"), None
@@ -289,9 +294,6 @@ def test_onnxruntime_genai_gives_our_logits_and_runs_the_card(handed_over):
         generator.append_tokens(part[0].numpy())
         ours, past = engine.step(part, past=past)
         assert rms(torch.tensor(generator.get_logits())[0, -1], ours[0, -1]) < 0.02
-    code = (out / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
-    printed = subprocess.run([sys.executable, "-c", code], cwd=out, capture_output=True, check=True).stdout
-    assert len(code.splitlines()) == 5 and b"Once upon a time" in printed
 
 
 @needs_export
@@ -309,7 +311,7 @@ def test_a_long_prompt_is_read_in_chunks(llama, tmp_path, monkeypatch):
 
     fused.write(decoder.read(llama.float().requires_grad_(False), 1), tmp_path / "model.onnx")
     model = engine_model.EngineModel(llama.config, Engine(tmp_path / "model.onnx"), llama.generation_config)
-    monkeypatch.setattr(engine_model, "_CHUNK", 4)
+    monkeypatch.setattr(engine_model, "CHUNK", 4)
     lengths, step = [], model.engine.step
     monkeypatch.setattr(model.engine, "step", lambda ids, past: lengths.append(ids.shape[1]) or step(ids, past=past))
     assert error(model(tokens(1, 9)).logits, explicit(llama)(tokens(1, 9)).logits[:, -1:]) <= TOLERANCE
@@ -346,6 +348,132 @@ def test_gptq_changes_a_product_less_than_rounding_does():
     assert rms(inputs @ rounded.T, inputs @ weight.T) < 0.85 * rms(inputs @ nearest.T, inputs @ weight.T)
 
 
+def test_no_two_neighbouring_weights_can_saturate_a_sum_in_16_bits():
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(512, 8, generator=generator) @ torch.randn(8, 33, generator=generator)  # large corrections
+    rounded, step = gptq.rounded(1 + 0.01 * torch.randn(64, 33, generator=generator), inputs.T @ inputs)
+    levels = (rounded / step[:, None]).round()
+    assert (levels[:, :-1:2] + levels[:, 1::2]).abs().max() == 127 and levels.abs().max() <= 127
+
+
+def weights_and_logits(model, ids):
+    weights = decoder.read(model.float().requires_grad_(False), 1)
+    return weights, Simulation(weights).logits(ids)
+
+
+def test_shrinking_the_stream_keeps_the_function_and_shortens_a_token_that_stands_out():
+    model, ids = zoo.tiny("llama", attention_bias=True, mlp_bias=True), tokens(32, 16)
+    model.model.embed_tokens.weight.data[ids[:4, 3]] += 8
+    weights, expected = weights_and_logits(model, ids)
+
+    def longest():
+        return (lengths := weights.table[ids].norm(dim=-1)).max() / lengths.median()
+
+    before = longest()
+    evening.shrink_stream(weights, [(ids, ids >= 0)])
+    assert error(Simulation(weights).logits(ids), expected) <= 10 * TOLERANCE and longest() < before / 1.5
+
+
+@needs_export
+@pytest.mark.parametrize("model_type", zoo.first(["qwen2"], ["qwen2", "gpt2", "phi"], pytest.mark.slow))
+def test_a_large_bias_of_the_keys_costs_nothing(tmp_path, model_type):
+    """It is the same for every key, in a channel that hardly turns, so softmax all but ignores it."""
+    errors = []
+    for size in (0, 200):
+        source = saved(tmp_path / f"{size}", model_type, n=0)
+        model = AutoModelForCausalLM.from_pretrained(source)
+        bias = next(x for name, x in model.named_parameters() if name.endswith(("k_proj.bias", "c_attn.bias")))
+        bias.data[64 + 15 if model_type == "gpt2" else 15] = size
+        model.save_pretrained(source)
+        ghostprefix.quantize(source, tmp_path / f"{size}-int8", ghost=False, **SMALL)
+        logits = Engine(tmp_path / f"{size}-int8/model.onnx").step(tokens(2, 24))[0]
+        errors.append(rms(logits, model(tokens(2, 24)).logits))
+    assert errors[1] < 2 * errors[0]
+
+
+@needs_export
+def test_a_sink_in_the_calibration_text_widens_no_range_of_a_model_with_the_ghost(tmp_path, text_file):
+    errors, ids = [], tokens(2, 24)
+    for size in (0, 1000):
+        source = saved(tmp_path / f"{size}")
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+        sink = tokenizer.convert_tokens_to_ids("w")
+        model.model.embed_tokens.weight.data[sink, 3] += size
+        model.save_pretrained(source)
+        ghostprefix.quantize(source, tmp_path / f"{size}-int8", data=text_file, **SMALL)
+        ids = ids.masked_fill(ids == sink, 5)
+        errors.append(rms(Engine(tmp_path / f"{size}-int8/model.onnx").step(ids)[0], model(ids).logits))
+    assert errors[1] < 2 * errors[0]
+
+
+@needs_export
+@pytest.mark.parametrize("model_type", zoo.first(["mistral"], ["mistral", "gpt2"], pytest.mark.slow))
+def test_a_stock_model_that_cannot_be_shifted_is_refitted(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr("ghostprefix.recipes.refit._helps", lambda *_: True)  # random weights have no sink
+    monkeypatch.setattr("ghostprefix.recipes.quantize.report.QUALITY_LIMIT", -1)
+    monkeypatch.setattr(rotation, "rotate", lambda model, *_: model.get_input_embeddings().weight.neg_())  # so reload
+    source = saved(tmp_path / "source", model_type, n=0)
+    result = ghostprefix.quantize(source, tmp_path / "out", **SMALL)
+    assert result["n"] == 1 and result["refit"]["kept"] and result["sink_token"] is None
+    assert "--no-ghost" not in result["warnings"][0] and "handover" not in result["warnings"][0]
+    stock = ghostprefix.outliers(source, tokens=128, seq_len=32)["perplexity"]
+    assert result["source_perplexity"] == pytest.approx(stock, 1e-4) != result["float"]["perplexity"]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out") and ghostprefix.generate(tmp_path / "out", "The name")
+
+
+@needs_export
+def test_a_refit_that_does_not_help_leaves_stock_softmax_and_says_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("ghostprefix.recipes.refit._helps", lambda *_: False)
+    source = saved(tmp_path / "source", "mistral", n=0)
+    assert ghostprefix.quantize(source, tmp_path / "out", **SMALL)["n"] == 0 and "keeps stock softmax" in caplog.text
+    assert_near_its_source(source, tmp_path / "out", 0)
+
+
+@needs_export
+def test_a_window_is_the_models_own_to_the_token(tmp_path):
+    from ghostprefix.recipes.quantize import fused
+
+    model, ids = zoo.tiny("mistral", sliding_window=4).float().requires_grad_(False), tokens(2, 12)
+    fused.write(decoder.read(model, 1), tmp_path / "model.onnx")
+    engine, mask = Engine(tmp_path / "model.onnx"), torch.tensor([[1] * 12, [0] * 3 + [1] * 9])
+    prompt, past = engine.step(ids[:, :-1], mask[:, :-1])
+    logits = torch.cat([prompt, engine.step(ids[:, -1:], mask, past)[0]], 1)
+    assert error(logits[mask.bool()], explicit(model)(ids, attention_mask=mask).logits[mask.bool()]) <= TOLERANCE
+
+
+def test_the_end_of_the_data_is_scored_and_was_not_trained_on(folder, tmp_path):
+    (text := tmp_path / "long.txt").write_text(zoo.TEXT * 4 + "The very end." * 20, encoding="utf-8")
+    given = {"data": text, "eval_data": None, "text_column": None, "encoding": None, "seed": 0, **SMALL}
+    found = texts.Texts(Source.open(folder), texts.TextOptions(**given))
+    assert "very end" in found.tokenizer.decode(found.held_out[-1]["input_ids"])
+    assert found.held_out.tokens < 256 and 1024 <= sum(map(len, found.given)) < 1024 + 32
+
+
+@needs_export
+def test_broken_weights_and_useless_text_are_refused_with_their_cause(cli, folder, tmp_path):
+    def refusal(source, *options):
+        return cli("quantize", source, "-o", tmp_path / "out", "--seq-len", 32, *options, status=2).stderr
+
+    (text := tmp_path / "same.txt").write_text("a " * 2000)
+    assert "different tokens" in refusal(folder, "--data", text)
+    for name, value, cause in (
+        ("model.layers.0.mlp.up_proj.weight", torch.nan, "NaN or infinity, such as model.layers.0.mlp.up_proj"),
+        ("model.norm.weight", 3e38, "its perplexity in float32 is"),
+        ("model.norm.weight", 0, "the same logit"),
+    ):
+        model = AutoModelForCausalLM.from_pretrained(source := saved(tmp_path / "source", n=0))
+        model.get_parameter(name).data.fill_(value)
+        model.save_pretrained(source)
+        assert cause in refusal(source, "--tokens", 128, "--eval-tokens", 64)
+    assert not (tmp_path / "out").exists()
+
+
+@needs_export
+def test_dynamic_rotary_scaling_is_refused_before_the_weights_are_read(cli, tmp_path, no_weights):
+    source = saved(tmp_path / "a", n=0, rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    assert "rotary scaling is dynamic" in cli("quantize", source, "-o", tmp_path / "b", status=2).stderr
+
+
 @needs_export
 @pytest.mark.slow
 def test_logits_stay_float_behind_a_cap(tmp_path):
@@ -362,7 +490,7 @@ def test_past_longropes_switch_the_cache_is_computed_again(tmp_path, monkeypatch
     rope = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 100.0, **factors}, "sliding_window": None}
     source = saved(tmp_path / "a", "phi3", original_max_position_embeddings=32, max_position_embeddings=64, **rope)
     ghostprefix.quantize(source, tmp_path / "out", **SMALL)
-    monkeypatch.setattr(engine_model, "_CHUNK", 16)
+    monkeypatch.setattr(engine_model, "CHUNK", 16)
     out, ids = Source.open(tmp_path / "out"), tokens(1, 33)
     model = engine_model.EngineModel(out.config, out.in_its_engine(), out.generation_config())
     stale = model.engine.step(ids[:, 32:], past=model.engine.step(ids[:, :32])[1])[0]

@@ -1,6 +1,7 @@
-"""`quantize`: shift the sink to the ghost, condition the weights, write the graphs, and check each step."""
+"""`quantize`: move the sink to the ghost, condition the weights, write the graphs, and check each step."""
 
 import logging
+import math
 import tempfile
 from dataclasses import dataclass
 from os import PathLike
@@ -27,8 +28,12 @@ from ...output.progress import progress
 from ...randomness import keeping_random_state
 from ...wrapping import portable
 from ...wrapping.api import unwrap
+from ...wrapping.biases import is_refitted
+from ...wrapping.folding import give_refit
 from ...wrapping.generation import keep_saveable
-from . import decoder, genai, report, sink, support
+from ...wrapping.refits import Refit
+from ..refit import try_refit
+from . import card, decoder, genai, report, sink, support
 from .calibration import Ranges, calibrate
 from .conditioning import Probe, condition
 from .texts import TextOptions, Texts, first_tokens
@@ -71,7 +76,7 @@ def quantize(
 ) -> dict[str, Any]:
     """Write a model in 8 bits for ONNX Runtime, and score it there.
 
-    A stock model's keys and values are first shifted so that its sink becomes the ghost.
+    A stock model's sink first becomes the ghost: by an exact shift of its keys and values, or else by the refit.
 
     Args:
         name_or_path: A hub name, a checkpoint folder or an adapter folder.
@@ -81,7 +86,7 @@ def quantize(
         symmetric: Use signed bytes without zero points, as some NPUs need.
         data: The text to calibrate on. The default is the model's own samples.
         tokens: About how many tokens to calibrate on at most.
-        eval_data: The text to score on. The default is another part of `data`, or else Python's reference text.
+        eval_data: The text to score on. The default is the end of `data`, or else Python's reference text.
         eval_tokens: About how many tokens to score at most.
         seq_len: The most tokens in a sequence. The default is 256.
         text_column: The column of `data` to read as plain text.
@@ -122,11 +127,19 @@ class Run:
         self.source, self.loading, self.scheme, self.texts, self.scratch = source, loading, scheme, texts, scratch
         self.n = source.saved_n if scheme.ghost else 0
         model = loading.model(source, n=self.n).eval()
-        self.why_not_fused = decoder.why_not(source.skeleton())
+        self.is_fused = not decoder.why_not(source.skeleton())
+        self.sink_token: int | None = None
+        self.refit: Refit | None = None
+        self.refit_result: dict[str, Any] | None = None
         with evaluating(model):
+            self.source_perplexity = self._checked_perplexity(model)
             rows = texts.calibration(model, scratch)
-            self.source_perplexity = perplexity(model, texts.held_out.batches_to_score(1))
-            self.sink_token = self._choose_sink(model, rows)
+        if scheme.ghost and not self.n:
+            if self.is_fused and not any(decoder.windows_of(source.config)):  # which a first token would slide out of
+                self.sink_token = self._choose_sink(model, rows)
+            else:
+                model = self._refitted(model)
+        with evaluating(model):
             ids = torch.cat([batch["input_ids"][0] for batch in texts.held_out.batches(1)])
             self.probe = Probe.of(source.name, model, ids[: min(_PROBE_TOKENS, texts.seq_len - 1)], self.sink_token)
         self.rows = [ids for row in rows if len(ids := sink.without_leading(self.sink_token, row))]
@@ -137,21 +150,19 @@ class Run:
         from . import integers  # which needs the extra, as the graphs do
 
         wide, narrow = self.scratch / engine.MODEL_FILE, folder / engine.MODEL_FILE
-        self.signed_weights = self.scheme.symmetric or engine.is_exact_with_signed_weights()
-        (self._write_exported if self.why_not_fused else self._write_fused)(wide, narrow)
-        if self.signed_weights:
+        (self._write_fused if self.is_fused else self._write_exported)(wide, narrow)
+        if self.may_saturate:
             integers.add_guard(narrow)
         with progress("scoring the graphs"):
-            graphs = {"float": engine.Engine(wide), "int8": engine.Engine(narrow, optimized=self.scratch / "run.onnx")}
+            int8 = engine.Engine(narrow, may_saturate=self.may_saturate, optimized=self.scratch / "run.onnx")
+            graphs = {"float": engine.Engine(wide), "int8": int8}
             scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)
         result = (
             self._settings() | scores | {"integer_share": integers.integer_share(narrow, self.scratch / "run.onnx")}
         )
-        result["warnings"] = report.warnings_for(result)
+        result["warnings"] = report.warnings_for(result, self._remedies())
         keep_saveable(model := unwrap(self.model))
-        runner = genai.config_for(
-            model.config, model.generation_config, graphs["int8"].shapes, is_fused=not self.why_not_fused
-        )
+        runner = genai.config_for(model.config, model.generation_config, int8.shapes, result)
         with writing(folder):
             portable.save_tokenizer(self.texts.tokenizer, folder)
             model.config.save_pretrained(folder)
@@ -159,19 +170,53 @@ class Run:
             if runner:
                 write_json(folder / genai.FILE, runner)
             write_json(folder / engine.RECORD_FILE, result)
-            report.write_card(folder, result, opens_in_genai=bool(runner))
+            card.write_card(folder, result, self.texts.tokenizer, runner)
         return result
 
-    def _choose_sink(self, model: Any, rows: list[Tensor]) -> int | None:
-        if self.n or not self.scheme.ghost:
-            return None
-        has_window = not self.why_not_fused and any(decoder.windows_of(self.source.config))
-        if reason := self.why_not_fused or ("its sliding window leaves a first token behind" if has_window else None):
-            log.warning("The sink cannot be shifted to the ghost exactly, so this keeps stock softmax: %s.", reason)
-            return None
+    @property
+    def signed_weights(self) -> bool:
+        return self.is_fused or self.scheme.symmetric or engine.is_exact_with_signed_weights()
+
+    @property
+    def may_saturate(self) -> bool:
+        return self.signed_weights and not self.is_fused  # gptq.py sees to it that a fused graph's sums cannot
+
+    def _checked_perplexity(self, model: Any) -> float:
+        support.require_finite_weights(self.source.name, model)
+        if not math.isfinite(found := perplexity(model, self.texts.held_out.batches_to_score(1))):
+            raise InputError(f"{self.source.name} is broken: its perplexity in float32 is {found}.")
+        return found
+
+    def _refitted(self, model: Any) -> Any:
+        """Return the model with the ghost and a refit, or as it was if it cannot have those or they do not help."""
+        try:
+            self.loading.wrap(self.source, model, 1)
+        except UnsupportedModelError as refusal:
+            log.warning("This keeps stock softmax: %s", refusal)
+            return model
+        result, self.refit = try_refit(model, self.texts.tokenizer, *self.texts.for_a_refit())
+        if self.refit is None:
+            log.warning("Without a refit the ghost gains nothing, so this keeps stock softmax.")
+            return unwrap(model)
+        self.n, self.refit_result = 1, result
+        return model
+
+    def _remedies(self) -> list[str]:
+        """Return what the user can do about a loss of quality."""
+        has_own_sink = self.scheme.ghost and bool(self.source.saved_n) and not is_refitted(self.model)
+        remedies = {
+            "it without --no-ghost": not self.scheme.ghost,
+            "`ghostprefix handover` first": has_own_sink,
+            "--activations linear": self.scheme.activations == "all",
+            "it without --symmetric": self.scheme.symmetric,
+            "--data like your own text": self.texts.options.data is None,
+        }
+        return [remedy for remedy, applies in remedies.items() if applies]
+
+    def _choose_sink(self, model: Any, rows: list[Tensor]) -> int:
         tokenizer, chat = self.texts.tokenizer, self.texts.as_a_chat(rows[0])
         tokens = sink.candidates(tokenizer, Encoder(tokenizer).start, [] if chat is rows[0] else chat.tolist())
-        with progress("choosing the sink token"):
+        with evaluating(model), progress("choosing the sink token"):
             return sink.choose(model, tokens, first_tokens(rows, _TOKENS_TO_CHOOSE_A_SINK))
 
     def _write_fused(self, wide: Path, narrow: Path) -> None:
@@ -186,7 +231,7 @@ class Run:
         fused.write(weights, wide)
         self._check_float_graph(wide)
         calibrate(weights, self.rows, ranges, clips_sinks=bool(self.n) or self.sink_token is not None)
-        fused.write(weights, narrow, ranges, signed_weights=self.signed_weights)
+        fused.write(weights, narrow, ranges)
 
     def _write_exported(self, wide: Path, narrow: Path) -> None:
         from . import graph
@@ -220,18 +265,23 @@ class Run:
             "n": json_ready(self.n) if token is None else 1,
             "learn_n": bool(self.n) and self.loading.learns(self.source),
             "sink_token": None if token is None else {"id": token, "text": self.texts.tokenizer.decode([token])},
+            "refit": self.refit_result,
             "activations": self.scheme.activations,
             "symmetric": self.scheme.symmetric,
             "signed_weights": self.signed_weights,
+            "may_saturate": self.may_saturate,
             "rotated": self.is_rotated,
-            "fused": not self.why_not_fused,
+            "fused": self.is_fused,
             "calibration_tokens": sum(map(len, self.rows)),
             "held_out_tokens": self.texts.held_out.tokens,
             "source_perplexity": self.source_perplexity,
         }
 
     def _reloaded(self) -> Any:
-        return _plain(self.loading.model(self.source, n=self.n))
+        model = self.loading.model(self.source, n=self.n)
+        if self.refit:
+            give_refit(model, self.refit)
+        return _plain(model)
 
 
 def _plain(model: Any) -> Any:

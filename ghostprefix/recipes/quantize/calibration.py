@@ -1,6 +1,5 @@
 """Put a decoder in 8 bits: spread the MLP's outliers, round the weights, and learn the activations' ranges."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,14 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...output.progress import progress
-from . import gptq
+from . import evening, gptq
 from .decoder import READERS, Decoder, Linear, run_block
 from .simulation import Simulation
 from .sink import is_massive
 
-HADAMARD_SIZE = 128
 STEPS, LEARNING_RATE = 32, 0.06
 _TOKENS_A_STEP = 256
+_BATCHES_FOR_DIRECTIONS = 12
+_HEADROOM = 1.5  # over a channel's own peak, which other text will pass
+_LEAST_PEAK = 0.1  # of the median channel's; one that calibration never woke may yet wake
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Ranges:
     everything: bool
     symmetric: bool
     extremes: dict[str, Tensor] = field(default_factory=dict)  # minus the lowest, and the highest
+    fixed: set[str] = field(default_factory=set)  # the names whose ranges are not learned
 
     def covers(self, name: str) -> bool:
         return self.everything or name.endswith(".in")
@@ -82,8 +84,10 @@ def calibrate(
 
     With `clips_sinks`, tokens with massive activations widen no range.
     """
-    _spread(decoder)
     batches = _batches(rows)
+    evening.spread_mlps(decoder)
+    if ranges.everything:
+        evening.shrink_stream(decoder, batches[:_BATCHES_FOR_DIRECTIONS])
     teacher, head = _round_weights(make, decoder, batches, ranges, clips_sinks)
     _learn(make(decoder, ranges.round), batches, ranges, teacher, head)
 
@@ -94,19 +98,6 @@ def _batches(rows: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     groups = (rows[start : start + count] for start in range(0, len(rows), count))
     padded = (nn.utils.rnn.pad_sequence(group, batch_first=True, padding_value=-1) for group in groups)
     return [(ids.clamp(min=0), ids >= 0) for ids in padded]
-
-
-def _spread(decoder: Decoder) -> None:
-    """Spread the range of each `down` map's input over its channels.
-
-    A few neurons dwarf the rest. An orthogonal H mixes them with their neighbours, and W H undoes it.
-    """
-    size, matrix = math.gcd(HADAMARD_SIZE, decoder.blocks[0].linears["down"].weight.shape[1]), torch.ones(1, 1)
-    while len(matrix) < size:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, matrix)
-    decoder.spreading = matrix
-    for down in (block.linears["down"] for block in decoder.blocks):
-        down.weight = (down.weight.unflatten(1, (-1, size)) @ matrix).flatten(1)
 
 
 class _Statistics:
@@ -123,14 +114,22 @@ class _Statistics:
 
     def keep(self, tokens: Tensor) -> None:
         for name, x in ((name, x[tokens]) for name, x in self.seen.items() if tokens.any()):
-            self.extremes[name].append(torch.stack([-x.min(), x.max()]))
+            self.extremes[name].append(torch.stack([-x.amin(0), x.amax(0)]))
             if name.endswith(".in"):
                 self.products.setdefault(name, x.new_zeros(x.shape[1], x.shape[1])).addmm_(x.T, x)
         self.seen.clear()
 
     def start(self, ranges: Ranges) -> None:
         """Start each range at the mean of the batches' extremes. A finer step pays for clipping the rarest values."""
-        ranges.extremes |= {name: torch.stack(x).mean(0) for name, x in self.extremes.items() if ranges.covers(name)}
+        covered = {name: torch.stack(x) for name, x in self.extremes.items() if ranges.covers(name)}
+        ranges.extremes |= {name: x.amax(2).mean(0) for name, x in covered.items()}
+
+    def give_each_output_a_range(self, linear: Linear, name: str, ranges: Ranges) -> None:
+        """Scale each of a map's outputs to fill ±1, since they differ too much to share a step."""
+        peaks = torch.stack(self.extremes[name]).amax((0, 1))
+        linear.float_scale = _HEADROOM * peaks.clamp(min=max(_LEAST_PEAK * peaks.median().item(), 1e-8))
+        linear.weight, ranges.extremes[name] = linear.weight / linear.float_scale[:, None], torch.ones(2)
+        ranges.fixed.add(name)
 
 
 def _round_weights(
@@ -145,7 +144,7 @@ def _round_weights(
     Returns the float head's input for each batch, and the float head.
     """
     states, ends = [decoder.table[ids] for ids, _ in batches], _Statistics()
-    counted = [real.clone() for _, real in batches]
+    counted = [real & ~(is_massive(x) & clips_sinks) for x, (_, real) in zip(states, batches, strict=True)]
     for x, tokens in zip(states, counted, strict=True):
         ends.see(x, "embeddings")
         ends.keep(tokens)
@@ -158,25 +157,20 @@ def _round_weights(
                     tokens &= ~is_massive(states[index])
                 found.keep(tokens)
             found.start(ranges)
-            for name, readers in READERS.items():
-                _round_together([block.linears[each] for each in readers], found.products[f"{block.index}.{name}.in"])
+            for name, linear in block.linears.items():
+                if ranges.everything and name in READERS:
+                    found.give_each_output_a_range(linear, f"{block.index}.{name}.out", ranges)
+                linear.weight, linear.step = gptq.rounded(linear.weight, found.products[f"{block.index}.{name}.in"])
             advance()
     for index, tokens in enumerate(counted):
-        states[index] = ends.see(make(decoder).norm(states[index], decoder.gain), "head.in")
+        states[index] = ends.see(ops.norm(ops.stretched(states[index]), decoder.gain), "head.in")
         ends.keep(tokens)
     ends.start(ranges)
     head = Linear(decoder.head.weight, decoder.head.bias)
-    _round_together([decoder.head], ends.products["head.in"])
+    decoder.head.weight, decoder.head.step = gptq.rounded(head.weight, ends.products["head.in"])
     decoder.table_step = step = gptq.step_of(decoder.table)
     decoder.table = (decoder.table / step[:, None]).round() * step[:, None]
     return states, head
-
-
-def _round_together(linears: list[Linear], products: Tensor) -> None:
-    sizes = [len(linear.weight) for linear in linears]
-    weights, steps = (x.split(sizes) for x in gptq.rounded(torch.cat([each.weight for each in linears]), products))
-    for linear, weight, step in zip(linears, weights, steps, strict=True):
-        linear.weight, linear.step = weight, step
 
 
 @torch.enable_grad()
@@ -184,17 +178,17 @@ def _learn(
     student: Simulation, batches: list[tuple[Tensor, Tensor]], ranges: Ranges, teacher: list[Tensor], head: Linear
 ) -> None:
     """Train both ends of each range, so that the predictions come nearer to the float model's."""
-    names = list(ranges.extremes)
-    logs = torch.stack([*ranges.extremes.values()]).clamp(min=1e-8).log().requires_grad_()
+    names = [name for name in ranges.extremes if name not in ranges.fixed]
+    logs = torch.stack([ranges.extremes[name] for name in names]).clamp(min=1e-8).log().requires_grad_()
     optimizer = torch.optim.Adam([logs], LEARNING_RATE, eps=1e-12)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     with progress("learning the ranges", STEPS, "steps") as advance:
         for (ids, real), states in islice(cycle(zip(batches, teacher, strict=True)), STEPS):
-            ranges.extremes = dict(zip(names, logs.exp(), strict=True))
+            ranges.extremes |= dict(zip(names, logs.exp(), strict=True))
             expected = student.linear(states[real], head).softmax(-1)
             F.cross_entropy(student.linear(student.states(ids)[real], student.decoder.head), expected).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
             advance()
-    ranges.extremes = dict(zip(names, logs.detach().exp(), strict=True))
+    ranges.extremes |= dict(zip(names, logs.detach().exp(), strict=True))

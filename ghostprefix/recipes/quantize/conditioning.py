@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.corpus import Batch
-from ...errors import UnsupportedModelError
+from ...errors import InputError, UnsupportedModelError
 from ...ghost import ghost_count
 from ...models.structure import Structure
 from . import rotation, sink
@@ -35,6 +35,8 @@ class Probe:
     def of(cls, name: str, model: Any, ids: Tensor, sink_token: int | None) -> "Probe":
         probe = cls(name, sink.without_leading(sink_token, ids)[None], torch.empty(0), sink_token)
         probe.expected = probe.logits_of(model)
+        if not probe.expected.std(-1).any():
+            raise InputError(f"{name} is broken: it gives every token the same logit.")
         return probe
 
     def logits_of(self, model: Any) -> Tensor:

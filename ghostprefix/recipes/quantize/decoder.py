@@ -13,24 +13,29 @@ from ...wrapping.sink_export import sink_logit
 TYPES = "cwm gemma granite internlm3 iquestcoder llama ministral mistral phi3 qwen2 qwen3 seed_oss smollm3".split()
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
-_LINEARS = {x: f"self_attn.{x}_proj" for x in "qkvo"} | {x: f"mlp.{x}_proj" for x in ("gate", "up", "down")}
+_LINEARS = {  # those that read one input are one product
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "o": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
+READERS, WRITERS = ("qkv", "gate_up"), ("o", "down")  # of the residual stream
 _NORMS = {"attention": "input_layernorm", "mlp": "post_attention_layernorm"} | {x: f"self_attn.{x}_norm" for x in "qk"}
 
 
 @dataclass
 class Linear:
     weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None
+    bias: Tensor | None  # added in integers, before the output is rounded
     step: Tensor | None = None  # of each row, once the weights are multiples of it
-
-    def add_bias(self, more: Tensor) -> None:
-        self.bias = more if self.bias is None else self.bias + more
+    float_scale: Tensor | None = None  # of each output, after it is rounded
+    float_bias: Tensor | None = None  # added last
 
 
 @dataclass
 class Block:
     index: int
-    linears: dict[str, Linear]  # q, k, v, o, gate, up and down
+    linears: dict[str, Linear]  # qkv, o, gate_up and down
     gains: dict[str, Tensor]  # of the norms: attention, mlp, and perhaps q and k
     has_rotary: bool
     window: int | None
@@ -45,6 +50,7 @@ class Decoder:
     blocks: list[Block]
     gain: Tensor
     head: Linear
+    heads: tuple[int, int]  # of queries, and of keys
     head_dim: int
     scaling: float
     eps: float
@@ -53,22 +59,23 @@ class Decoder:
     rotary_gain: float
     table_step: Tensor | None = None
     spreading: Tensor | None = None  # a Hadamard matrix, applied in blocks before `down`
+    stretching: tuple[Tensor, Tensor] | None = None  # A and B: the residual stream is x + x A B, where x is stored
     sink_token: int | None = None  # which the ghost stands for, at position 0
     sink_state: Tensor | None = None  # the head's input there
 
-    @property
-    def heads(self) -> tuple[int, int]:
-        """The number of query heads, and of key heads."""
-        queries, keys = (len(self.blocks[0].linears[name].weight) // self.head_dim for name in "qk")
-        return queries, keys
-
 
 class Ops(Protocol):
+    decoder: Decoder
+
+    def stretched(self, x: Any) -> Any: ...
     def norm(self, x: Any, gain: Tensor) -> Any: ...
     def linear(self, x: Any, linear: Linear) -> Any: ...
+    def by_row(self, x: Any) -> Any: ...
+    def split(self, x: Any, widths: list[int]) -> Any: ...
     def attend(self, block: Block, query: Any, key: Any, value: Any) -> Any: ...
     def gated(self, gate: Any, up: Any) -> Any: ...
     def add(self, x: Any, y: Any) -> Any: ...
+    def multiply(self, x: Any, y: Any) -> Any: ...
     def rounded(self, x: Any, name: str) -> Any:
         """Round an activation to 8 bits, if its name is among those that are rounded.
 
@@ -78,22 +85,23 @@ class Ops(Protocol):
 
 def run_block(ops: Ops, block: Block, x: Any) -> Any:
     def through(name: str, states: Any) -> Any:
-        states = ops.rounded(ops.linear(states, block.linears[name]), f"{block.index}.{name}.out")
-        states = ops.norm(states, block.gains[name]) if name in block.gains else states
-        return states if name != "k" or block.key_bias is None else ops.add(states, block.key_bias)
+        linear, prefix = block.linears[name], f"{block.index}.{name}"
+        states = ops.rounded(ops.linear(ops.rounded(states, f"{prefix}.in"), linear), f"{prefix}.out")
+        states = states if linear.float_scale is None else ops.multiply(states, linear.float_scale)
+        return states if linear.float_bias is None else ops.add(states, linear.float_bias)
 
-    def entering(name: str, states: Any) -> Any:
-        return ops.rounded(states, f"{block.index}.{name}.in")
+    def normed(name: str, states: Any) -> Any:
+        return ops.norm(states, block.gains[name]) if name in block.gains else states
 
-    states = entering("attention", ops.norm(x, block.gains["attention"]))
-    states = entering("o", ops.attend(block, *(through(name, states) for name in "qkv")))
-    x = ops.rounded(ops.add(x, through("o", states)), f"{block.index}.attention.sum")
-    states = entering("mlp", ops.norm(x, block.gains["mlp"]))
-    states = entering("down", ops.gated(through("gate", states), through("up", states)))
+    queries, keys = (heads * ops.decoder.head_dim for heads in ops.decoder.heads)
+    states = ops.by_row(through("qkv", normed("attention", ops.stretched(x))))
+    query, key, value = ops.split(states, [queries, keys, keys])
+    query, key = normed("q", query), normed("k", key)
+    key = key if block.key_bias is None else ops.add(key, block.key_bias)
+    x = ops.rounded(ops.add(x, through("o", ops.attend(block, query, key, value))), f"{block.index}.attention.sum")
+    states = through("gate_up", normed("mlp", ops.stretched(x)))
+    states = ops.gated(*ops.split(states, [block.linears["down"].weight.shape[1]] * 2))
     return ops.rounded(ops.add(x, through("down", states)), f"{block.index}.mlp.sum")
-
-
-READERS = {"attention": ("q", "k", "v"), "o": ("o",), "mlp": ("gate", "up"), "down": ("down",)}  # of each input
 
 
 def why_not(model: Any) -> str | None:
@@ -123,15 +131,18 @@ def read(model: Any, n: N) -> Decoder:
     attentions, rotary = attentions_of(model), base.rotary_emb
     blocks = [_block(index, weights, each, config, counts.get(each, 0)) for index, each in enumerate(attentions)]
     table = base.embed_tokens(torch.arange(len(base.embed_tokens.weight))) * getattr(config, "embedding_multiplier", 1)
-    head, gain = _linear(weights, "lm_head", 1 / getattr(config, "logits_scaling", 1)), weights["model.norm.weight"]
-    shape = attentions[0].head_dim, float(attentions[0].scaling), config.rms_norm_eps, config.hidden_act
+    head, gain = _linear(weights, ("lm_head",), 1 / getattr(config, "logits_scaling", 1)), weights["model.norm.weight"]
+    heads = config.num_attention_heads, config.num_key_value_heads
+    shape = heads, attentions[0].head_dim, float(attentions[0].scaling), config.rms_norm_eps, config.hidden_act
     return Decoder(table, blocks, gain, head, *shape, rotary.inv_freq.float(), rotary.attention_scaling)
 
 
 def _block(index: int, weights: Weights, attention: Any, config: Any, n: float) -> Block:
     prefix, residual = f"model.layers.{index}.", getattr(config, "residual_multiplier", 1)
     own = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
-    linears = {name: _linear(own, path, residual if name in ("o", "down") else 1) for name, path in _LINEARS.items()}
+    linears = {name: _linear(own, paths, residual if name in WRITERS else 1) for name, paths in _LINEARS.items()}
+    for linear in map(linears.__getitem__, READERS):  # a key's bias may be hundreds of times what is added to it
+        linear.bias, linear.float_bias = None, linear.bias
     gains = {name: own[f"{path}.weight"] for name, path in _NORMS.items() if f"{path}.weight" in own}
     log_n = own.get(f"self_attn.{LEARNED}", torch.full([config.num_attention_heads], sink_logit(n))) if n else None
     block = Block(index, linears, gains, bool(getattr(attention, "use_rope", True)), windows_of(config)[index], log_n)
@@ -140,8 +151,9 @@ def _block(index: int, weights: Weights, attention: Any, config: Any, n: float) 
     return block
 
 
-def _linear(weights: Weights, path: str, multiplier: float = 1) -> Linear:
-    weight, bias = weights[f"{path}.weight"], weights.get(f"{path}.bias")
-    if multiplier == 1:
-        return Linear(weight, bias)
-    return Linear(weight * multiplier, None if bias is None else bias * multiplier)
+def _linear(weights: Weights, paths: tuple[str, ...], multiplier: float) -> Linear:
+    """Return one linear map with the outputs of all these, side by side."""
+    parts = [weights[f"{path}.weight"] for path in paths]
+    biases = [weights.get(f"{path}.bias", torch.zeros(len(part))) for path, part in zip(paths, parts, strict=True)]
+    bias = torch.cat(biases) * multiplier
+    return Linear(torch.cat(parts).mul_(multiplier), bias if bias.any() else None)

@@ -19,9 +19,9 @@ _MARK = 2.0**40  # the first layer's value for a token that is the ghost itself,
 FLOAT, LONG = ir.DataType.FLOAT, ir.DataType.INT64
 
 
-def write(decoder: Decoder, path: Path, ranges: Ranges | None = None, *, signed_weights: bool = True) -> None:
+def write(decoder: Decoder, path: Path, ranges: Ranges | None = None) -> None:
     """Write the decoder's graph: in 8 bits with `ranges`, and else in float32."""
-    graph = _Graph(decoder, ranges, signed_weights)
+    graph = _Graph(decoder, ranges)
     whole = ir.Graph(
         graph.inputs,
         [graph.logits(), *graph.presents],
@@ -45,10 +45,10 @@ class _Graph:
     Hidden states are [batch * tokens, width], because only `Gemm` has a bias in integer arithmetic.
     """
 
-    def __init__(self, decoder: Decoder, ranges: Ranges | None, signed_weights: bool) -> None:
-        self.decoder, self.ranges, self.signed_weights, self.tape = decoder, ranges, signed_weights, ir.tape.Tape()
+    def __init__(self, decoder: Decoder, ranges: Ranges | None) -> None:
+        self.decoder, self.ranges, self.tape = decoder, ranges, ir.tape.Tape()
         self.constants: dict[Any, ir.Value] = {}
-        self.origins: dict[ir.Value, tuple[ir.Value, str]] = {}  # of the values that are rounded
+        self.steps: dict[ir.Value, Tensor] = {}  # of the values that are rounded
         lengths = {"input_ids": "sequence_length", "attention_mask": "total_length", "position_ids": "sequence_length"}
         self.inputs = [_named(ir.Value(), name, LONG, "batch_size", length) for name, length in lengths.items()]
         self.inputs += [self._cache(ir.Value(), PAST, index) for index in range(2 * len(decoder.blocks))]
@@ -68,10 +68,10 @@ class _Graph:
         x = self.rounded(x, "embeddings")
         for block in decoder.blocks:
             x = run_block(self, block, x)
-        x = self.norm(x, decoder.gain)
+        x = self.norm(self.stretched(x), decoder.gain)
         if decoder.sink_state is not None:  # 8 bits cannot hold a sink's own activations
             x = self.op("Where", self.is_ghost, decoder.sink_state, x)
-        logits = self.op("Reshape", self.linear(self.rounded(x, "head.in"), decoder.head), self.by_row)
+        logits = self.by_row(self.linear(self.rounded(x, "head.in"), decoder.head))
         return _named(logits, "logits", FLOAT, "batch_size", "sequence_length", len(decoder.head.weight))
 
     def rounded(self, x: ir.Value, name: str) -> ir.Value:
@@ -79,31 +79,42 @@ class _Graph:
             return x
         step, zero = self.ranges.grid(name)
         grid = self._value(step), self._value((zero - 128).char() if self.ranges.symmetric else zero.byte())
-        self.origins[rounded := self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid), *grid)] = x, name
+        self.steps[rounded := self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid), *grid)] = step
         return rounded
 
+    def stretched(self, x: ir.Value) -> ir.Value:
+        if self.decoder.stretching is None:
+            return x
+        return self.op("Gemm", self.op("MatMul", x, self.decoder.stretching[0]), self.decoder.stretching[1], x)
+
     def norm(self, x: ir.Value, gain: Tensor) -> ir.Value:
-        is_by_head = len(gain) == self.decoder.head_dim
-        x = self.op("Reshape", x, [0, -1, len(gain)]) if is_by_head else x
+        is_by_head = len(gain) != len(self.decoder.gain)
+        x = self.op("Reshape", x, [0, 0, -1, len(gain)]) if is_by_head else x
         x = self.op("SimplifiedLayerNormalization", x, gain, epsilon=self.decoder.eps, axis=-1, stash_type=1)
-        return self.op("Reshape", x, [0, -1]) if is_by_head else x
+        return self.op("Reshape", x, [0, 0, -1]) if is_by_head else x
 
     def linear(self, x: ir.Value, linear: Linear) -> ir.Value:
         if linear.step is None or self.ranges is None:
             return self.op("Gemm", x, linear.weight, *[] if linear.bias is None else [linear.bias], transB=1)
-        if self.ranges.symmetric and x.uses():  # on x86, signed bytes stay integers only if they have one reader
-            x = self.rounded(*self.origins[x])
-        zero, kind = (0, torch.int8) if self.signed_weights else (128, torch.uint8)
-        levels = ((linear.weight / linear.step[:, None]).round() + zero).to(kind)
-        inputs = [self.op("DequantizeLinear", levels, linear.step, torch.full_like(linear.step, zero).to(kind), axis=0)]
+        levels = (linear.weight / linear.step[:, None]).round().char()
+        inputs = [self.op("DequantizeLinear", levels, linear.step, torch.zeros_like(linear.step).char(), axis=0)]
         if linear.bias is not None:
-            step = linear.step * self.ranges.grid(self.origins[x][1])[0]
+            step = linear.step * self.steps[x]
             levels = (linear.bias / step).round().clamp(-(2**30), 2**30).int()
             inputs.append(self.op("DequantizeLinear", levels, step, axis=0))
         return self.op("Gemm", x, *inputs, transB=1)
 
     def add(self, x: ir.Value, y: ir.Value) -> ir.Value:
         return self.op("Add", x, y)
+
+    def multiply(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        return self.op("Mul", x, y)
+
+    def by_row(self, x: ir.Value) -> ir.Value:
+        return self.op("Reshape", x, self.rows_shape)
+
+    def split(self, x: ir.Value, widths: list[int]) -> Any:
+        return self.tape.op_multi_out("Split", [x, self._value(widths)], {"axis": -1}, num_outputs=len(widths))
 
     def gated(self, gate: ir.Value, up: ir.Value) -> ir.Value:
         if self.decoder.activation == "silu":
@@ -119,16 +130,16 @@ class _Graph:
     def attend(self, block: Block, query: ir.Value, key: ir.Value, value: ir.Value) -> ir.Value:
         (heads, key_heads), first = self.decoder.heads, 2 * block.index
         if block.index == 0 and self.decoder.sink_token is not None:
-            value = self.op("Where", self.is_ghost, _MARK, value)
-        query, key, value = (self.op("Reshape", x, self.by_row) for x in (query, key, value))
+            value = self.op("Where", self.by_row(self.is_ghost), _MARK, value)
         if block.has_rotary:
             query = self.op("RotaryEmbedding", query, *self.rotation, num_heads=heads, domain=_OWN)
             key = self.op("RotaryEmbedding", key, *self.rotation, num_heads=key_heads, domain=_OWN)
         if block.key_shift is not None:
             key = self.op("Sub", key, block.key_shift)
-        past, bias = self.inputs[3 + first : 5 + first], self.biases[block.window]
-        inputs = query, key, value, *past, *self.lengths, None, None, None, bias, block.log_n
+        past = self.inputs[3 + first : 5 + first]
+        inputs = query, key, value, *past, *self.lengths, None, None, None, self.padding, block.log_n
         attributes = {"num_heads": heads, "kv_num_heads": key_heads, "scale": self.decoder.scaling}
+        attributes |= {"local_window_size": block.window} if block.window else {}
         output, *present = self.tape.op_multi_out(
             "GroupQueryAttention", [*map(self._value, inputs)], attributes, num_outputs=3, domain=_OWN
         )
@@ -139,18 +150,15 @@ class _Graph:
         """Add the nodes that all layers share: shapes, what each token may see, and its rotation."""
         op = self.op
         batch, new, total = op("Shape", ids, end=1), op("Shape", ids, start=1), op("Shape", mask, start=1)
-        self.by_row, old = op("Concat", batch, new, [-1], axis=0), op("Sub", total, new)
+        self.rows_shape, old = op("Concat", batch, new, [-1], axis=0), op("Sub", total, new)
         last = op("Expand", op("Sub", total, [1]), batch)
         self.lengths = [op("Cast", x, to=ir.DataType.INT32) for x in (last, op("Squeeze", total))]
         is_seen = op("Cast", mask, to=ir.DataType.BOOL)
         if self.decoder.sink_token is not None:
             is_seen, positions = self._behind_the_ghost(ids, is_seen, positions, old, total)
-        keys = op("Range", 0, op("Squeeze", total), 1)
-        distances = op("Sub", op("Unsqueeze", op("Slice", keys, old, total), [1]), keys)  # [new, total]
-        self.biases = {}
-        for window in dict.fromkeys(block.window for block in self.decoder.blocks):
-            sees = op("And", op("Unsqueeze", is_seen, [1, 2]), op("Less", distances, window or 2**62))
-            self.biases[window] = op("Where", sees, 0.0, _HIDDEN)
+        # Attention is causal by itself. It takes no mask for a row, so that is repeated for each new token.
+        padding = op("Unsqueeze", op("Where", is_seen, 0.0, _HIDDEN), [1, 2])
+        self.padding = op("Expand", padding, op("Concat", new, [1], axis=0))
         # Each call computes the rotations of its own tokens, and so needs no table as long as the context.
         angles = op("Mul", op("Reshape", op("Cast", positions, to=FLOAT), [-1, 1]), self.decoder.frequencies)
         rows = op("Reshape", op("Range", 0, op("Size", ids), 1), op("Shape", ids))

@@ -1,6 +1,11 @@
-"""Round weights to 8 bits so that the products change least: GPTQ (Frantar et al.), with a step for each row."""
+"""Round weights to 8 bits so that the products change least: GPTQ (Frantar et al.), with a step for each row.
+
+An x86 without VNNI adds the products of two neighbouring inputs in 16 bits. So that this never saturates, the sum of
+two neighbouring weights must fit in a byte too. That costs under half a bit, where ONNX Runtime's own remedy costs one.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 TOP = 127
@@ -19,7 +24,10 @@ def rounded(weight: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
 
     Each column's error is made up for by the columns that are not yet rounded.
     """
-    step, order = step_of(weight), products.diagonal().argsort(descending=True)
+    pairs = F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2)
+    step, order = step_of(weight).maximum(step_of(pairs)), products.diagonal().argsort(descending=True)
+    places = order.argsort()
+    neighbours = places[(order ^ 1).clamp(max=len(order) - 1)].tolist()
     products = products[order][:, order].double()
     products.diagonal().add_(_DAMPING * products.diagonal().mean() + 1e-30)
     shares = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(products)), upper=True)
@@ -30,7 +38,8 @@ def rounded(weight: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
         errors = torch.empty_like(levels[start:end])
         for column in range(start, end):
             wanted = levels[column] - shares[start:column, column] @ errors[: column - start]
-            levels[column] = wanted.round().clamp(-TOP, TOP)
+            taken = levels[neighbours[column]] * (neighbours[column] < column)
+            levels[column] = wanted.round().clamp(-TOP - taken.clamp(max=0), TOP - taken.clamp(min=0))
             errors[column - start] = wanted - levels[column]
         levels[end:].addmm_(shares[start:end, end:].T, errors, alpha=-1)
-    return (levels[order.argsort()].T * step[:, None]).contiguous(), step
+    return (levels[places].T * step[:, None]).contiguous(), step

@@ -4,7 +4,7 @@ import ast
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
 from ...errors import UnsupportedModelError, causes_of, first_line
-from ...ghost import cache_name_of, layers_of
+from ...ghost import by_attention, cache_name_of, layers_of
 from ...models.engine import PAST, PRESENT, Feed
 from ...reference.swap import implementation
 
@@ -58,12 +58,27 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
+@contextmanager
+def _biases_apart(model: Any) -> Iterator[None]:
+    """Add attention's biases after their products, and so after the rounding, since a key's may be in the hundreds.
+
+    A `Linear` is exported like that anyway.
+    """
+    with ExitStack() as undo:
+        for attention in by_attention(layers_of(model), 1):
+            for linear in (part for part in attention.children() if isinstance(part, Conv1D) and part.nf > part.nx):
+                undo.callback(setattr, linear, "bias", bias := linear.bias)
+                undo.enter_context(linear.register_forward_hook(lambda _, __, output, bias=bias.data: output + bias))
+                linear.bias = nn.Parameter(torch.zeros_like(bias))
+        yield
+
+
 @_quietly()
 def export_float(model: Any, path: Path) -> None:
     ids = torch.arange(6).view(2, 3)
     batch, new, old, total = "batch_size", "sequence_length", "past_length", "total_length"
     try:
-        with implementation(model, attn="eager", experts="eager"):
+        with implementation(model, attn="eager", experts="eager"), _biases_apart(model):
             past = list(_Step(model)(ids.repeat(1, 2)[:, :5], None, None, [])[1:])
             inputs = ids, torch.ones(2, 8, dtype=torch.long), ids % 3 + 5, [states.clone() for states in past]
             shapes = {0: batch, 1: new}, {0: batch, 1: total}, {0: batch, 1: new}, [{0: batch, 2: old}] * len(past)

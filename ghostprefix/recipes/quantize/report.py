@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ...data.corpus import Corpus
-from ...models.engine import EXACT_SUMS, PAST, PRESENT, Engine
+from ...models.engine import Engine
 from ...models.evaluation import perplexity_of
-from ...output import cards
 from ...output.tables import table
 from ...output.text import number, printable
 from ...wrapping.record import formula
@@ -25,16 +24,6 @@ _ROWS = {
     "prefill_tokens_per_second": "prefill, tokens a second",
     "decoding_tokens_per_second": "decoding, tokens a second",
 }
-
-
-_IN_GENAI = """\
-```python
-import onnxruntime_genai as og
-tokenizer = og.Tokenizer(model := og.Model("."))
-(generator := og.Generator(model, og.GeneratorParams(model))).append_tokens(tokenizer.encode("Once upon a time"))
-while not generator.is_done() and len(generator.get_sequence(0)) < 64: generator.generate_next_token()
-print(tokenizer.decode(generator.get_sequence(0)))
-```"""
 
 
 def speeds(graphs: dict[str, Engine], prompt: Tensor) -> dict[str, dict[str, float]]:
@@ -77,14 +66,11 @@ def _rise(result: dict[str, Any]) -> float:
     return result["int8"]["perplexity"] / result["source_perplexity"] - 1
 
 
-def warnings_for(result: dict[str, Any]) -> list[str]:
+def warnings_for(result: dict[str, Any], remedies: list[str]) -> list[str]:
     warnings = []
     if not _rise(result) <= QUALITY_LIMIT:
-        remedies = ["--activations linear"] * (result["activations"] == "all") + ["--data like your own text"]
-        if result["sink_token"] is None:
-            is_control = result["fused"] and not result["n"]
-            remedies.insert(0, "it without --no-ghost" if is_control else "`ghostprefix handover` first")
-        warnings.append(f"Quality fell: perplexity rose by {_rise(result):,.1%}. Try {', or '.join(remedies)}.")
+        advice = f" Try {', or '.join(remedies)}." if remedies else ""
+        warnings.append(f"Quality fell: perplexity rose by {_rise(result):,.1%}.{advice}")
     if result["integer_share"] < 1:
         warnings.append(
             f"On this CPU, ONNX Runtime computes {1 - result['integer_share']:.0%} of the products in float."
@@ -96,6 +82,8 @@ def _softmax(result: dict[str, Any]) -> str:
     if token := result["sink_token"]:
         text = printable(repr(token["text"]))
         return f"The sink was shifted to the ghost: in float, this is the stock model behind the token {text}."
+    if result["refit"]:
+        return "The model was refitted, so its sink is the ghost inside the graph: softmax_1."
     if result["n"]:
         return f"The model's own ghost is inside the graph: {formula(result['n'], result['learn_n'])}."
     return "There is no ghost: attention is stock softmax."
@@ -111,22 +99,3 @@ def summary(result: dict[str, Any]) -> str:
     )
     tokens = f"{result['held_out_tokens']:,} tokens that it was not calibrated on"
     return f"{_softmax(result)}\n{table(rows)}\n{against}, on {tokens}."
-
-
-def write_card(folder: Path, result: dict[str, Any], *, opens_in_genai: bool) -> None:
-    what = {"linear": "inputs of the linear maps", "all": "linear maps' inputs and outputs, and the residual sums"}
-    kind = "signed and symmetric" if result["symmetric"] else "unsigned, with zero points"
-    runner = f"In this folder, after `pip install onnxruntime-genai`:\n\n{_IN_GENAI}\n\n" if opens_in_genai else ""
-    signed = f"On an x86 without VNNI it refuses to run until `{EXACT_SUMS}` is 1 in its session options.\n"
-    usage = f"""\
-{runner}It needs no ghostprefix, and the source's licence applies.
-
-The weights are 8 bits, and so are the {what[result["activations"]]}. Their ranges are
-static, and their bytes are {kind}. Norms, attention's scores, the cache and the logits are float32.
-
-`model.onnx` takes `input_ids`, `attention_mask` (over the past too), `position_ids`, and `{PAST}.N.key` and
-`.value`, of length 0 at first. It returns `logits`, and `{PRESENT}.N.key` and `.value`.
-{signed * result["signed_weights"]}"""
-    results = cards.verbatim("\n".join([summary(result), *result["warnings"]]))
-    sections = {"Source": cards.verbatim(result["model"]), "Use": usage.strip(), "Results": results}
-    cards.write_card(folder, "An int8 model for ONNX Runtime", sections, library_name="onnx")

@@ -25,13 +25,16 @@ class Simulation:
         x = self.rounded(self.decoder.table[ids], "embeddings")
         for block in self.decoder.blocks:
             x = run_block(self, block, x)
-        return self.rounded(self.norm(x, self.decoder.gain), "head.in")
+        return self.rounded(self.norm(self.stretched(x), self.decoder.gain), "head.in")
 
     def logits(self, ids: Tensor) -> Tensor:
         return self.linear(self.states(ids), self.decoder.head)
 
     def rounded(self, x: Tensor, name: str) -> Tensor:
         return self.rounding(x, name)
+
+    def stretched(self, x: Tensor) -> Tensor:
+        return x if (pair := self.decoder.stretching) is None else x + x @ pair[0] @ pair[1]
 
     def norm(self, x: Tensor, gain: Tensor) -> Tensor:
         return F.rms_norm(x.unflatten(-1, (-1, len(gain))), gain.shape, gain, self.decoder.eps).flatten(-2)
@@ -41,6 +44,15 @@ class Simulation:
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def by_row(self, x: Tensor) -> Tensor:
+        return x
+
+    def split(self, x: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+        return x.split(widths, -1)
 
     def gated(self, gate: Tensor, up: Tensor) -> Tensor:
         x, spreading = ACT2FN[self.decoder.activation](gate) * up, self.decoder.spreading

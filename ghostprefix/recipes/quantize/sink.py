@@ -91,8 +91,11 @@ def shift_to_ghost(decoder: Decoder, token: int) -> None:
     (found, decoder.sink_state), (heads, key_heads) = keys_and_values(decoder, token), decoder.heads
     for block, (key, value) in zip(decoder.blocks, found, strict=True):
         block.key_shift, block.log_n = key.flatten(), torch.zeros(heads)
-        block.linears["v"].add_bias(-value.flatten())
-        block.linears["o"].add_bias(
-            block.linears["o"].weight @ value.repeat_interleave(heads // key_heads, 1).flatten()
-        )
+        qkv, output = block.linears["qkv"], block.linears["o"]
+        qkv.float_bias = _plus(qkv.float_bias, F.pad(-value.flatten(), (len(qkv.weight) - value.numel(), 0)))
+        output.bias = _plus(output.bias, output.weight @ value.repeat_interleave(heads // key_heads, 1).flatten())
     decoder.sink_token = token
+
+
+def _plus(bias: Tensor | None, more: Tensor) -> Tensor:
+    return more if bias is None else bias + more

@@ -1,4 +1,4 @@
-"""What `quantize` refuses, from a model without weights."""
+"""What `quantize` refuses, as early as it can tell."""
 
 import re
 from typing import Any
@@ -35,6 +35,8 @@ def require_support(source: Source) -> None:
 
 def why_not(model: Any) -> str | None:
     layers = layers_of(model)
+    if any("dynamic" in str(getattr(module, "rope_type", "")) for module in model.modules()):
+        return "its rotary scaling is dynamic, so its rotations change as a text grows, and a graph's are fixed"
     if any(re.search(r"expert|moe\.router|mlp\.router", path) for path, _ in model.named_parameters()):
         return "it routes tokens to experts, and a static graph would run them all"
     for layer in layers:
@@ -42,3 +44,8 @@ def why_not(model: Any) -> str | None:
         if not layer.attentions or any(map(cache_name_of, others)):
             return "it has recurrent or convolutional layers, and the graph's cache holds only keys and values"
     return None if layers else "it has no layers with softmax attention"
+
+
+def require_finite_weights(name: str, model: Any) -> None:
+    if broken := [path for path, weight in model.named_parameters() if not weight.isfinite().all()]:
+        raise InputError(f"{name} is broken: {len(broken)} of its weights hold NaN or infinity, such as {broken[0]}.")

@@ -22,10 +22,12 @@ from ...models.source import Source
 from ...options import Options, require_whole
 from ...wrapping import portable
 from ..handover.samples import SAMPLES_FILE, write_samples
+from ..refit import split_for_refit
 
 log = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 128
 _SAMPLES_A_CHAT = 3
+_TO_JUDGE = 1024  # tokens
 _MOST_TOKENS_READ = 2**23  # in search of the end, which a hub data set may not reach in days
 _LEAST_DISTINCT_TOKENS = 16
 
@@ -56,21 +58,28 @@ class Texts:
         self.seq_len = sequence_length(options.seq_len, defaults.OUTLIERS_SEQ_LEN, source.context)
         portable.require_saveable(self.tokenizer)
         self.given: list[Tensor] = []
+        self.corpus: Corpus  # which the rows to calibrate on are drawn from
         if options.data is None:
             self.held_out = self._read(options.eval_data, options.eval_tokens)
             return
-        corpus, self.held_out = self._with_its_end_held_out() if options.eval_data is None else self._both()
-        self.given = self._drawn(corpus)
-        _require_variety(self.given, corpus.name)
+        self.corpus, self.held_out = self._with_its_end_held_out() if options.eval_data is None else self._both()
+        self.given = self._drawn()
+        _require_variety(self.given, self.corpus.name)
 
     def calibration(self, model: Any, scratch: Path) -> list[Tensor]:
         """Return rows of ids in a random order: what was given, or else the model's own samples."""
         if self.given:
             return self.given
-        rows = self._drawn(self._read(self._samples(model, scratch), self.options.tokens, as_given=False))
+        self.corpus = self._read(self._samples(model, scratch), self.options.tokens, as_given=False)
+        rows = self._drawn()
         _require_variety(rows, f"what {self.source.name} writes by itself")
         rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
         return rows
+
+    def for_a_refit(self) -> tuple[Corpus, Corpus]:
+        """Return calibration text to choose a refit on, and other calibration text to judge it on."""
+        to_choose, rest = split_for_refit(self.corpus)
+        return to_choose, rest.part(None, len(first_tokens((x["input_ids"][0] for x in rest.batches(1)), _TO_JUDGE)))
 
     def as_a_chat(self, row: Tensor) -> Tensor:
         """Return a row recast as a question and its answer, or unchanged if no chat template takes those."""
@@ -98,9 +107,9 @@ class Texts:
             raise InputError("--data and --eval-data are the same text, which would flatter the result. Give one.")
         return corpus, held_out
 
-    def _drawn(self, corpus: Corpus) -> list[Tensor]:
-        order = torch.randperm(len(corpus), generator=torch.Generator().manual_seed(self.options.seed))
-        return first_tokens((corpus[index]["input_ids"] for index in order.tolist()), self.options.tokens)
+    def _drawn(self) -> list[Tensor]:
+        order = torch.randperm(len(self.corpus), generator=torch.Generator().manual_seed(self.options.seed))
+        return first_tokens((self.corpus[index]["input_ids"] for index in order.tolist()), self.options.tokens)
 
     def _samples(self, model: Any, scratch: Path) -> Path:
         if path := self.source.file(SAMPLES_FILE):  # `handover` leaves its own
