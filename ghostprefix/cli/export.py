@@ -10,6 +10,7 @@ from . import options, terminal
 @options.output_dir()
 @click.option("--merge", is_flag=True, help="Only merge the adapter, into a checkpoint that still needs ghostprefix.")
 @click.option("--sinks", is_flag=True, help="Use an architecture's own attention sinks, in place of a ghost token.")
+@options.window
 @click.option("--for-llama-cpp", is_flag=True, help="Lay the ghost token out for llama.cpp's converter.")
 @click.option("--bos-in-prompts", is_flag=True, help="Promise to start llama.cpp's raw prompts with the BOS.")
 @options.common

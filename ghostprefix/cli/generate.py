@@ -14,6 +14,7 @@ from . import options, terminal
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the chat template.")
 @click.option("--system", metavar="TEXT", help="Start the chat with this system message.")
 @click.option("--max-new-tokens", type=options.COUNT, default=defaults.MAX_NEW_TOKENS, help="Stop after this many.")
+@options.window
 @click.option("--temperature", type=click.FloatRange(0, 100), default=defaults.TEMPERATURE, help="Sample if over 0.")
 @options.seed
 @click.option("--ghost/--no-ghost", default=None, help="Run with or without the ghost.  [default: as saved]")

@@ -80,6 +80,8 @@ common = together(n, allow_untested, loading, as_json)
 plot = click.option("--plot", type=click.Path(path_type=Path), metavar="FILE", help="Draw a PNG, SVG or PDF figure.")
 _SEQ_LEN = f"Put this many tokens in a sequence.  [default: {defaults.OUTLIERS_SEQ_LEN}]"
 seq_len = click.option("--seq-len", type=click.IntRange(min=2), help=_SEQ_LEN)
+_WINDOW = "Keep only the last N tokens, and go on past the context. A stock model is refitted first."
+window = click.option("--window", type=click.IntRange(min=2), metavar="N", help=_WINDOW)
 
 
 def tokens(name: str, default: int, verb: str) -> Command:

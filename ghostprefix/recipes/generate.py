@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -16,15 +16,18 @@ from .. import defaults
 from ..data.chat import Rendered
 from ..data.encoding import Encoder
 from ..errors import InputError, require_text
-from ..ghost import Asked
+from ..ghost import Asked, cache_name_of, transformers_models_in
+from ..models import window as windows
 from ..models.engine_model import EngineModel
 from ..models.loading import LoadOptions
 from ..options import Options, require_finite, require_whole
 from ..randomness import keeping_random_state
 from ..wrapping.api import stock_softmax
 from ..wrapping.token_export import without_ghosts
+from .refit import refit_for_a_window
 
 log = logging.getLogger(__name__)
+_PIECE = 512  # tokens of a prompt that are read at a time, under a window
 _COLDEST = 1e-4  # below this, sampling is greedy but for its scores, which overflow
 
 
@@ -36,6 +39,7 @@ def generate(
     chat: bool = False,
     system: str | None = None,
     max_new_tokens: int = defaults.MAX_NEW_TOKENS,
+    window: int | None = None,
     temperature: float = defaults.TEMPERATURE,
     seed: int = defaults.SEED,
     on_text: Callable[[str], Any] | None = None,
@@ -55,6 +59,8 @@ def generate(
         chat: Send the prompt as a user's message, through the chat template.
         system: A system message to start the chat with.
         max_new_tokens: The most tokens to generate.
+        window: Keep only this many of the last tokens, and go on past the model's context in fixed memory. The model
+            forgets the rest. A stock model is refitted first.
         temperature: 0 takes the likeliest token, and anything higher samples.
         seed: The seed of the random numbers.
         on_text: Called with each piece of text as it comes.
@@ -84,6 +90,7 @@ class _Sampling(Options):
     chat: bool
     system: str | None
     max_new_tokens: int
+    window: int | None
     temperature: float
     seed: int
     on_text: Callable[[str], Any] | None
@@ -113,6 +120,10 @@ class Speaker:
             raise InputError(
                 f"{self.source.name} is an int8 model. Its ghost and dtype are fixed, and it runs on the CPU."
             )
+        if self.sampling.window is not None:
+            self._prepare_for_a_window(self.sampling.window)
+        self.cache: Any = None  # under a window, and after these ids:
+        self.cached_ids: list[int] = []
         if self.is_chat:
             self._encode([{"role": "user", "content": "Hello"}])  # to refuse now what the template cannot do
 
@@ -124,12 +135,15 @@ class Speaker:
         if not (ghosts := self.loading.ghosts(self.source)) and self.loading.ghost is None:
             log.info("%s was not saved with the ghost, so it runs stock softmax.", self.source.name)
         model = self.loading.model(self.source, n=ghosts, default_dtype=self.loading.fast_dtype)
+        if self.sampling.window and ghosts and not self.source.saved_n:
+            refit_for_a_window(model, self.tokenizer, self.sampling.window)
         set_seed(self.sampling.seed)
         return model
 
     def reply(self, prompt: str) -> str:
         require_text(prompt, "the prompt")
         wanted, context = self.sampling.max_new_tokens, self.source.context or math.inf
+        context = max(windows.LONGEST_TEXT, self.source.context or 0) if self.sampling.window else context
         turns = [*self.turns, {"role": "user", "content": prompt}]
         while len(ids := self._encode(turns)) + wanted > context and len(turns) > 1:
             log.info("The context is full, so the oldest question and its answer are forgotten.")
@@ -144,6 +158,14 @@ class Speaker:
         self.turns = [*turns, {"role": "assistant", "content": text}] if self.is_chat else []
         return text
 
+    def _prepare_for_a_window(self, window: int) -> None:
+        if self.source.is_int8:
+            raise InputError(
+                f"{self.source.name} is an int8 model, whose attention is fixed. Give --window its source."
+            )
+        windows.require_support(self.source.skeleton(), window)
+        self.loading = replace(self.loading, ghost=self.loading.ghost is not False)
+
     def _encode(self, turns: list[dict[str, str]]) -> list[int]:
         if not self.is_chat:
             return without_ghosts(self.tokenizer, self.tokenizer(turns[-1]["content"])["input_ids"])
@@ -156,8 +178,11 @@ class Speaker:
         temperature, streamer = self.sampling.temperature, _Streamer(self.tokenizer, self.sampling.on_text)
         ids = ids.to(self.model.device)
         without_its_ghost = self.source.is_export and not self.loading.ghosts(self.source)
-        with stock_softmax(self.model) if without_its_ghost else nullcontext():
-            self.model.generate(
+        with (
+            stock_softmax(self.model) if without_its_ghost else nullcontext(),
+            self._under_the_window(ids[0].tolist()) as settings,
+        ):
+            output = self.model.generate(
                 input_ids=ids,
                 attention_mask=ids.new_ones(ids.shape),
                 max_new_tokens=count,
@@ -165,11 +190,41 @@ class Speaker:
                 tokenizer=self.tokenizer,  # for a generation config's `stop_strings`
                 num_beams=1,
                 num_return_sequences=1,
+                return_dict_in_generate=False,
+                **settings,
                 **{"do_sample": True, "temperature": float(temperature)}
                 if temperature > _COLDEST
                 else {"do_sample": False},
             )
+        self.cached_ids = output[0, :-1].tolist()
         return streamer.text
+
+    @contextmanager
+    def _under_the_window(self, ids: list[int]) -> Iterator[dict[str, Any]]:
+        """Yield what `generate` needs for the window, if there is one. A chat goes on from its cache."""
+        if not (window := self.sampling.window):
+            yield {}
+            return
+        inner, known, self.cached_ids = transformers_models_in(self.model)[0], self.cached_ids, []
+        if not (0 < len(known) < len(ids) and ids[: len(known)] == known):
+            self.cache = windows.sliding_cache(inner.config, window)
+        settings = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": min(window, _PIECE)}
+        with windows.sliding(inner, window), _past_the_context():
+            yield {cache_name_of(inner) or "past_key_values": self.cache, **settings}
+
+
+@contextmanager
+def _past_the_context() -> Iterator[None]:
+    """Hold back transformers' warning that a text has passed the context, which is what a window is for."""
+
+    def is_about_something_else(record: logging.LogRecord) -> bool:
+        return "predefined maximum length" not in record.getMessage()
+
+    (logger := logging.getLogger("transformers.generation.stopping_criteria")).addFilter(is_about_something_else)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_about_something_else)
 
 
 class _Streamer(TextStreamer):

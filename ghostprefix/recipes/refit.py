@@ -25,6 +25,7 @@ from ..wrapping.refits import AdapterRefits, Refit, trying
 from ..wrapping.state import record_of
 
 log = logging.getLogger(__name__)
+_TOKENS_READ = choosing.TOKENS + defaults.ENOUGH_SCORED_TOKENS
 
 
 @keeping_random_state()
@@ -79,11 +80,19 @@ def refit(
             f"the refit needs a transformers model that continues text, and {type(model).__name__} is none. Use `wrap`."
         )
     seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(inner.config))
-    corpus = Corpus.read(data, tokenizer, seq_len, reading, max_tokens=choosing.TOKENS + defaults.ENOUGH_SCORED_TOKENS)
+    corpus = Corpus.read(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ)
     corpus.require_vocabulary(inner.config.get_text_config().vocab_size)
     to_choose, to_score = split_for_refit(corpus)
     result, _ = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, to_choose, to_score)
     return result
+
+
+def refit_for_a_window(model: Any, tokenizer: Any, window: int) -> None:
+    """Refit a model that has just been wrapped, for tokens that look back `window` tokens at most."""
+    log.warning("A stock model loses its sink when the first token leaves the window, so it is refitted first.")
+    seq_len = min(defaults.FINETUNE.seq_len, window)
+    corpus = Corpus.read(None, tokenizer, seq_len, max_tokens=_TOKENS_READ)
+    try_refit(model, tokenizer, *split_for_refit(corpus), window)
 
 
 def split_for_refit(corpus: Corpus) -> tuple[Corpus, Corpus]:
@@ -104,7 +113,7 @@ def stock_scores_of(model: nn.Module, corpus: Corpus) -> Scores:
 
 
 def try_refit(
-    model: nn.Module, tokenizer: Any, to_choose: Corpus, to_score: Corpus
+    model: nn.Module, tokenizer: Any, to_choose: Corpus, to_score: Corpus, window: int | None = None
 ) -> tuple[dict[str, Any], Refit | None]:
     """Refit a wrapped model if that helps. Returns what `refit` does, and the refit if it was kept."""
     stock, wrapped = stock_scores_of(model, to_score), scores_of(model, to_score)
@@ -120,7 +129,7 @@ def try_refit(
     try:
         _require_no_refit_yet(model)
         with evaluating(model), torch.no_grad():
-            choice = choosing.choose(transformers_models_in(model)[0], tokenizer, to_choose)
+            choice = choosing.choose(transformers_models_in(model)[0], tokenizer, to_choose, window)
     except UnsupportedModelError as obstacle:
         return _reported(result | {"reason": str(obstacle)}), None
     with trying(model, choice.refit):

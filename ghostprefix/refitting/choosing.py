@@ -52,12 +52,13 @@ class Choice:
     largest_activation: float = 0.0
 
 
-def choose(model: Any, tokenizer: Any, corpus: Corpus) -> Choice:
+def choose(model: Any, tokenizer: Any, corpus: Corpus, window: int | None = None) -> Choice:
     """Return the best refit of a wrapped transformers model, judged on the start of `corpus` and on a fixed text."""
-    search = _Search(model, Encoder(tokenizer), corpus)
+    span = span_of(model.config.get_text_config(), window)
+    search = _Search(model, Encoder(tokenizer), corpus, span)
     with progress("refitting", len(search.tokens), "tokens") as advance:
         sinks = [Sink(model, search.attentions, token) for token in search.tokens]
-        reaches = choose_reaches(model, sinks[0], search.text)
+        reaches = choose_reaches(model, sinks[0], search.text, span)
         trials = []
         for sink in sinks:
             refit = replace(sink.refit(reaches), silenced=search.neurons.massive)
@@ -80,9 +81,9 @@ def plain_sink_tokens(tokenizer: Any) -> list[int]:
 class _Search:
     """The tokens to try, and the texts to judge them on."""
 
-    def __init__(self, model: Any, encoder: Encoder, corpus: Corpus) -> None:
+    def __init__(self, model: Any, encoder: Encoder, corpus: Corpus, span: int) -> None:
         self.model, counts = model, by_attention(layers_of(model), ghost_count(model))
-        every = find_attentions(model, span_of(model.config.get_text_config()))
+        every = find_attentions(model, span)
         self.attentions = [each for each in every if counts[each.module]]
         special = [*encoder.tokenizer.all_special_ids, *encoder.tokenizer.added_tokens_decoder]
         self.text, chat = _plain_text(encoder, corpus, special), _chat(encoder)[: context_of(model.config)]

@@ -17,22 +17,22 @@ _PIECES = 8
 _USUAL_SPAN = 4096
 
 
-def span_of(config: Any) -> int:
+def span_of(config: Any, imposed_window: int | None) -> int:
     """Return how far back a token can look."""
     all_slide = "full_attention" not in (getattr(config, "layer_types", None) or ())
     window = getattr(config, "sliding_window", None) if all_slide else None
-    return max(2, min(filter(None, (context_of(config), window)), default=_USUAL_SPAN))
+    return max(2, min(filter(None, (context_of(config), window, imposed_window)), default=_USUAL_SPAN))
 
 
-def choose_reaches(model: Any, sink: Sink, text: list[int]) -> list[int]:
+def choose_reaches(model: Any, sink: Sink, text: list[int], span: int) -> list[int]:
     """Return for each attention the reach at which it comes nearest to the stock model with the sink in front.
 
     The text is cut into pieces that are spread over the span, and so stands in for a long one at little cost.
     """
-    span, modules = span_of(model.config.get_text_config()), [each.module for each in sink.attentions]
+    modules = [each.module for each in sink.attentions]
     if not any(each.frequencies.any() for each in sink.attentions):
         return [span] * len(modules)
-    ids = torch.tensor([[sink.token, *text][: context_of(model.config)]], device=model.device)
+    ids = torch.tensor([[sink.token, *text][:span]], device=model.device)
     places = torch.arange(length := ids.shape[1], device=model.device)
     positions = (places + places * _PIECES // length * (max(span - length, 0) // (_PIECES - 1)))[None]
 

@@ -13,6 +13,7 @@ from ... import defaults
 from ...data.encoding import Encoder
 from ...errors import InputError, UnsupportedModelError
 from ...ghost import Asked
+from ...models import window as windows
 from ...models.llama_layout import offset_of
 from ...models.loading import LoadOptions
 from ...models.merging import merged
@@ -45,6 +46,7 @@ log = logging.getLogger(__name__)
 class _Layout(Options):
     merge: bool
     sinks: bool
+    window: int | None
     for_llama_cpp: bool
     bos_in_prompts: bool
 
@@ -53,6 +55,8 @@ class _Layout(Options):
             raise InputError("--merge keeps the model's own architecture and ghost. The other exports merge as well.")
         if self.sinks and self.for_llama_cpp:
             raise InputError("--for-llama-cpp lays out a ghost token, and --sinks has none. Convert --sinks as it is.")
+        if self.window is not None and not self.sinks:
+            raise InputError("--window goes with --sinks. A ghost token would slide out of the window.")
         if self.bos_in_prompts and not self.for_llama_cpp:
             raise InputError("--bos-in-prompts goes with --for-llama-cpp.")
 
@@ -65,6 +69,7 @@ def export(
     n: Asked = None,
     merge: bool = False,
     sinks: bool = False,
+    window: int | None = None,
     for_llama_cpp: bool = False,
     bos_in_prompts: bool = False,
     allow_untested: bool = False,
@@ -83,6 +88,7 @@ def export(
         n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
         merge: Only fold the adapter in. That checkpoint needs ghostprefix, as its source did.
         sinks: Make the ghost an architecture's own attention sinks, which is the safest. Otherwise it is a token.
+        window: With `sinks`, write a model that keeps only this many of the last tokens. A stock one is refitted first.
         for_llama_cpp: Lay the ghost token out for llama.cpp's converter, and not for transformers.
         bos_in_prompts: Promise to start llama.cpp's raw prompts with the BOS, which a model that has one needs.
         allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
@@ -106,6 +112,8 @@ def export(
     source, destination = loading.open(name_or_path), Path(output_dir).resolve()
     require_free(destination, source.location)
     source.require_decoder("export")
+    if window is not None:
+        windows.require_support(source.skeleton(), window)
     with drafted(destination) as draft, progress("exporting"):
         if merge and not source.is_export:
             report = write_merged(source, loading, draft)
@@ -120,7 +128,9 @@ def export(
 def _write_stock(source: Source, loading: LoadOptions, layout: _Layout, folder: Path) -> Report:
     loading.require_support(source)
     tokenizer = source.tokenizer()
-    record, expected = _write(source, tokenizer, loading, _record(source, tokenizer, loading, layout), folder)
+    record, expected = _write(
+        source, tokenizer, loading, _record(source, tokenizer, loading, layout), layout.window, folder
+    )
     written = Source.open(folder, trust_remote_code=loading.trust_remote_code)
     model, its_tokenizer = written.stock_model(dtype="auto").to(loading.target), written.tokenizer()
     ids = varied_ids(its_tokenizer)
@@ -129,7 +139,7 @@ def _write_stock(source: Source, loading: LoadOptions, layout: _Layout, folder: 
         ids = [start + row for row in llama_cpp.plain_ids(folder, its_tokenizer)]
     checks = (*verify_export(model, its_tokenizer, record).checks, *expected.checks(model, ids, record))
     if report := Report(source.name, record.n, checks, record.learn_n):
-        sections = card_sections(source.name, model, tokenizer, record)
+        sections = card_sections(source.name, model, tokenizer, record, layout.window)
         with writing(folder):
             write_card(folder, f"A stock model with {record.formula}", sections, library_name="transformers")
         if record.sinks and (caveats := " and ".join(own_sinks.caveats(model.config))):
@@ -164,14 +174,15 @@ def _record(source: Source, tokenizer: Any, loading: LoadOptions, layout: _Layou
 
 
 def _write(
-    source: Source, tokenizer: Any, loading: LoadOptions, record: Record, folder: Path
+    source: Source, tokenizer: Any, loading: LoadOptions, record: Record, window: int | None, folder: Path
 ) -> tuple[Record, Expected]:
     """Write the folder, and return its record and what the source gives."""
     skeleton = source.skeleton()
     has_offset_norms = offset_of(getattr(skeleton.base_model, "norm", None)) != 0
     has_biases = any(name.endswith("bias") for name in skeleton.state_dict())  # which a ghost token must cancel
-    computes = source.adapter is not None or (has_offset_norms if record.sinks else has_biases)
-    model, expected = Expected.with_its_model(source, loading, record.n, in_float32=computes)
+    refits = bool(window and not source.saved_n)
+    computes = refits or source.adapter is not None or (has_offset_norms if record.sinks else has_biases)
+    model, expected = Expected.with_its_model(source, loading, record.n, in_float32=computes, window=window)
     logits = own_sinks.sink_logits(model, record)
     model, record = _converted(merged(unwrap(model), may_add_biases=True), record, logits, expected)
     setattr(model.config, KEY, record.to_dict())
@@ -210,6 +221,8 @@ def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expect
         return asked()
     except UnsupportedModelError as error:
         refusal = f"cannot export {kind} with {'--sinks' if record.sinks else 'a ghost token'}: {error}."
+    if expected.window:
+        raise UnsupportedModelError(f"{refusal} `generate --window` may take it.")
     try:
         if record.sinks and (record.learn_n or not isinstance(record.n, int)):
             raise UnsupportedModelError(f"tokens cannot make {record.formula}")

@@ -21,6 +21,7 @@ _TOKEN_LIMITS = """\
 - Each ghost takes one position of the context.
 - Left truncation, context shifting and lm-eval's rolling windows lose the ghost, and then silently run stock softmax.\
 """
+_WINDOW = "\n- It sees the last {:,} tokens, and forgets what has left them, a system prompt included."
 _TRAINING = "- Train it further only through ghostprefix. Stock training gives NaN gradients."
 _NO_TRAINING = (
     "- Do not train it: that would give the ghost a key and a value. Train its source, and export that again."
@@ -42,13 +43,13 @@ Quantization moves them too, so check before you quantize.
 `ghostprefix verify` on this folder checks the weights and the tokenizer."""
 
 
-def card_sections(source: str, model: Any, tokenizer: Any, record: Record) -> dict[str, str]:
+def card_sections(source: str, model: Any, tokenizer: Any, record: Record, window: int | None) -> dict[str, str]:
     """Return the card's text by heading. `tokenizer` is the source's."""
     bos = Encoder(tokenizer).start
     spelled = tokenizer.decode(bos) if record.ghost_is_bos else ""
     return {
         "Source": f"{verbatim(source)}\n\n{_how(record)} No custom code is needed. The source's licence applies.",
-        "Limits": _limits(model, record, spelled),
+        "Limits": _limits(model, record, spelled) + (_WINDOW.format(window) if window else ""),
         "Does your engine run it rightly?": _PROBING.format(_probes(model, tokenizer, record, bos, spelled)),
     }
 

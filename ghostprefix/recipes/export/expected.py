@@ -14,12 +14,14 @@ from ...ghost import N
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions
 from ...models.source import Source
+from ...models.window import sliding, windows_in
 from ...reference.swap import implementation
 from ...wrapping.api import ghost_attached
 from ...wrapping.generation import end_tokens
 from ...wrapping.record import Record
 from ...wrapping.sink_export import sinks_at
 from ...wrapping.token_export import without_ghosts
+from ..refit import refit_for_a_window
 from ..verify import Check, runs
 from ..verify.checks import relative_error
 from ..verify.float64 import in_float64
@@ -59,8 +61,12 @@ def _narrow_window(model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         if window:
             undo.callback(setattr, config, "sliding_window", window)
-            config.sliding_window = min(window - 1, _NARROW_WINDOW) or 1
+            config.sliding_window = _narrowed(window)
         yield
+
+
+def _narrowed(window: int) -> int:
+    return min(window - 1, _NARROW_WINDOW) or 1
 
 
 @dataclass
@@ -72,9 +78,12 @@ class Expected:
     end_tokens: list[int]
     tolerance: float
     n: N
+    window: int | None  # which the export is to get
 
     @classmethod
-    def with_its_model(cls, source: Source, loading: LoadOptions, n: N, *, in_float32: bool) -> tuple[Any, "Expected"]:
+    def with_its_model(
+        cls, source: Source, loading: LoadOptions, n: N, *, in_float32: bool, window: int | None = None
+    ) -> tuple[Any, "Expected"]:
         """Load the source, wrapped and with its adapter unmerged, and run it.
 
         `in_float32` says that new weights will be computed, and so rounded. Half precision would round away much of
@@ -90,18 +99,22 @@ class Expected:
             raise UnsupportedModelError(f"cannot export {source.name}: it has no language model head.")
         if hasattr(model.config, "quantization_config"):
             raise UnsupportedModelError(f"{source.name} is quantized. Export the original, and quantize the export.")
+        if window and not source.saved_n:
+            refit_for_a_window(model, tokenizer, window)
         ids, tolerance = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist()), TOLERANCE
         require_room(model, len(ids), model.device)
         with sinks_at(model, None if loading.learns(source) else n):
-            logits = logits_in_float64(model, ids)
-            with _narrow_window(model):
-                narrow = logits_in_float64(model, ids) if getattr(model.config, "sliding_window", None) else logits
+            with sliding(model, window):
+                logits = logits_in_float64(model, ids)
+            with sliding(model, _narrowed(min(windows_in(model.config, window)))) if window else _narrow_window(model):
+                may_slide = window or getattr(model.config, "sliding_window", None)
+                narrow = logits_in_float64(model, ids) if may_slide else logits
         if in_float32:
-            with evaluating(model):
+            with evaluating(model), sliding(model, window):
                 as_run = runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
             tolerance = max(tolerance, ROUNDING_MARGIN * relative_error(as_run, logits))
         varied = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
-        return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance, n)
+        return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance, n, window)
 
     @property
     def has_window(self) -> bool:

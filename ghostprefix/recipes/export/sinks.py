@@ -14,6 +14,7 @@ from torch import Tensor
 from ...errors import UnsupportedModelError
 from ...ghost import LEARNED, by_attention, layers_of, towers_of
 from ...models.llama_layout import Weights, attentions_of, weights_of
+from ...models.window import LONGEST_TEXT, windows_in
 from ...wrapping.record import Record
 from ...wrapping.sink_export import sink_logit
 from . import layout
@@ -39,7 +40,8 @@ def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expecte
     if towers := towers_of(model.config):
         raise UnsupportedModelError(f"LLaMA's layout has no place for its {towers[0]} tower")
     attentions = attentions_of(model)
-    settings, weights = _settings(model, attentions, expected.has_window), weights_of(model)
+    settings, weights = _settings(model, attentions, expected.has_window and not expected.window), weights_of(model)
+    settings |= _sliding(model.config, expected.window) if expected.window else {}
     if settings.get("hidden_act") == "relu2" and not any("gate_" in name for name in weights):
         settings["hidden_act"] = "relu"  # relu(x)² = relu(x) · x
         weights |= {name.replace("up_proj", "gate_proj"): w.clone() for name, w in weights.items() if "up_proj" in name}
@@ -88,6 +90,17 @@ def _settings(model: Any, attentions: list[Any], has_window: bool) -> dict[str, 
         # llama.cpp insists on one sliding layer. A window as long as the context hides nothing.
         "layer_types": list(kinds) if window else ["sliding_attention"] + ["full_attention"] * (count - 1),
         "sliding_window": window or math.ceil(config.max_position_embeddings * (rope.get("factor") or 1)),
+    }
+
+
+def _sliding(config: Any, window: int) -> dict[str, Any]:
+    """Return the settings that make every layer slide, and that let an engine go on past the source's context."""
+    if len(set(sizes := windows_in(config, window))) > 1:
+        raise UnsupportedModelError(f"it has a window of {min(sizes)} in some layers, so --window can be no longer")
+    return {
+        "layer_types": ["sliding_attention"] * len(sizes),
+        "sliding_window": sizes[0],
+        "max_position_embeddings": max(LONGEST_TEXT, config.max_position_embeddings),
     }
 
 
