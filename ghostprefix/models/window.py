@@ -17,7 +17,7 @@ from ..errors import InputError, UnsupportedModelError
 from ..ghost import cache_name_of, context_of, layers_of, towers_of
 from ..options import require_whole
 
-LONGEST_TEXT = 2**20  # tokens. transformers computes rotary angles in float32, which blurs later positions.
+LONGEST_TEXT = 2**22  # tokens. transformers computes rotary angles in float32, which blurs much later positions.
 _BY_POSITION = ("llama_4_scaling_beta", "attn_temperature_tuning", "attention_chunk_size")
 _BY_TYPE = {  # what no setting shows
     "beam": "it scales its queries by their absolute positions",

@@ -21,7 +21,7 @@ def like_llama_2(folder, **settings):
     tokenizer = zoo.sentencepiece_tokenizer(folder)
     config = json.loads((path := folder / "tokenizer_config.json").read_text()) | {"add_bos_token": True} | settings
     path.write_text(json.dumps(config))
-    zoo.tiny("llama", vocab_size=len(tokenizer), max_position_embeddings=512).float().save_pretrained(folder)
+    zoo.tiny("llama", vocab_size=len(tokenizer), max_position_embeddings=4096).float().save_pretrained(folder)
     return folder
 
 
@@ -45,7 +45,7 @@ def test_the_card_runs_as_printed_on_the_ids_that_the_source_reads(like, tmp_pat
     programs = re.findall(r"```python\n(.*?)```", (tmp_path / "out/README.md").read_text("utf-8"), re.DOTALL)
     for program, names in zip(programs, (prompt, chat), strict=True):
         exec(program, names)
-        assert names["params"].get_search_options()["max_length"] <= 512
+        assert names["params"].get_search_options()["max_length"] <= 1024
     tokenizer, speaker = (
         AutoTokenizer.from_pretrained(source),
         Speaker(source, **{**ghostprefix.generate.__wrapped__.__kwdefaults__, "chat": True}),

@@ -9,19 +9,24 @@ from ghostprefix.models.source import Source
 from tests import own
 from tests.oracle import TOLERANCE, error, tokens
 
-ROOT = Path(__file__).parent / "int8-2"
-LOGITS = load_file(ROOT / "logits.safetensors")
+PINS = Path(__file__).parent
+each_format = pytest.mark.parametrize("root", [PINS / "int8-2", PINS / "int8-3"], ids=lambda root: root.name)
 
 
-def test_an_int8_folder_of_format_2_gives_its_logits():
+@each_format
+def test_an_int8_folder_gives_its_logits(root):
     pytest.importorskip("onnxruntime")
-    logits = Source.open(ROOT / "int8").in_its_engine().step(tokens(1, 7))[0]
-    stock = AutoModelForCausalLM.from_pretrained(ROOT.parent / "format-3/base")(tokens(1, 7)).logits
+    logits, pinned = (
+        Source.open(root / "int8").in_its_engine().step(tokens(1, 7))[0],
+        load_file(root / "logits.safetensors"),
+    )
+    stock = AutoModelForCausalLM.from_pretrained(PINS / "format-3/base")(tokens(1, 7)).logits
     # Another processor's float kernels tip some roundings, so this is held against the control.
-    assert (logits - LOGITS["int8"]).norm() < (stock - LOGITS["int8"]).norm() / 10
+    assert (logits - pinned["int8"]).norm() < (stock - pinned["int8"]).norm() / 10
 
 
-def test_the_state_dict_of_a_model_of_ones_own_loads():
+@each_format
+def test_the_state_dict_of_a_model_of_ones_own_loads(root):
     model = ghostprefix.wrap(own.Net(own.Mixer()), learn_n=True, inputs=tokens(1, 7))
-    model.load_state_dict(load_file(ROOT / "own.safetensors"))
-    assert error(model(tokens(1, 7)), LOGITS["own"]) <= TOLERANCE
+    model.load_state_dict(load_file(root / "own.safetensors"))
+    assert error(model(tokens(1, 7)), load_file(root / "logits.safetensors")["own"]) <= TOLERANCE

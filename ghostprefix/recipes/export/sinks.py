@@ -14,13 +14,14 @@ from torch import Tensor
 from ...errors import UnsupportedModelError
 from ...ghost import LEARNED, by_attention, layers_of, towers_of
 from ...models.llama_layout import Weights, attentions_of, weights_of
-from ...models.window import LONGEST_TEXT, windows_in
+from ...models.window import windows_in
 from ...wrapping.record import Record
 from ...wrapping.sink_export import sink_logit
 from . import layout
 from .expected import Expected
 
 _DENSE, _EXPERTS, _NORMED = "granite_swa", "granitemoe_swa", "flint"
+_SLIDING_CONTEXT = 2**20  # and no more, because some engines make a table as long as the context
 _COPIED = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
 hidden_act max_position_embeddings original_max_position_embeddings rms_norm_eps attention_dropout tie_word_embeddings
 pad_token_id bos_token_id eos_token_id logits_scaling residual_multiplier num_local_experts num_experts_per_tok
@@ -100,7 +101,7 @@ def _sliding(config: Any, window: int) -> dict[str, Any]:
     return {
         "layer_types": ["sliding_attention"] * len(sizes),
         "sliding_window": sizes[0],
-        "max_position_embeddings": max(LONGEST_TEXT, config.max_position_embeddings),
+        "max_position_embeddings": max(_SLIDING_CONTEXT, config.max_position_embeddings),
     }
 
 
