@@ -17,10 +17,13 @@ class AsPublished(GenerationConfig):
 
 
 def keep_saveable(model: Any) -> None:
-    if type(getattr(model, "generation_config", None)) is GenerationConfig:
+    # On the model that holds it. Set on a PEFT model, it would hide all that is later set on the base.
+    for holder in (
+        module for module in model.modules() if type(vars(module).get("generation_config")) is GenerationConfig
+    ):
         saveable: Any = AsPublished()
-        vars(saveable).update(vars(model.generation_config))  # with the private fields that `to_dict` drops
-        model.generation_config = saveable
+        vars(saveable).update(vars(holder.generation_config))  # with the private fields that `to_dict` drops
+        holder.generation_config = saveable
 
 
 def end_tokens(settings: Any) -> list[int]:

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ghostprefix
 from ghostprefix.models import engine_model
 from ghostprefix.models.engine import Engine, feed_for
+from ghostprefix.models.loading import LoadOptions
 from ghostprefix.models.source import Source
 from ghostprefix.models.structure import Structure, untie
 from ghostprefix.recipes.quantize import calibration, decoder, evening, gptq, rotation, sink, smoothing, support, texts
@@ -447,6 +448,16 @@ def test_the_end_of_the_data_is_scored_and_was_not_trained_on(folder, tmp_path):
     found = texts.Texts(Source.open(folder), texts.TextOptions(**given))
     assert "very end" in found.tokenizer.decode(found.held_out[-1]["input_ids"])
     assert found.held_out.tokens < 256 and 1024 <= sum(map(len, found.given)) < 1024 + 32
+
+
+def test_a_fine_tuned_adapter_is_calibrated_on_as_many_tokens_as_any_model(folder, text_file, tmp_path):
+    ghostprefix.finetune(
+        folder, tmp_path / "tuned", data=text_file, lora=True, refit=False, steps=1, seq_len=16, eval_tokens=16
+    )
+    given = {"data": None, "eval_data": None, "text_column": None, "encoding": None, "seed": 0, **SMALL, "seq_len": 64}
+    found = texts.Texts(Source.open(tmp_path / "tuned"), texts.TextOptions(**given))
+    found.calibration(LoadOptions().model(found.source, n=1), tmp_path)
+    assert found.corpus.tokens >= 512
 
 
 @needs_export
