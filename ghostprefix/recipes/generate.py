@@ -163,6 +163,8 @@ class Speaker:
             raise InputError(
                 f"{self.source.name} is an int8 model, whose attention is fixed. Give --window its source."
             )
+        if any((self.source.adapter or {}).get(name) for name in ("num_virtual_tokens", "alora_invocation_tokens")):
+            raise InputError(f"the adapter in {self.source.name} depends on tokens that would leave the window.")
         windows.require_support(self.source.skeleton(), window)
         self.loading = replace(self.loading, ghost=self.loading.ghost is not False)
 
@@ -201,16 +203,21 @@ class Speaker:
 
     @contextmanager
     def _under_the_window(self, ids: list[int]) -> Iterator[dict[str, Any]]:
-        """Yield what `generate` needs for the window, if there is one. A chat goes on from its cache."""
+        """Read all but a prompt's last token in pieces, and yield what `generate` needs. A chat keeps its cache."""
         if not (window := self.sampling.window):
             yield {}
             return
         inner, known, self.cached_ids = transformers_models_in(self.model)[0], self.cached_ids, []
         if not (0 < len(known) < len(ids) and ids[: len(known)] == known):
             self.cache = windows.sliding_cache(inner.config, window)
-        settings = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": min(window, _PIECE)}
         with windows.sliding(inner, window), _past_the_context():
-            yield {cache_name_of(inner) or "past_key_values": self.cache, **settings}
+            settings = {"use_cache": True, cache_name_of(inner) or "past_key_values": self.cache}
+            # Not `prefill_chunk_size`, which in transformers 4 reads again what the cache has seen.
+            for start in range(self.cache.get_seq_length(), len(ids) - 1, size := min(window, _PIECE)):
+                piece = torch.tensor([ids[start : min(start + size, len(ids) - 1)]], device=inner.device)
+                with torch.no_grad():
+                    inner.base_model(input_ids=piece, **settings)
+            yield settings | {"cache_implementation": None}
 
 
 @contextmanager

@@ -44,23 +44,21 @@ def by_the_formula(source, ids, n, window=WINDOW):
 
 
 def logits_seen_by(speaker):
-    """Return a list that gets the length of each call's input, and its last logits."""
-    seen = []
-    speaker.model.register_forward_hook(
-        lambda _, __, inputs, output: seen.append((inputs["input_ids"].shape[1], output.logits[:, -1])),
-        with_kwargs=True,
-    )
-    return seen
+    """Return lists that get the length of each input, and each prediction's logits."""
+    lengths, logits = [], []
+    speaker.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    speaker.model.get_output_embeddings().register_forward_hook(lambda _, __, output: logits.append(output[:, -1]))
+    return lengths, logits
 
 
 @pytest.mark.parametrize("n", [1, 0.5, 0])
 def test_it_goes_on_past_the_context_with_softmax_n_over_the_last_tokens(tmp_path, n, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     source = saved(tmp_path, n=n, attention_bias=True, max_position_embeddings=16)
-    seen = logits_seen_by(speaker := speaker_for(source, max_new_tokens=20, ghost=None if n else False))
+    lengths, seen = logits_seen_by(speaker := speaker_for(source, max_new_tokens=20, ghost=None if n else False))
     speaker.reply(PROMPT)
-    ids, logits = torch.tensor([speaker.cached_ids]), torch.stack([logits for _, logits in seen[-20:]], 1)
-    assert ids.shape[1] > 3 * 16 and max(length for length, _ in seen) == WINDOW
+    ids, logits = torch.tensor([speaker.cached_ids]), torch.stack(seen, 1)
+    assert ids.shape[1] > 3 * 16 and max(lengths) == WINDOW
     assert error(logits, by_the_formula(source, ids, n)[:, -20:]) <= TOLERANCE
     assert error(logits, by_the_formula(source, ids, 0 if n else 1)[:, -20:]) > 100 * TOLERANCE
     assert {layer.keys.shape[2] for layer in speaker.cache.layers} == {WINDOW - 1}
@@ -69,16 +67,16 @@ def test_it_goes_on_past_the_context_with_softmax_n_over_the_last_tokens(tmp_pat
 
 def test_a_chat_goes_on_from_its_cache_or_reads_again_what_its_template_rewrote(tmp_path):
     source = saved(tmp_path, max_position_embeddings=16)
-    seen = logits_seen_by(speaker := speaker_for(source, chat=True, max_new_tokens=1))
+    lengths, seen = logits_seen_by(speaker := speaker_for(source, chat=True, max_new_tokens=1))
     speaker.reply(PROMPT)
     for is_rewritten in (False, True):
         known = len(speaker.cached_ids)
         speaker.turns[0]["content"] += "!" * is_rewritten
-        seen.clear()
+        lengths.clear()
         speaker.reply("Why?")
         ids = torch.tensor([speaker.cached_ids])
-        assert sum(length for length, _ in seen) == ids.shape[1] - known * (not is_rewritten)
-        assert error(seen[-1][1], by_the_formula(source, ids, 1)[:, -1]) <= TOLERANCE
+        assert sum(lengths) == ids.shape[1] - known * (not is_rewritten)
+        assert error(seen[-1], by_the_formula(source, ids, 1)[:, -1]) <= TOLERANCE
 
 
 def test_a_stock_model_is_refitted_for_the_window_with_a_line_that_says_so(cli, sunk, monkeypatch):
@@ -138,10 +136,10 @@ def test_an_export_slides_in_stock_transformers_as_its_source_does(tmp_path, mod
 def test_the_export_of_a_stock_model_is_what_generate_runs(sunk, tmp_path):
     ghostprefix.export(sunk, tmp_path / "out", sinks=True, window=16)
     ids = torch.tensor([AutoTokenizer.from_pretrained(sunk)(PROMPT)["input_ids"]])
-    seen = logits_seen_by(speaker := speaker_for(sunk, window=16, max_new_tokens=1))
+    _, seen = logits_seen_by(speaker := speaker_for(sunk, window=16, max_new_tokens=1))
     speaker.reply(PROMPT)
     logits = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits[:, -1]
-    assert error(logits, seen[-1][1]) <= 10 * TOLERANCE < error(logits, by_the_formula(sunk, ids, 1, 16)[:, -1])
+    assert error(logits, seen[-1]) <= 10 * TOLERANCE < error(logits, by_the_formula(sunk, ids, 1, 16)[:, -1])
 
 
 @needs_sinks
@@ -149,3 +147,17 @@ def test_an_export_that_lost_its_window_fails_its_check(tmp_path, monkeypatch):
     monkeypatch.setattr("ghostprefix.recipes.export.sinks._sliding", lambda *_: {})
     with pytest.raises(ghostprefix.UnsupportedModelError, match="compute something else"):
         ghostprefix.export(saved(tmp_path / "a"), tmp_path / "b", sinks=True, window=60)
+
+
+@needs_sinks
+@pytest.mark.slow
+@pytest.mark.parametrize("ghost", [False, True])
+def test_an_adapter_and_its_export_write_the_same_past_the_context(sunk, text_file, tmp_path, ghost):
+    ghostprefix.finetune(
+        sunk, tmp_path / "a", data=text_file, lora=True, ghost=ghost, steps=2, seq_len=16, eval_tokens=16
+    )
+    ghostprefix.export(tmp_path / "a", tmp_path / "b", sinks=True, window=16)
+    _, seen = logits_seen_by(speaker := speaker_for(tmp_path / "a", window=16, max_new_tokens=4))
+    speaker.reply(PROMPT * 4)
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path / "b")(torch.tensor([speaker.cached_ids])).logits
+    assert error(logits[:, -1], seen[-1]) <= 10 * TOLERANCE
