@@ -95,7 +95,7 @@ def test_a_keys_bias_keeps_the_slow_channels_and_depends_on_relative_positions_a
 def test_an_attention_gets_the_reach_that_brings_it_nearest_to_stock_over_the_whole_context():
     model = ghostprefix.wrap(zoo.tiny("llama", max_position_embeddings=4096))
     sink = Sink(model, find_attentions(model, 4096), SINK)
-    reaches = choose_reaches(model, sink, tokens(64).tolist())
+    reaches = choose_reaches(model, sink, tokens(64).tolist(), 4096)
     errors = []
     ids = F.pad(tokens(1, 64), (1, 0), value=SINK)
     positions = (torch.arange(65) + torch.arange(65) * 8 // 65 * ((4096 - 65) // 7))[None]
