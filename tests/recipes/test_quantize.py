@@ -376,7 +376,7 @@ def test_shrinking_the_stream_keeps_the_function_and_shortens_a_token_that_stand
 
 
 @needs_export
-@pytest.mark.parametrize("model_type", zoo.first(["qwen2"], ["qwen2", "gpt2", "phi"], pytest.mark.slow))
+@pytest.mark.parametrize("model_type", zoo.first(["qwen2"], ["qwen2", "gpt2", "phi"]))
 def test_a_large_bias_of_the_keys_costs_nothing(tmp_path, model_type):
     """It is the same for every key, in a channel that hardly turns, so softmax all but ignores it."""
     errors = []

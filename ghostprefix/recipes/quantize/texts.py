@@ -64,7 +64,11 @@ class Texts:
             return
         self.corpus, self.held_out = self._with_its_end_held_out() if options.eval_data is None else self._both()
         self.given = self._drawn()
-        _require_variety(self.given, self.corpus.name)
+        if (distinct := len(torch.cat(self.given).unique())) < min(_LEAST_DISTINCT_TOKENS, options.tokens // 8):
+            raise InputError(
+                f"{self.corpus.name} has only {distinct} different tokens, so it cannot show the ranges that other "
+                "text needs. Give --data like the text that the model will read, or none."
+            )
 
     def calibration(self, model: Any, scratch: Path) -> list[Tensor]:
         """Return rows of ids in a random order: what was given, or else the model's own samples."""
@@ -72,7 +76,6 @@ class Texts:
             return self.given
         self.corpus = self._read(self._samples(model, scratch), self.options.tokens, as_given=False)
         rows = self._drawn()
-        _require_variety(rows, f"what {self.source.name} writes by itself")
         rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
         return rows
 
@@ -138,11 +141,3 @@ def first_tokens(rows: Iterable[Tensor], tokens: int) -> list[Tensor]:
         if (tokens := tokens - len(row)) <= 0:
             break
     return taken
-
-
-def _require_variety(rows: list[Tensor], name: str) -> None:
-    if (distinct := len(torch.cat(rows).unique())) < _LEAST_DISTINCT_TOKENS:
-        raise InputError(
-            f"{name} has only {distinct} different tokens, so it cannot show the ranges that other text needs. "
-            "Give --data like the text that the model will read."
-        )
