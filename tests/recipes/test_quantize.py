@@ -451,6 +451,7 @@ def test_the_end_of_the_data_is_scored_and_was_not_trained_on(folder, tmp_path):
 
 
 def test_a_fine_tuned_adapter_is_calibrated_on_as_many_tokens_as_any_model(folder, text_file, tmp_path):
+    pytest.importorskip("peft")
     ghostprefix.finetune(
         folder, tmp_path / "tuned", data=text_file, lora=True, refit=False, steps=1, seq_len=16, eval_tokens=16
     )

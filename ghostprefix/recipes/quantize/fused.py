@@ -137,9 +137,8 @@ class _Graph:
         if block.key_shift is not None:
             key = self.op("Sub", key, block.key_shift)
         past = self.inputs[3 + first : 5 + first]
-        inputs = query, key, value, *past, *self.lengths, None, None, None, self.padding, block.log_n
+        inputs = query, key, value, *past, *self.lengths, None, None, None, self.biases[block.window], block.log_n
         attributes = {"num_heads": heads, "kv_num_heads": key_heads, "scale": self.decoder.scaling}
-        attributes |= {"local_window_size": block.window} if block.window else {}
         output, *present = self.tape.op_multi_out(
             "GroupQueryAttention", [*map(self._value, inputs)], attributes, num_outputs=3, domain=_OWN
         )
@@ -156,9 +155,15 @@ class _Graph:
         is_seen = op("Cast", mask, to=ir.DataType.BOOL)
         if self.decoder.sink_token is not None:
             is_seen, positions = self._behind_the_ghost(ids, is_seen, positions, old, total)
-        # Attention is causal by itself. It takes no mask for a row, so that is repeated for each new token.
-        padding = op("Unsqueeze", op("Where", is_seen, 0.0, _HIDDEN), [1, 2])
-        self.padding = op("Expand", padding, op("Concat", new, [1], axis=0))
+        # Attention is causal by itself. Its own window is a token longer in some releases, so that is in the mask.
+        padding, shape = op("Unsqueeze", op("Where", is_seen, 0.0, _HIDDEN), [1, 2]), op("Concat", new, total, axis=0)
+        self.biases = {}
+        for window in dict.fromkeys(block.window for block in self.decoder.blocks):
+            if window is None:
+                self.biases[window] = op("Expand", padding, shape)
+            else:
+                too_old = op("Trilu", op("Expand", _HIDDEN, shape), op("Squeeze", op("Sub", old, [window])), upper=0)
+                self.biases[window] = op("Add", padding, too_old)
         # Each call computes the rotations of its own tokens, and so needs no table as long as the context.
         angles = op("Mul", op("Reshape", op("Cast", positions, to=FLOAT), [-1, 1]), self.decoder.frequencies)
         rows = op("Reshape", op("Range", 0, op("Size", ids), 1), op("Shape", ids))
