@@ -157,7 +157,7 @@ class _Graph:
             is_seen, positions = self._behind_the_ghost(ids, is_seen, positions, old, total)
         # Attention is causal by itself. Its own window is a token longer in some releases, so that is in the mask.
         padding, shape = op("Unsqueeze", op("Where", is_seen, 0.0, _HIDDEN), [1, 2]), op("Concat", new, total, axis=0)
-        self.biases = {}
+        self.biases: dict[int | None, ir.Value] = {}
         for window in dict.fromkeys(block.window for block in self.decoder.blocks):
             if window is None:
                 self.biases[window] = op("Expand", padding, shape)
