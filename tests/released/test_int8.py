@@ -9,24 +9,33 @@ from ghostprefix.models.source import Source
 from tests import own
 from tests.oracle import TOLERANCE, error, tokens
 
-PINS = Path(__file__).parent
-each_format = pytest.mark.parametrize("root", [PINS / "int8-2", PINS / "int8-3"], ids=lambda root: root.name)
+ROOT = Path(__file__).parent / "int8-2"
+LOGITS = load_file(ROOT / "logits.safetensors")
 
 
-@each_format
-def test_an_int8_folder_gives_its_logits(root):
+def test_an_int8_folder_of_format_2_gives_its_logits():
     pytest.importorskip("onnxruntime")
-    logits, pinned = (
-        Source.open(root / "int8").in_its_engine().step(tokens(1, 7))[0],
-        load_file(root / "logits.safetensors"),
-    )
-    stock = AutoModelForCausalLM.from_pretrained(PINS / "format-3/base")(tokens(1, 7)).logits
+    logits = Source.open(ROOT / "int8").in_its_engine().step(tokens(1, 7))[0]
+    stock = AutoModelForCausalLM.from_pretrained(ROOT.parent / "format-3/base")(tokens(1, 7)).logits
     # Another processor's float kernels tip some roundings, so this is held against the control.
-    assert (logits - pinned["int8"]).norm() < (stock - pinned["int8"]).norm() / 10
+    assert (logits - LOGITS["int8"]).norm() < (stock - LOGITS["int8"]).norm() / 10
 
 
-@each_format
-def test_the_state_dict_of_a_model_of_ones_own_loads(root):
+def test_the_state_dict_of_a_model_of_ones_own_loads():
     model = ghostprefix.wrap(own.Net(own.Mixer()), learn_n=True, inputs=tokens(1, 7))
-    model.load_state_dict(load_file(root / "own.safetensors"))
-    assert error(model(tokens(1, 7)), load_file(root / "logits.safetensors")["own"]) <= TOLERANCE
+    model.load_state_dict(load_file(ROOT / "own.safetensors"))
+    assert error(model(tokens(1, 7)), LOGITS["own"]) <= TOLERANCE
+
+
+def test_an_int8_folder_of_format_3_gives_its_logits():
+    pytest.importorskip("onnxruntime")
+    logits = Source.open(ROOT.parent / "int8-3/int8").in_its_engine().step(tokens(1, 7))[0]
+    stock = AutoModelForCausalLM.from_pretrained(ROOT.parent / "format-3/base")(tokens(1, 7)).logits
+    pinned = load_file(ROOT.parent / "int8-3/logits.safetensors")["int8"]
+    assert (logits - pinned).norm() < (stock - pinned).norm() / 10
+
+
+def test_a_state_dict_whose_record_survives_arithmetic_loads():
+    model = ghostprefix.wrap(own.Net(own.Mixer()), learn_n=True, inputs=tokens(1, 7))
+    model.load_state_dict(load_file(ROOT.parent / "int8-3/own.safetensors"))
+    assert error(model(tokens(1, 7)), load_file(ROOT.parent / "int8-3/logits.safetensors")["own"]) <= TOLERANCE
