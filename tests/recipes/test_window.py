@@ -129,7 +129,7 @@ def test_an_export_slides_in_stock_transformers_as_its_source_does(tmp_path, mod
     exported, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "b"), tokens(1, 20)
     assert error(exported(ids).logits, by_the_formula(source, ids, 1, own_window or WINDOW)) <= TOLERANCE
     assert json.loads((tmp_path / "b/config.json").read_text())["max_position_embeddings"] == 2**20
-    assert "forgets" in (tmp_path / "b/README.md").read_text("utf-8")
+    assert f"last {own_window or WINDOW} tokens, and forgets" in (tmp_path / "b/README.md").read_text("utf-8")
 
 
 @needs_sinks

@@ -49,7 +49,7 @@ def card_sections(source: str, model: Any, tokenizer: Any, record: Record, windo
     spelled = tokenizer.decode(bos) if record.ghost_is_bos else ""
     return {
         "Source": f"{verbatim(source)}\n\n{_how(record)} No custom code is needed. The source's licence applies.",
-        "Limits": _limits(model, record, spelled) + (_WINDOW.format(window) if window else ""),
+        "Limits": _limits(model, record, spelled) + (_WINDOW.format(model.config.sliding_window) if window else ""),
         "Does your engine run it rightly?": _PROBING.format(_probes(model, tokenizer, record, bos, spelled)),
     }
 
