@@ -36,6 +36,11 @@ class Mixer(nn.Module):
         return scores.exp() / (self.formula + scores.exp().sum(-1, keepdim=True)) @ v.repeat_interleave(2, 1)
 
 
+class ByHand(Mixer):
+    def mix(self, q, k, v, mask, is_causal):
+        return (q @ k.repeat_interleave(2, 1).mT).softmax(-1) @ v.repeat_interleave(2, 1)
+
+
 class Block(nn.Module):
     def __init__(self, mixer):
         super().__init__()
