@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -49,7 +50,7 @@ class Checkpoints:
             shutil.rmtree(checkpoint)
 
     def remove_all(self) -> None:
-        """Delete every checkpoint. Their folder goes too, unless a logger such as TensorBoard has written to it."""
+        """Delete every checkpoint. Their folder goes too, unless something else has written to it."""
         for checkpoint in self.every():
             shutil.rmtree(checkpoint, ignore_errors=True)
         self.refit_file.unlink(missing_ok=True)
@@ -64,6 +65,25 @@ class Checkpoints:
         if faults:
             fallback = "the checkpoint before it" if len(self.complete()) > 1 else "the beginning"
             raise InputError(f"cannot resume from {latest}: {faults[0]}. Delete that folder to go on from {fallback}.")
+
+
+def load_weights(model: Any, checkpoint: str) -> None:
+    """Load a checkpoint's weights into the model that is training, or raise if one is missing or has no place.
+
+    The Trainer's own loader passes over a weight that has another name on disk than in memory, such as an expert's.
+    """
+    if hasattr(model, "peft_config"):
+        result = model.load_adapter(checkpoint, model.active_adapter, is_trainable=True)
+        missing, unexpected = result.missing_keys, result.unexpected_keys
+    else:
+        saved, info = type(model).from_pretrained(checkpoint, dtype=model.dtype, output_loading_info=True)
+        result = model.load_state_dict(saved.state_dict(), strict=False)
+        missing = [*info["missing_keys"], *result.missing_keys]
+        unexpected = [*info["unexpected_keys"], *result.unexpected_keys]
+    if missing:
+        raise InputError(f"{checkpoint} lacks {len(missing)} of the model's weights, such as {min(missing)}.")
+    if unexpected:
+        raise InputError(f"{checkpoint} has weights that the model has no place for, such as {min(unexpected)}.")
 
 
 def _is_whole(file: Path) -> bool:

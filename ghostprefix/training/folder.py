@@ -13,6 +13,7 @@ from ..wrapping.refits import Refit
 from .checkpoints import Checkpoints
 
 FORMAT = 3
+_LOGS = "runs"  # TensorBoard's, which the Trainer puts beside its checkpoints
 _LAST_TO_MOVE = ("config.json", "adapter_config.json")  # without these, a half-moved model cannot be loaded
 
 
@@ -28,7 +29,7 @@ class RunFolder:
             self.state = self._read_state()
         elif has_run:
             raise InputError(f"{path} already holds a run. Pass --resume to continue it, or choose another folder.")
-        elif self._contents() - {self.staging.name, self.checkpoints.path.name} or self.checkpoints.every():
+        elif self._contents() - {self.checkpoints.path.name} or any(self.checkpoints.path.glob("*")):
             raise InputError(f"{path} is not empty, and holds no run to resume. Choose another folder.")
 
     @property
@@ -79,10 +80,8 @@ class RunFolder:
                 os.replace(file, self.path / file.name)
         self.note(result=result, files=sizes)
         shutil.rmtree(self.staging, ignore_errors=True)
-        self.checkpoints.remove_all()
-        for log in self.checkpoints.path.glob("*"):  # what else the Trainer's loggers wrote there
-            if not (self.path / log.name).exists():
-                os.replace(log, self.path / log.name)
+        if (self.checkpoints.path / _LOGS).exists() and not (self.path / _LOGS).exists():
+            os.replace(self.checkpoints.path / _LOGS, self.path / _LOGS)
         self.checkpoints.remove_all()
 
     def require_published(self) -> None:
@@ -107,6 +106,7 @@ class RunFolder:
         kept = self._contents() - {RUN_FILE, self.staging.name, self.checkpoints.path.name}
         if self.result is None and not kept and not self.checkpoints.complete():
             shutil.rmtree(self.staging, ignore_errors=True)
+            shutil.rmtree(self.checkpoints.path / _LOGS, ignore_errors=True)
             self.checkpoints.remove_all()
             (self.path / RUN_FILE).unlink(missing_ok=True)
 

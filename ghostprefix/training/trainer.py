@@ -15,7 +15,7 @@ from ..models.evaluation import Scores
 from ..output.files import write_error, writing
 from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, load_weights
 from .folder import RunFolder
 from .history import MONITORED, write_history
 
@@ -59,6 +59,12 @@ class Run(Trainer):
             if self.keeper.is_saving and not isinstance(error, InputError):
                 raise write_error(self.folder.checkpoints.path, error) from error
             raise
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.is_fsdp_enabled:  # whose checkpoints have the names in memory, and load strictly
+            Trainer._load_from_checkpoint(self, resume_from_checkpoint, model)
+        else:
+            load_weights(self.model, resume_from_checkpoint)
 
     def scores_on(self, corpus: Corpus) -> Scores:
         """Score the model. Every process scores all the text, because a sharded model needs them in step."""

@@ -37,7 +37,8 @@ def assert_gives(model, name):
     "name", ["wrapped", "refitted", "refitted-qwen3", "refitted-gpt2-lora", "two-adapters", "token", "sinks", "encoder"]
 )
 def test_a_pickle_runs_and_is_saved_whole(name):
-    assert ghostprefix.is_wrapped(model := unpickled(name))
+    model = unpickled(name)
+    assert ghostprefix.is_wrapped(model)
     assert_gives(model, name)
     model = model.merge_and_unload() if hasattr(model, "peft_config") else model
     model.save_pretrained("again")
