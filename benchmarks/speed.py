@@ -12,7 +12,7 @@ from statistics import median
 import baselines
 import click
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaConfig, StaticCache
 
 import ghostprefix
 from ghostprefix.ghost import cache_name_of
@@ -21,7 +21,7 @@ from ghostprefix.output import figures
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/own_gpt.py"))
 GPT = EXAMPLE["GPT"]
-STOCK, CONTROL, GHOST = "stock", "stock again", "ghostprefix"
+STOCK, CONTROL, GHOST, REFITTED = "stock", "stock again", "ghostprefix", "refitted"
 MONITORS = {"with a monitor": {}, "and its attention": {"attention": True}}
 
 
@@ -224,7 +224,7 @@ def measure(models, prepare, rounds, device):
     steps |= {name: monitored(steps[name], models[name], **MONITORS[name]) for name in MONITORS if name in steps}
     outputs = {name: step().float() for name, step in steps.items()}  # also the warm-up
     distances = {name: (output - outputs[GHOST]).norm() for name, output in outputs.items()}
-    for name in steps.keys() - {STOCK, CONTROL}:
+    for name in steps.keys() - {STOCK, CONTROL, REFITTED}:
         if not distances[name] < distances[STOCK] / 4:
             click.echo(f"{name} does not compute softmax_1 here, and is left out", err=True)
             del steps[name]
@@ -277,7 +277,9 @@ def draw(results, names, path):
 @click.option("--layers", default=2, help="For training and prefill. Decoding runs them all.")
 @click.option("--rounds", default=8, help="For the slowest case. Quicker ones get more.")
 @click.option("--only", default="", help="Run the cases whose names hold this.")
-@click.option("--with", "others", default="n,monitor,rivals", help="What to run beside a whole n. Rivals are slow.")
+@click.option(
+    "--with", "others", default="refit,n,monitor,rivals", help="What to run beside a whole n. Rivals are slow."
+)
 @click.option("--plot", type=Path)
 def main(name, device, dtype, layers, rounds, only, others, plot):
     whole = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
@@ -287,6 +289,14 @@ def main(name, device, dtype, layers, rounds, only, others, plot):
     kinds["own"] = GPT(width=576, heads=9, layers=layers, length=4096)
     kinds["by hand"] = GPT(width=576, heads=9, layers=layers, length=2048, block=ByHand)
     models, results = {kind: variants(model.to(device, whole.dtype), others) for kind, model in kinds.items()}, {}
+    if "refit" in others:
+        refitted = copy.deepcopy(whole)
+        ghostprefix.refit(refitted, AutoTokenizer.from_pretrained(name))
+        for kind in ("whole", "short"):
+            twin = models[kind][REFITTED] = copy.deepcopy(refitted)
+            twin.model.layers = twin.model.layers[: (count := kinds[kind].config.num_hidden_layers)]
+            twin.config.num_hidden_layers = count
+            twin.load_state_dict(kinds[kind].state_dict(keep_vars=True), assign=True)
     for case, (prepare, kind, multiple) in CASES.items():
         if only in case:
             click.echo(case, err=True)

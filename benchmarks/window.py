@@ -16,7 +16,7 @@ from transformers.models.llama.modeling_llama import repeat_kv, rotate_half
 import ghostprefix
 from ghostprefix.models.window import sliding, sliding_cache
 from ghostprefix.output.tables import markdown_table
-from ghostprefix.recipes.refit import refit_for_a_window
+from ghostprefix.recipes.refit import refit_for_a_command
 
 KEPT, PIECE, NEW_TOKENS, ROUNDS, POINTS = 4, 256, 24, 5, 40
 FAR_POSITIONS, FAR_TOKENS = (0, 2**20, 2**22, 2**24), 2048
@@ -94,7 +94,7 @@ def main(name, text, window, tokens, figure):
     """Print the perplexity of NAME, a LLaMA, on TEXT under a window, and its speed and memory along the way."""
     tokenizer, stock = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     ids = torch.tensor(tokenizer(text.read_text(encoding="utf-8")[: 20 * tokens], verbose=False)["input_ids"][:tokens])
-    refit_for_a_window(ghost := ghostprefix.wrap(copy.deepcopy(stock)), tokenizer, window)
+    refit_for_a_command(ghost := ghostprefix.wrap(copy.deepcopy(stock)), tokenizer, window)
     StreamingLLM(streaming := copy.deepcopy(stock), window)
     ways = {"stock": (stock, window), "StreamingLLM": (streaming, window - KEPT), "the ghost": (ghost, window)}
     runs, sizes = {}, {}

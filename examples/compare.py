@@ -1,4 +1,4 @@
-"""Run the same weights with stock softmax and with the ghost. Usage: python compare.py MODEL"""
+"""Run one model with its ghost off and on. Usage: python compare.py MODEL"""
 
 import sys
 
@@ -21,5 +21,5 @@ def report(label):
 
 
 with ghostprefix.disabled(model):
-    report("stock")
-report("ghost")
+    report("ghost off")  # which is the stock model, unless it was trained with the ghost
+report("ghost on")

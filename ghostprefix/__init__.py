@@ -45,7 +45,7 @@ moved.install()
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        return moved.find(__name__, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
     return globals()[name]
 

@@ -404,6 +404,10 @@ def pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def holds(module: nn.Module, before: int, after: int) -> bool:
     """Return whether two hooks are still registered. Tools clear these dictionaries, and a handle cannot tell."""
     return before in module._forward_pre_hooks and after in module._forward_hooks

@@ -26,6 +26,8 @@ EXPERIMENT_FROM_WEIGHTS = replace(EXPERIMENT, lr=1e-4)
 BACKCOPY = replace(EXPERIMENT, steps=1500, seq_len=32, batch_size=16, lr=2e-2)
 
 QUALITY_LIMIT = 0.03  # a larger rise in perplexity is a loss of quality
+GHOST_ALONE_LIMIT = 0.1  # a larger rise, where there is no refit, is an error
+REFIT_LIMIT = 1.0  # so is this one after a refit. It is wide, because a few hundred tokens are a rough measure
 OTHER_DOMAIN_TOKENS = 2048
 ENOUGH_SCORED_TOKENS = 512
 

@@ -1,11 +1,14 @@
 """Refits for tiny random models, which have no sink and so would not keep one by themselves."""
 
+from dataclasses import replace
+
 import torch
 from transformers import AutoTokenizer
 
+import ghostprefix
 from ghostprefix.refitting.anatomy import find_attentions, output_maps
 from ghostprefix.refitting.closed_form import Sink
-from ghostprefix.wrapping.folding import give_refit
+from ghostprefix.wrapping.api import give_refit
 from tests import zoo
 
 
@@ -14,8 +17,7 @@ def some_refit(model, token=5):
     with torch.no_grad():
         attentions = find_attentions(model, 64)
         refit = Sink(model, attentions, token).refit([8] * len(attentions))
-    refit.silenced = {part.name: torch.tensor([1, token]) for part in output_maps(model)[0]}
-    return refit
+    return replace(refit, silenced={part.name: torch.tensor([1, token]) for part in output_maps(model)[0]})
 
 
 def refitted(model, token=5):
@@ -31,3 +33,8 @@ def saved(path, model_type, **settings):
     zoo.tiny(model_type, **sizes | settings).float().save_pretrained(path)
     tokenizer.save_pretrained(path)
     return path, AutoTokenizer.from_pretrained(path)
+
+
+def export_as_it_is(*args, **options):
+    """Export a stock model with the ghost alone, so that softmax_n's formula on its weights is the right answer."""
+    return ghostprefix.export(*args, refit=False, **options)

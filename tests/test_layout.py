@@ -49,10 +49,9 @@ def test_imports_run_one_way_and_reach_the_ghost_by_its_front_door():
             )
 
 
-def test_one_file_owns_the_attributes_that_hold_the_ghosts_state():
-    for attribute in ("_ghostprefix_record", "_ghostprefix_softmaxes"):
-        users = [parts for parts, tree in TREES.items() if repr(attribute) in ast.unparse(tree)]
-        assert users == [("wrapping", "state")]
+def test_one_file_owns_the_attribute_that_holds_the_ghosts_state():
+    users = [parts for parts, tree in TREES.items() if "'_ghostprefix_state'" in ast.unparse(tree)]
+    assert users == [("wrapping", "state")]
 
 
 def test_other_libraries_private_names_are_in_one_file():

@@ -10,6 +10,7 @@ from . import options, terminal
 @click.argument("prompt")
 @click.option("--layer", type=click.IntRange(min=0), help="Show this layer's heads, token by token.")
 @options.plot
+@options.refit()
 @options.common
 def attention(model: str, prompt: str, layer: int | None, as_json: bool, **arguments: Any) -> None:
     """Show how much attention each token gives the ghost.

@@ -13,6 +13,7 @@ from . import options, terminal
 @options.window
 @click.option("--for-llama-cpp", is_flag=True, help="Lay the ghost token out for llama.cpp's converter.")
 @click.option("--bos-in-prompts", is_flag=True, help="Promise to start llama.cpp's raw prompts with the BOS.")
+@options.refit()
 @options.common
 def export(model: str, as_json: bool, **arguments: Any) -> None:
     """Write a checkpoint that runs without ghostprefix.

@@ -18,7 +18,7 @@ from . import options, terminal
 @click.option("--load-in-4bit", is_flag=True, help="Train LoRA over weights in 4 bits, as QLoRA does.")
 @click.option("--gradient-checkpointing", is_flag=True, help="Compute activations twice, to save their memory.")
 @click.option("--assistant-only", is_flag=True, help="Learn only the assistant's turns of a chat.")
-@click.option("--refit/--no-refit", default=True, help="First move a stock model's sink to the ghost, if that helps.")
+@options.refit("First move a stock model's sink to the ghost, if that helps.")
 @click.option("--monitor", is_flag=True, help="Log outliers and the first token's norm beside the loss.")
 @options.penalty(defaults.FINETUNE)
 @options.no_ghost

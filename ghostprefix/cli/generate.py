@@ -18,6 +18,7 @@ from . import options, terminal
 @click.option("--temperature", type=click.FloatRange(0, 100), default=defaults.TEMPERATURE, help="Sample if over 0.")
 @options.seed
 @click.option("--ghost/--no-ghost", default=None, help="Run with or without the ghost.  [default: as saved]")
+@options.refit()
 @options.n
 @options.allow_untested
 @options.loading

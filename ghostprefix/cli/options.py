@@ -88,6 +88,10 @@ def tokens(name: str, default: int, verb: str) -> Command:
     return click.option(name, type=COUNT, default=default, help=f"{verb} on about this many tokens at most.")
 
 
+def refit(meaning: str = "Refit a stock model that gets the ghost. Without that, it is only wrapped.") -> Command:
+    return click.option("--refit/--no-refit", default=True, help=meaning)
+
+
 def penalty(usual: defaults.Training) -> Command:
     meaning = "Give the loss on massive activations this weight."
     return click.option("--penalty", type=click.FloatRange(0, 1e6), default=usual.penalty, help=meaning)

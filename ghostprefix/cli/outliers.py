@@ -16,6 +16,7 @@ from . import options, terminal
 @click.option("--layers", "by_layer", is_flag=True, help="Add a table by layer.")
 @options.plot
 @options.reading
+@options.refit()
 @options.common
 def outliers(models: tuple[str, ...], by_layer: bool, as_json: bool, **arguments: Any) -> None:
     """Measure outliers, sinks and the cost of quantization.

@@ -9,6 +9,7 @@ from .counts import N, add_learned, by_attention
 from .custom.hooks import OwnHooks
 from .hooks import Hooks, hooks_in, is_hooked, remove_hooks
 from .learned import LEARNED
+from .refit import lift_hooks
 from .transformers.anatomy import Layer, cache_name_of, find_backbones, layers_of, parameters_of, transformers_models_in
 from .transformers.attention import AttentionHooks
 from .transformers.guard import ATTENTION_PATHS, Guard, HeadGuard
@@ -55,6 +56,7 @@ def detach(model: nn.Module) -> None:
         if not hasattr(module, LEARNED):
             subclass.restore(module)
     remove_hooks(model)
+    lift_hooks(model)
 
 
 def ghost_count(model: nn.Module) -> N:

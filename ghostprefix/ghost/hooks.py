@@ -14,6 +14,7 @@ from ..errors import InputError, UnsupportedModelError
 from .slot import Args, Kwargs
 
 ATTRIBUTE = "_ghostprefix_hooks"
+BASE = "__base__"  # the weights under all adapters, as PEFT calls them
 
 
 class _ThisThread(threading.local):
@@ -27,7 +28,7 @@ _pausing = threading.Lock()
 class Hooks:
     """Runs `before` and `after` round a module's call. A copy of the module gets independent hooks."""
 
-    softmaxes: Any = None  # if a model's adapters differ in their softmax, this says what the active ones have
+    state: Any = None  # if a model's adapters differ in their ghost, this says what the active ones have
     index = 0  # among the attentions that learn n
     is_own = False  # whether they are for a model of one's own
 
@@ -63,13 +64,13 @@ class Hooks:
     def is_on(self, module: nn.Module) -> bool:
         return holds(module, self.handles[0].id, self.handles[1].id)
 
-    def ask(self, softmaxes: Any) -> None:
-        """Have each call ask a table of adapters which ghost the active weights need. None stops that."""
-        _count_pause([self], (softmaxes is not None) - (self.softmaxes is not None))
-        self.softmaxes = softmaxes
+    def ask(self, state: Any) -> None:
+        """Have each call ask the model's state which ghost the active weights need. None stops that."""
+        _count_pause([self], (state is not None) - (self.state is not None))
+        self.state = state
 
     def is_paused(self) -> bool:
-        if self.softmaxes is not None and self.softmaxes.are_stock():
+        if self.state is not None and self.state.are_stock():
             return True
         return any([self is other for other in _this_thread.paused])  # an older compiler cannot trace a generator
 
@@ -103,7 +104,7 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(own)
 
 
-def remove_hooks(model: nn.Module, kind: type[Hooks] = Hooks) -> None:
+def remove_hooks(model: nn.Module, kind: type = object) -> None:
     for module in (module for module in model.modules() if ATTRIBUTE in vars(module)):
         own = vars(module)[ATTRIBUTE]
         for hooks in [hooks for hooks in own if isinstance(hooks, kind)]:

@@ -1,6 +1,5 @@
 """Put an adapter on its base. PEFT's own loader would import what the folder names."""
 
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -35,6 +34,4 @@ def with_adapter(model: Any, name: str, *, missing: Collection[str], tokens: int
         rows = shapes.get(f"{path}.weight", [max(tokens, len(table.weight))])[0]
         if rows != len(table.weight):
             model.resize_token_embeddings(rows, mean_resizing=f"{path}.weight" not in shapes)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message="Found missing adapter keys")
-        return PeftModel.from_pretrained(model, name, **options)
+    return PeftModel.from_pretrained(model, name, **options)

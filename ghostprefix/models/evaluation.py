@@ -52,17 +52,18 @@ def largest_activations(model: nn.Module) -> Iterator[list[float]]:
     masks: list[Tensor | None] = [None]
 
     def see_mask(module: nn.Module, args: Any, kwargs: Any) -> None:
-        masks[0] = kwargs.get("attention_mask")
+        mask = kwargs.get("attention_mask")
+        if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):  # an inner model may get it prepared
+            masks[0] = mask
 
     def see(layer: nn.Module, states: Tensor) -> None:
         real = states if masks[0] is None else states[:, -masks[0].shape[1] :][masks[0].to(states.device).bool()]
         peaks.append(real.abs().max().nan_to_num(math.inf, math.inf).item())
 
-    backbone = find_backbones(model)[0]
-    with (
-        backbone.module.register_forward_pre_hook(see_mask, with_kwargs=True),
-        watching([layer.module for layer in backbone.layers], see),
-    ):
+    with ExitStack() as hooks:
+        for inner in transformers_models_in(model):
+            hooks.enter_context(inner.register_forward_pre_hook(see_mask, with_kwargs=True))
+        hooks.enter_context(watching([layer.module for layer in find_backbones(model)[0].layers], see))
         yield peaks
 
 

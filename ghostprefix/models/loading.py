@@ -15,6 +15,7 @@ from ..errors import InputError, first_line, require_extra
 from ..ghost import N, check_n, check_support, checked_n, find_backbones
 from ..options import Options
 from ..output.progress import progress
+from ..wrapping.folding import is_folded, stock_softmax_refusal
 from ..wrapping.generation import keep_saveable
 from .evaluation import keep_4_bit_weights_trainable
 from .memory import require_memory
@@ -26,6 +27,7 @@ class LoadOptions(Options):
     ghost: bool | None = None  # None is as the model was saved
     n: Any = None
     learn_n: bool | None = None
+    refit: bool = True  # a stock model that gets the ghost
     allow_untested: bool = False
     dtype: torch.dtype | str = defaults.DTYPE
     device: str | torch.device | None = None
@@ -93,6 +95,8 @@ class LoadOptions(Options):
         """
         if n:
             self.require_support(source)
+        elif is_folded(source.config) and not (source.is_export and self.ghost):
+            raise stock_softmax_refusal(source.name)
         dtype = self.dtype_or(default_dtype) or source.config.dtype or torch.float32
         is_quantized = hasattr(source.config, "quantization_config")
         if not is_quantized:
@@ -106,7 +110,7 @@ class LoadOptions(Options):
         if self.load_in_4bit or (self.target.type != "cpu" and find_spec("accelerate")):
             options["device_map"] = {"": self.target}
         with progress("loading"):
-            model = (source.model_to_wrap if n else source.stock_model)(**options)
+            model = (source.model if n else source.stock_model)(**options)
         model = model if "device_map" in options else model.to(self.target)
         keep_4_bit_weights_trainable(model)
         keep_saveable(model)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import UnsupportedModelError, first_line
-from ..wrapping.refits import AdapterRefits, trying
+from ..ghost import lift_hooks
 
 
 def merged(model: Any, *, may_add_biases: bool = False) -> Any:
@@ -52,15 +52,11 @@ def _untie_if_adapted(model: Any) -> None:
 def merging(model: nn.Module) -> Iterator[nn.Module]:
     """Replace each adapted module with a merged copy, for the block. Yields the model to run."""
     with ExitStack() as undo:
-        refit = (refits := AdapterRefits.of(model)).active()
-        refits.detach(model)  # or each copy would take the whole model with it
-        undo.callback(refits.attach, model)
+        lift_hooks(model)  # which come back at the next call. Each copy would take the whole state with it.
         for parent, name, adapted in list(_adapted_modules(model)):
             with suppress(NotImplementedError):  # some adapters are no change of weights
                 setattr(parent, name, _plain(adapted if adapted.disable_adapters else copy.deepcopy(adapted)))
                 undo.callback(setattr, parent, name, adapted)
-        if refit:
-            undo.enter_context(trying(model, refit))
         holder: Any = model
         is_in_the_weights = hasattr(holder, "get_base_model") and not holder.active_peft_config.is_prompt_learning
         yield holder.get_base_model() if is_in_the_weights else model

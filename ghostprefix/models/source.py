@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,13 +17,15 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ..compat import find_file
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, require_extra, require_name
-from ..ghost import Asked, N, attach, context_of, is_encoder, learned_in, towers_of
+from ..ghost import BASE, Asked, N, attach, context_of, is_encoder, towers_of
 from ..randomness import keeping_random_state
 from ..wrapping import mark, portable, weights
-from ..wrapping.api import note_as_saved, requested_record, unwrap, wrap
+from ..wrapping.api import install, remove_ghost, requested_record, wrap
+from ..wrapping.folding import is_folded
 from ..wrapping.generation import add_end_tokens
-from ..wrapping.patches.adapters import CONFIG_FILE, HUB_OPTIONS, saved_record
+from ..wrapping.patches.adapters import CONFIG_FILE, HUB_OPTIONS, OTHER_BASE, saved_record
 from ..wrapping.record import KEY, Record, drop_record, record_in
+from ..wrapping.state import Origin, snapshot
 from ..wrapping.token_export import TOKEN, lost_record
 from . import engine
 from .adapters import ADAPTER_OPTIONS, weight_names, with_adapter
@@ -63,7 +66,7 @@ def load(
         >>> model = ghostprefix.load("tuned", dtype="bfloat16")
     """
     source = Source.open(name_or_path, **kwargs)
-    return source.wrap(source.model_to_wrap(), n=n, learn_n=learn_n, allow_untested=allow_untested)
+    return source.wrap(source.model(), n=n, learn_n=learn_n, allow_untested=allow_untested)
 
 
 @dataclass
@@ -143,12 +146,9 @@ class Source:
         return own + self.base.weight_files() if self.base else own
 
     def stock_model(self, **overrides: Any) -> Any:
-        return _as_stock(self._whole_model(overrides))
-
-    def model_to_wrap(self, **overrides: Any) -> Any:
-        """Load the model without its ghost, unless that would lose a learned n."""
-        model = self._whole_model(overrides)
-        return model if learned_in(model) else _as_stock(model)
+        remove_ghost(model := self.model(**overrides))
+        drop_record(model.config)  # an export's, which a stock model must not save
+        return model
 
     @property
     def is_int8(self) -> bool:
@@ -164,7 +164,8 @@ class Source:
         with _explained(self.name):
             return transformers.GenerationConfig.from_pretrained(self.name, **_only(self.options, HUB_OPTIONS))
 
-    def _whole_model(self, overrides: dict[str, Any]) -> Any:
+    def model(self, **overrides: Any) -> Any:
+        """Load the model with the ghost that it was saved with, if any."""
         if self.is_int8:
             raise InputError(
                 f"{self.name} is an int8 model for ONNX Runtime. `generate` runs it, and `outliers` scores it."
@@ -191,14 +192,18 @@ class Source:
 
         `by_hooks` makes an export take its ghost from hooks, like any other model, and not from its input.
         """
-        if self.record:
-            setattr(model.config, KEY, self.record.to_dict())
         if by_hooks and self.record and self.record.token_id is not None:
             asked = requested_record(model, **options)
             attach(model, asked.n, allow_untested=asked.allow_untested)
-        wrap(model, **options)
-        if self.record and self.record.needs_hooks and options.get("n") in (None, self.record.n):
-            note_as_saved(model, base=self.base.record if self.base else self.record)
+        saved = snapshot(model)
+        state = snapshot(wrap(model, **options))
+        if saved and state and self.record and options.get("n") in (None, self.record.n):
+            base = saved.ghosts[BASE]
+            # Only the record was honoured, so stock weights stay stock. A refit stands in for stock softmax, though.
+            if not (base and base.refit) and not is_folded(self.config):
+                state.origin = Origin.LOAD
+                state.ghosts[BASE] = base if self.base and state.layer else state.ghosts[BASE]
+                install(model, state)
         return model
 
     def tokenizer(self) -> Any:
@@ -231,7 +236,9 @@ class Source:
             tokenizer = self._own_tokenizer()
             if tokenizer is not None:  # the adapter learned to end on its own tokenizer's token
                 add_end_tokens(model, [tokenizer.eos_token_id])
-            model = with_adapter(merged(model), self.name, missing=missing, tokens=len(tokenizer or ()), **options)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", message=f"Found missing adapter keys|{OTHER_BASE}")
+                model = with_adapter(merged(model), self.name, missing=missing, tokens=len(tokenizer or ()), **options)
             return model, set()
 
     def _auto_class(self) -> Any:
@@ -257,11 +264,6 @@ class Source:
         if self.base is None or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return False
         return not any("language_model" in name for name in weight_names(self.name, **_only(self.options, HUB_OPTIONS)))
-
-
-def _as_stock(model: Any) -> Any:
-    drop_record(unwrap(model).config)  # `wrap` brings it back; a stock model must not save it
-    return model
 
 
 def _only(options: dict[str, Any], keys: Any) -> dict[str, Any]:

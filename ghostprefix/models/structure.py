@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..compat import viewed_tensor
-from ..wrapping.api import disabled
+from ..wrapping.api import without_zero_tokens
 from .activations import capturing
 
 
@@ -67,7 +67,7 @@ class Structure:
 
     @classmethod
     def of(cls, model: Any) -> "Structure":
-        with disabled(model):  # so that attention reads the norm's own output
+        with without_zero_tokens(model):  # so that attention reads the norm's own output
             return cls(model, lambda: model(input_ids=torch.arange(4, device=model.device)[None], use_cache=False))
 
     def values_and_outputs(self) -> list[tuple[Any, Any, int]]:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from .. import defaults
 from ..data.corpus import Batch, Corpus
-from ..ghost import Asked
-from ..models.evaluation import Scores
+from ..ghost import Asked, Refit
 from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
@@ -23,10 +22,8 @@ from ..training.card import write_card
 from ..training.job import Job
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
-from ..wrapping.folding import give_refit
-from ..wrapping.refits import Refit
 from .monitor import MonitorCallback
-from .refit import scores_of, stock_scores_of, try_refit
+from .refit import require_quality, scores_of, stock_scores_of, try_refit
 
 log = logging.getLogger(__name__)
 _Start = tuple[dict[str, Any], Refit | None]  # the scores from before training, and the refit if one was made
@@ -103,10 +100,11 @@ def finetune(
     Returns:
         A dictionary, as `--json` prints it. `perplexity` has the held-out scores `stock`, `before` (only wrapped) and
         `after`. `other_domain_perplexity` and `largest_activation` have `stock` and `after`. `refit` is what `refit`
-        returns, or None. It also has `n`, `steps`, `held_out_tokens` and `scored_tokens`.
+        returns, or None. If `source_has_ghost`, then `stock` is that model with its ghost switched off. It also has
+        `n`, `steps`, `held_out_tokens` and `scored_tokens`.
 
     Raises:
-        UnsupportedModelError: The model cannot be made exactly softmax_n.
+        UnsupportedModelError: The model cannot be made exactly softmax_n, or needs a refit and cannot have one.
         ValueError: A name, a file or an option cannot be used.
         RuntimeError: The loss was not finite. Resume with a lower `lr`.
 
@@ -145,6 +143,7 @@ def _train(job: Job, *, monitors: bool) -> dict[str, Any]:
     run.stage()
     result = {
         "n": job.identity["n"],
+        "source_has_ghost": bool(job.source.saved_n),
         "steps": run.state.global_step,
         "held_out_tokens": job.held_out.tokens,
         "scored_tokens": job.held_out.scored_tokens,
@@ -162,9 +161,7 @@ def _starting_point(job: Job, other_domain: Corpus, loading: LoadOptions) -> tup
     if is_resuming and (start := job.folder.state.get("start")):
         options = earlier_runs.with_doubled_rank(job.options) if start.get("rank_is_doubled") else job.options
         model = job.model(loading, options)
-        if refit := job.folder.kept_refit():
-            give_refit(model, refit)
-        return model, (start, refit)
+        return model, (start, job.restore_refit(model))
     model = job.model(loading)
     with sharding.streamed(model, job.loading.target):
         return model, _scored(job, model, other_domain, refits=job.identity["refit"] and not is_resuming)
@@ -172,15 +169,16 @@ def _starting_point(job: Job, other_domain: Corpus, loading: LoadOptions) -> tup
 
 def _scored(job: Job, model: Any, other_domain: Corpus, *, refits: bool) -> _Start:
     log.info("Scoring %s held-out tokens before training", f"{job.held_out.scored_tokens:,}")
-    start: dict[str, Any] = {"other_domain": stock_scores_of(model, other_domain).perplexity}
+    start: dict[str, Any] = {"other_domain": stock_scores_of(model, other_domain)["perplexity"]}
     if refits:
         report, refit = try_refit(model, job.tokenizer, job.data, job.held_out)
-        stock = Scores(report["perplexity_stock"], report["largest_activation_stock"])
+        require_quality(report, way_out="--no-refit")
+        stock = {name: report[f"{name}_stock"] for name in ("perplexity", "largest_activation")}
         before = report["perplexity_before"]
     else:
         report, refit, stock = None, None, stock_scores_of(model, job.held_out)
-        before = (scores_of(model, job.held_out) if job.identity["n"] else stock).perplexity
-    start |= {"stock": stock.perplexity, "largest_activation": stock.largest_activation}
+        before = scores_of(model, job.held_out).perplexity if job.identity["n"] else stock["perplexity"]
+    start |= {"stock": stock["perplexity"], "largest_activation": stock["largest_activation"]}
     return start | {"before": before, "refit": report}, refit
 
 
@@ -188,7 +186,11 @@ def scores_table(result: dict[str, Any]) -> str:
     """Return the closing table. Runs of earlier releases lack the last two columns."""
     kind, scores, refit = "wrapped" if result["n"] else "no ghost", result["perplexity"], result.get("refit")
     other, largest = result.get("other_domain_perplexity", {}), result.get("largest_activation", {})
-    rows = {"stock": [scores["stock"], other.get("stock"), largest.get("stock")], f"{kind}, before": [scores["before"]]}
+    rows = {}
+    if scores["stock"] is not None:
+        label = "ghost off, before" if result.get("source_has_ghost") else "stock"
+        rows[label] = [scores["stock"], other.get("stock"), largest.get("stock")]
+    rows[f"{kind}, before"] = [scores["before"]]
     if refit and refit["perplexity"] is not None:
         label = f"{kind}, refitted{'' if refit['kept'] else ' (undone)'}"
         rows[label] = [refit["perplexity"], None, refit.get("largest_activation")]

@@ -24,7 +24,7 @@ from ..options import Options, require_finite, require_whole
 from ..randomness import keeping_random_state
 from ..wrapping.api import stock_softmax
 from ..wrapping.token_export import without_ghosts
-from .refit import refit_for_a_window
+from .refit import refit_for_a_command
 
 log = logging.getLogger(__name__)
 _PIECE = 512  # tokens of a prompt that are read at a time, under a window
@@ -45,6 +45,7 @@ def generate(
     on_text: Callable[[str], Any] | None = None,
     ghost: bool | None = None,
     n: Asked = None,
+    refit: bool = True,
     allow_untested: bool = False,
     dtype: torch.dtype | str = defaults.DTYPE,
     device: str | None = None,
@@ -66,6 +67,7 @@ def generate(
         on_text: Called with each piece of text as it comes.
         ghost: Run with or without the ghost. The default is as the model was saved.
         n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        refit: Refit a stock model that gets the ghost. False only wraps it, which is Miller's plain test.
         allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
         dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
         device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
@@ -135,8 +137,8 @@ class Speaker:
         if not (ghosts := self.loading.ghosts(self.source)) and self.loading.ghost is None:
             log.info("%s was not saved with the ghost, so it runs stock softmax.", self.source.name)
         model = self.loading.model(self.source, n=ghosts, default_dtype=self.loading.fast_dtype)
-        if self.sampling.window and ghosts and not self.source.saved_n:
-            refit_for_a_window(model, self.tokenizer, self.sampling.window)
+        if ghosts and self.loading.refit and not self.source.saved_n:
+            refit_for_a_command(model, self.tokenizer, self.sampling.window)
         set_seed(self.sampling.seed)
         return model
 

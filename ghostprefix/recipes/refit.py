@@ -1,6 +1,7 @@
 """`refit`: give a model in memory the ghost at its stock quality, and say what that cost."""
 
 import logging
+import math
 from collections.abc import Iterable
 from os import PathLike
 from typing import Any
@@ -11,20 +12,19 @@ from torch import nn
 from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
-from ..errors import UnsupportedModelError
-from ..ghost import Asked, context_of, ghost_count, is_encoder, transformers_models_in
+from ..errors import InputError, UnsupportedModelError
+from ..ghost import Asked, Refit, context_of, ghost_count, is_encoder, transformers_models_in
 from ..models.evaluation import Scores, evaluating
 from ..models.loading import sequence_length
 from ..output.text import number
 from ..randomness import keeping_random_state
 from ..refitting import choosing
-from ..wrapping.api import stock_softmax, wrap
-from ..wrapping.biases import is_refitted
-from ..wrapping.folding import give_refit
-from ..wrapping.refits import AdapterRefits, Refit, trying
-from ..wrapping.state import record_of
+from ..wrapping.api import give_refit, restoring, stock_softmax, trying, wrap
+from ..wrapping.folding import has_folded_refit
+from ..wrapping.state import state_of
 
 log = logging.getLogger(__name__)
+_HAS_ONE, _IS_EXPORT = "it has been refitted already", "it is an export, whose ghost is among its weights"
 _TOKENS_READ = choosing.TOKENS + defaults.ENOUGH_SCORED_TOKENS
 
 
@@ -42,10 +42,10 @@ def refit(
 ) -> dict[str, Any]:
     """Wrap a pretrained model, and move its attention sink to the ghost, in place and without training.
 
-    The model keeps its quality, which `wrap` alone does not, and loses its massive activations. It gets three biases
-    in each layer, and a few neurons are silenced. Under an adapter, the adapter carries those changes and the base
-    stays as published. Two lines on stderr say what it cost. If it would not help, the model is only wrapped, and the
-    lines say why.
+    The model keeps its quality, which `wrap` alone does not, and loses its massive activations. The ghost gets a few
+    biases in each layer, and silences a few neurons. No weight is written, so `disabled` and `unwrap` give the
+    published model back. Two lines on stderr say what it cost. If it would not help, and the ghost alone costs little,
+    the model is only wrapped, and the lines say why.
 
     Args:
         model: A transformers model that continues text, with or without a PEFT adapter.
@@ -65,8 +65,9 @@ def refit(
         `token`, `reach` and `silenced_neurons` are what was chosen.
 
     Raises:
-        UnsupportedModelError: The model cannot be wrapped, or does not continue text.
-        ValueError: `data` or another argument cannot be used.
+        UnsupportedModelError: The model cannot be wrapped, or does not continue text. Or no refit helps, and the ghost
+            alone raises its perplexity by over 10%. After any error, the model is as it came.
+        ValueError: `data` or another argument cannot be used, or the model overflows in float16.
 
     Example:
         >>> result = ghostprefix.refit(model, tokenizer)
@@ -74,25 +75,50 @@ def refit(
     """
     reading = DataOptions.among(locals())
     ghost_count(model)  # which refuses a name
-    inner = next(iter(transformers_models_in(model)), None)
-    if inner is None or is_encoder(inner.config) or inner.get_output_embeddings() is None:
+    if not can_be_refitted(model):
         raise UnsupportedModelError(
             f"the refit needs a transformers model that continues text, and {type(model).__name__} is none. Use `wrap`."
         )
-    seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(inner.config))
+    config = transformers_models_in(model)[0].config
+    seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(config))
     corpus = Corpus.read(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ)
-    corpus.require_vocabulary(inner.config.get_text_config().vocab_size)
-    to_choose, to_score = split_for_refit(corpus)
-    result, _ = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, to_choose, to_score)
+    corpus.require_vocabulary(config.get_text_config().vocab_size)
+    with restoring(model) as undo:
+        result, _ = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, *split_for_refit(corpus))
+        require_quality(result, way_out="`wrap`")
+        undo.pop_all()
     return result
 
 
-def refit_for_a_window(model: Any, tokenizer: Any, window: int) -> None:
-    """Refit a model that has just been wrapped, for tokens that look back `window` tokens at most."""
-    log.warning("A stock model loses its sink when the first token leaves the window, so it is refitted first.")
-    seq_len = min(defaults.FINETUNE.seq_len, window)
+def can_be_refitted(model: nn.Module) -> bool:
+    inner = next(iter(transformers_models_in(model)), None)
+    return inner is not None and not is_encoder(inner.config) and inner.get_output_embeddings() is not None
+
+
+def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -> None:
+    """Refit a stock model that a command has just wrapped. Its tokens look back `window` tokens at most."""
+    if not can_be_refitted(model):
+        return
+    log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
+    config = transformers_models_in(model)[0].config
+    seq_len = sequence_length(None, defaults.FINETUNE.seq_len, context_of(config), window)
     corpus = Corpus.read(None, tokenizer, seq_len, max_tokens=_TOKENS_READ)
-    try_refit(model, tokenizer, *split_for_refit(corpus), window)
+    corpus.require_vocabulary(config.get_text_config().vocab_size)
+    result, _ = try_refit(model, tokenizer, *split_for_refit(corpus), window)
+    require_quality(result, way_out="--no-refit")
+
+
+def require_quality(result: dict[str, Any], *, way_out: str) -> None:
+    """Raise if `try_refit` has left a model that is much worse than the stock one."""
+    if result["reason"] in (_HAS_ONE, _IS_EXPORT):
+        return
+    stock, now = result["perplexity_stock"], result["perplexity" if result["kept"] else "perplexity_before"]
+    if not now <= stock * (1 + (defaults.REFIT_LIMIT if result["kept"] else defaults.GHOST_ALONE_LIMIT)):
+        how = "even after a refit" if result["kept"] else f"and it cannot be refitted, because {result['reason']}"
+        raise UnsupportedModelError(
+            f"the ghost takes this model's perplexity from {number(stock)} to {number(now)}, {how}. Use {way_out} if "
+            "you mean to train it, or to try the ghost alone."
+        )
 
 
 def split_for_refit(corpus: Corpus) -> tuple[Corpus, Corpus]:
@@ -107,9 +133,12 @@ def scores_of(model: nn.Module, corpus: Corpus) -> Scores:
         return Scores.of(model, corpus.batches_to_score(defaults.FINETUNE.batch_size))
 
 
-def stock_scores_of(model: nn.Module, corpus: Corpus) -> Scores:
+def stock_scores_of(model: nn.Module, corpus: Corpus) -> dict[str, float | None]:
+    """Return the fields of `Scores` under stock softmax. Weights that hold a refit have none."""
+    if has_folded_refit(model):
+        return dict.fromkeys(("perplexity", "largest_activation"))
     with stock_softmax(model):
-        return scores_of(model, corpus)
+        return vars(scores_of(model, corpus))
 
 
 def try_refit(
@@ -117,13 +146,15 @@ def try_refit(
 ) -> tuple[dict[str, Any], Refit | None]:
     """Refit a wrapped model if that helps. Returns what `refit` does, and the refit if it was kept."""
     stock, wrapped = stock_scores_of(model, to_score), scores_of(model, to_score)
+    if transformers_models_in(model)[0].dtype == torch.float16 and not math.isfinite(stock["perplexity"] or 0):
+        raise InputError("this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards.")
     result: dict[str, Any] = {
         "kept": False,
         "reason": None,
         "scored_tokens": to_score.scored_tokens,
-        "perplexity_stock": stock.perplexity,
+        "perplexity_stock": stock["perplexity"],
         "perplexity_before": wrapped.perplexity,
-        "largest_activation_stock": stock.largest_activation,
+        "largest_activation_stock": stock["largest_activation"],
         **dict.fromkeys(("perplexity", "largest_activation", "token", "reach", "silenced_neurons")),
     }
     try:
@@ -144,10 +175,12 @@ def try_refit(
 
 
 def _require_no_refit_yet(model: nn.Module) -> None:
-    if is_refitted(model) or AdapterRefits.of(model).is_in_use:
-        raise UnsupportedModelError("it has been refitted already")
-    if (record := record_of(model)) and not record.needs_hooks:
-        raise UnsupportedModelError("it is an export, whose ghost is among its weights")
+    state = state_of(model)
+    assert state is not None
+    if not state.record.needs_hooks:
+        raise UnsupportedModelError(_IS_EXPORT)
+    if has_folded_refit(model) or any(ghost and ghost.refit for ghost in state.ghosts.values()):
+        raise UnsupportedModelError(_HAS_ONE)
 
 
 def _helps(refitted: Scores, wrapped: Scores) -> bool:
@@ -159,13 +192,13 @@ def _helps(refitted: Scores, wrapped: Scores) -> bool:
 def _reported(result: dict[str, Any]) -> dict[str, Any]:
     """Log the outcome as a warning, which is the lowest level that a library's user sees."""
     stock, now = result["perplexity_stock"], result["perplexity" if result["kept"] else "perplexity_before"]
-    cost = f"{now / stock - 1:+.1%} over stock softmax ({number(stock)} to {number(now)})"
+    cost = f"{now / stock - 1:+.1%} over stock softmax ({number(stock)} to {number(now)})" if stock else number(now)
     cost += f", on {result['scored_tokens']:,} tokens"
     if result["kept"]:
         before, after = number(result["largest_activation_stock"]), number(result["largest_activation"])
         log.warning("Refitted: perplexity is %s.\nThe largest activation went from %s to %s.", cost, before, after)
     else:
         log.warning(
-            "The model keeps its weights, because %s.\nWith the ghost, perplexity is %s.", result["reason"], cost
+            "The model gets no new refit, because %s.\nWith the ghost, perplexity is %s.", result["reason"], cost
         )
     return result

@@ -4,6 +4,8 @@ Layouts differ without end: fused projections, norms on the keys, partial or int
 So this runs the model once, and reads them all from gradients.
 """
 
+import re
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -53,23 +55,40 @@ class Attention:
 
 def is_linear(module: nn.Module) -> bool:
     """Return whether a module is a linear map, with or without an adapter on it."""
-    while hasattr(module, "base_layer"):
-        module = module.get_submodule("base_layer")
-    return isinstance(module, nn.Linear | Conv1D)
+    return isinstance(_unadapted(module), nn.Linear | Conv1D)
+
+
+def _unadapted(module: nn.Module) -> nn.Module:
+    """Return the module that an adapter, or PEFT's holder of a trained copy, was put on."""
+    children = dict(module.named_children())
+    inner = children.get("base_layer", children.get("original_module"))
+    return module if inner is None else _unadapted(inner)
+
+
+def _named_parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the modules that run within one, by their names in the published model. An adapter hides none of them."""
+    for name, _ in _unadapted(module).named_children():
+        child = getattr(module, name)  # which PEFT passes on to its active copy
+        yield prefix + name, child
+        yield from _named_parts(child, f"{prefix}{name}.")
+
+
+def _published_path(path: str) -> str:
+    return re.sub(r"\.(original_module|modules_to_save\.[^.]+)", "", path)
 
 
 def output_maps(model: Any) -> list[list[Part]]:
     """Return, by layer, the linear maps that write an MLP's neurons to the residual stream. Experts are left out."""
     width, found = model.config.get_text_config().hidden_size, []
     for index, layer in enumerate(layers_of(model)):
-        outside = (*layer.attentions, *(name for name, module in layer.module.named_modules() if is_linear(module)))
+        attentions = tuple(f"{_published_path(path)}." for path in layer.attentions)
         found.append(
             [
                 Part(f"{index}.{name}", module)
-                for name, module in layer.module.named_modules()
+                for name, module in _named_parts(layer.module)
                 if is_linear(module)
                 and getattr(module, "nf", getattr(module, "out_features", None)) == width
-                and not name.startswith(tuple(f"{path}." for path in outside))
+                and not name.startswith(attentions)
                 and ".experts." not in f".{name}"
             ]
         )
@@ -88,8 +107,12 @@ class _Probe:
     cached: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def enter(self, attention: nn.Module, args: Any, kwargs: Any) -> Any:
+        torch.set_grad_enabled(True)  # only here, or autograd would keep every MLP's weights on the device
         named = dict(zip(parameters_of(attention), args, strict=False))
         return (), named | kwargs | {cache_name_of(attention): self}
+
+    def leave(self, attention: nn.Module, args: Any, output: Any) -> None:
+        torch.set_grad_enabled(False)
 
     def replace(self, name: str, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         self.outputs[name] = torch.ones_like(output[::2]).requires_grad_()
@@ -100,6 +123,7 @@ class _Probe:
         self.cached.append((keys, values))
         return keys, values
 
+    @torch.enable_grad()
     def gradient(self, states: Tensor) -> tuple[str, Tensor]:
         """Return the part that makes `states`, and the gradient of each pair of rows' dot product to its output."""
         product = (states[::2] * states[1::2]).sum()
@@ -110,7 +134,7 @@ class _Probe:
         return makers[0]
 
 
-@torch.enable_grad()
+@torch.no_grad()
 def find_attentions(model: Any, span: int) -> list[Attention]:
     """Describe each attention of a transformers model, whose texts are at most `span` tokens long."""
     distances = torch.tensor([0, *(2**power for power in range((span - 1).bit_length()))], device=model.device)
@@ -121,19 +145,24 @@ def find_attentions(model: Any, span: int) -> list[Attention]:
             for path, attention in layer.attentions.items():
                 if hasattr(attention, "kv_b_proj"):
                     raise UnsupportedModelError("its keys and values share one latent vector")
-                probed.append((attention, probe := _Probe(), parts := _parts_of(attention, f"{index}.{path}")))
+                probe, parts = _Probe(), _parts_of(attention, f"{index}.{_published_path(path)}")
+                probed.append((attention, probe, parts))
+                hooks.enter_context(attention.register_forward_hook(probe.leave))
                 hooks.enter_context(attention.register_forward_pre_hook(probe.enter, with_kwargs=True))
                 for name, part in parts.items():
                     hooks.enter_context(part.module.register_forward_hook(partial(probe.replace, name)))
         with disabled(model):
             ones = torch.ones_like(positions)
             model(input_ids=ones, attention_mask=ones, position_ids=positions, use_cache=False)
-    return [_described(*each, distances) for each in probed]
+    return [_described(*each, distances) for each in probed if each[1].outputs]  # PEFT keeps copies that do not run
 
 
 def _parts_of(attention: nn.Module, path: str) -> dict[str, Part]:
-    children = attention.named_children()
-    return {name: Part(f"{path}.{name}", x) for name, x in children if is_linear(x) or "Norm" in type(x).__name__}
+    return {
+        name: Part(f"{path}.{name}", child)
+        for name, child in attention.named_children()
+        if is_linear(child) or "Norm" in type(_unadapted(child)).__name__
+    }
 
 
 def _described(module: nn.Module, probe: _Probe, parts: dict[str, Part], distances: Tensor) -> Attention:

@@ -14,11 +14,10 @@ from ..data.chat import render_chat
 from ..data.corpus import Corpus
 from ..data.encoding import Encoder
 from ..errors import InputError
-from ..ghost import by_attention, context_of, ghost_count, layers_of
+from ..ghost import Refit, by_attention, context_of, ghost_count, layers_of
 from ..models.evaluation import largest_activations
 from ..output.progress import progress
-from ..wrapping.api import disabled
-from ..wrapping.refits import Refit, trying
+from ..wrapping.api import disabled, trying
 from .anatomy import find_attentions
 from .closed_form import Sink
 from .neurons import SinkNeurons

@@ -21,9 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ghost import Refit, position_path
 from ..models.activations import capturing, watching
 from ..wrapping.api import disabled
-from ..wrapping.refits import Refit, position_table
 from .anatomy import Attention, Part
 
 
@@ -32,7 +32,7 @@ class Sink:
 
     def __init__(self, model: Any, attentions: list[Attention], token: int) -> None:
         self.token = token
-        self.attentions, self.has_learned_positions = attentions, position_table(model) is not None
+        self.attentions, self.has_learned_positions = attentions, bool(position_path(model))
         makers = {part.module for each in attentions for part in (each.key_maker, each.value_maker)}
         self.restored: dict[str, Tensor] = {}
         readers = {each.reader.module: each.reader for each in attentions}

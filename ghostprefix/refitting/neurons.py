@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ghost import layers_of
+from ..ghost import Refit, layers_of
 from ..models.activations import capturing, watching
-from ..wrapping.api import disabled
-from ..wrapping.refits import Refit, trying
+from ..wrapping.api import disabled, trying
 from .anatomy import Part, output_maps
 
 _SELECTIVE = 4  # times more on a possible sink than on any ordinary token

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..ghost import context_of
 from ..models.activations import capturing, watching
-from ..wrapping.api import disabled
-from ..wrapping.refits import trying
+from ..wrapping.api import disabled, trying
 from .closed_form import Sink
 
 _SHARES = (0.25, 0.35, 0.5, 0.7, 1)  # of the span

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from ..wrapping import refits
+from ..wrapping.stored import REFIT_FILE
 
 _COMPLETE = "complete"  # written into a checkpoint after all else
 # The Trainer would go on without these, with a new optimizer or other random numbers.
@@ -19,7 +19,7 @@ _NEEDED = ("optimizer*", "scheduler.pt", "trainer_state.json", "rng_state*")
 
 class Checkpoints:
     def __init__(self, path: Path) -> None:
-        self.path, self.refit_file = path, path / refits.FILE
+        self.path, self.refit_file = path, path / REFIT_FILE
 
     def every(self) -> list[Path]:
         return list(self.path.glob("checkpoint-*"))

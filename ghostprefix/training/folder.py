@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, first_line
+from ..ghost import Refit
 from ..output.files import write_json, writing
 from ..output.folders import LOCK_FILE, RUN_FILE
-from ..wrapping.refits import Refit
+from ..wrapping.stored import read_refit, write_refit
 from .checkpoints import Checkpoints
 
-FORMAT = 3
+FORMAT = 4
 _LOGS = "runs"  # TensorBoard's, which the Trainer puts beside its checkpoints
 _LAST_TO_MOVE = ("config.json", "adapter_config.json")  # without these, a half-moved model cannot be loaded
 
@@ -46,6 +47,8 @@ class RunFolder:
         self.state.pop("diverged", None)
         self.note(format=FORMAT, settings=settings, schedule=schedule)
         self.checkpoints.remove_incomplete()
+        if not self.checkpoints.latest() and self.state.pop("refit_is_in_the_weights", None):  # it starts over
+            self.note()
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def note(self, **entries: Any) -> None:
@@ -57,12 +60,12 @@ class RunFolder:
         if refit:
             with writing(self.checkpoints.path):
                 self.checkpoints.path.mkdir(exist_ok=True)
-                self.checkpoints.refit_file.write_bytes(refit.to_bytes())
+                write_refit(refit, self.checkpoints.path)
         self.note(refit_digest=refit and refit.digest)
 
     def kept_refit(self) -> Refit | None:
         digest = self.state.get("refit_digest")
-        return digest and Refit.read(self.checkpoints.refit_file, digest, f"the run in {self.checkpoints.path}")
+        return digest and read_refit(self.checkpoints.refit_file, digest, f"the run in {self.checkpoints.path}")
 
     def mark_diverged(self, step: int) -> None:
         """Note that the loss was not finite, so that the run may go on with another learning rate."""
@@ -120,7 +123,7 @@ class RunFolder:
             state = json.loads(file.read_text(encoding="utf-8"))
             if state["format"] > FORMAT:
                 raise InputError(f"{file} has format {state['format']}, from a later release. Upgrade ghostprefix.")
-            return {1: _from_format_1, 2: _from_format_2}.get(state["format"], dict)(state)
+            return {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}.get(state["format"], dict)(state)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -148,3 +151,8 @@ def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
     if start and settings.get("lora") and start["refit"] and start["refit"]["kept"]:
         start.setdefault("rank_is_doubled", "embed" not in str(settings["overrides"].get("lora.target_modules")))
     return state
+
+
+def _from_format_3(state: dict[str, Any]) -> dict[str, Any]:
+    """Note that the checkpoints of a run without LoRA have its refit among their weights, where it has trained."""
+    return state | {"refit_is_in_the_weights": not state["settings"].get("lora")}

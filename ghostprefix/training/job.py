@@ -15,13 +15,15 @@ from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
 from ..errors import InputError, require_extra
+from ..ghost import Refit
 from ..models.loading import LoadOptions, sequence_length
 from ..models.source import Source
 from ..output.files import writing
 from ..output.folders import claimed
 from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
-from ..wrapping import portable, weights
+from ..wrapping import migrations, portable, weights
+from ..wrapping.api import give_refit
 from .arguments import rehearse, sequences_a_step, step_count, training_arguments, usual_schedule
 from .folder import RunFolder
 from .models import require_full_precision, trainable_model, training_dtype
@@ -165,6 +167,15 @@ class Job:
 
     def start(self) -> None:
         on_first_process(lambda: self.folder.start(self.identity, self._schedule))
+
+    def restore_refit(self, model: Any) -> Refit | None:
+        """Give the model of a resumed run the refit that it began with, and return that."""
+        refit, checkpoint = self.folder.kept_refit(), self.folder.checkpoints.latest()
+        if refit and checkpoint and self.folder.state.get("refit_is_in_the_weights"):
+            migrations.add_biases_of(model, checkpoint)
+        elif refit:
+            give_refit(model, refit)
+        return refit
 
     def model(self, loading: LoadOptions, options: TrainOptions | None = None) -> Any:
         """Load the model to train. A sharded one needs no room for training where it is loaded."""

@@ -13,7 +13,6 @@ from ..models.memory import require_memory
 from ..models.merging import merged
 from ..models.source import Source
 from ..wrapping.api import unwrap
-from ..wrapping.biases import require_savable
 from ..wrapping.token_export import UNTRAINABLE
 from .arguments import has_bfloat16, lora_config
 from .options import TrainOptions
@@ -93,7 +92,6 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions,
         if (unreached := _beside_the_decoder(model)) and lora.exclude_modules is None:
             lora.exclude_modules = [name for name, module in unreached.items() if isinstance(module, nn.Linear)]
         return _with_lora(model, source, lora)
-    require_savable(model)  # now, and not after the training
     for module in _beside_the_decoder(model).values():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)

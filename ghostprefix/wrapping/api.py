@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,14 +15,18 @@ from ..ghost.attaching import attach, detach, ghost_count, guard_heads, has_zero
 from ..ghost.counts import LEARNED, Asked, N, add_learned, checked_n, learned_in
 from ..ghost.custom.attaching import is_own, unreached_attention
 from ..ghost.custom.borrowing import Inputs
-from ..ghost.hooks import Hooks, hooks_in, paused, remove_hooks
+from ..ghost.hooks import BASE, Hooks, hooks_in, paused, remove_hooks
 from ..ghost.learned import remove_learned
+from ..ghost.refit import Refit
 from ..ghost.transformers.anatomy import find_backbones, layers_of, towers_of, transformers_models_in
+from ..ghost.transformers.guard import Guard
 from ..ghost.transformers.support import check_n, check_support
-from . import adapter_ghosts, mark, sink_export, token_export
+from . import mark, sink_export, token_export
+from .folding import has_folded_refit, stock_softmax_refusal
 from .own_models import forget_own_record, wrap_own
-from .record import KEY, Record, record_in
-from .state import adapter_ghosts_of, holders_in, is_by_loading, record_of, start_recording, stop_recording
+from .record import KEY, Record
+from .state import Ghost, Origin, State, drop_records, forget, record_of, snapshot, state_of, states_in
+from .stored import ghost_in_config
 
 log = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
@@ -69,14 +73,7 @@ def wrap(
     record, is_new = requested_record(model, n, allow_untested, learn_n), not ghost_count(model)
     if learned_in(model) and learn_n is None and record.n != (record_of(model) or record).n:
         warnings.warn(f"The n that this model learned is discarded, and starts again from {record.n}.", stacklevel=2)
-    known, is_same = adapter_ghosts_of(model), _setting_of(model) == (record.n, record.learn_n)
-    _wrap(model, record, by_loading=False)
-    adapter_ghosts.forget(model)
-    if known and is_same:  # each keeps the n that it learned
-        known.records = dict.fromkeys(known.records, record)
-        known.keep_on(model)
-    elif record.learn_n and hasattr(model, "peft_config"):
-        adapter_ghosts.AdapterGhosts.of(model).keep_on(model)
+    install(model, _for_all_weights(model, record))
     if is_new and (towers := towers_of(transformers_models_in(model)[0].config)):
         log.warning("The language decoder has the ghost. The %s tower keeps stock softmax.", " and ".join(towers))
     if is_new and (others := unreached_attention(model)):
@@ -84,51 +81,85 @@ def wrap(
     return model
 
 
-def note_as_saved(model: nn.Module, *, base: Record | None) -> None:
-    """Undo what `wrap` says of weights other than the active ones: `load` has only honoured their record."""
-    for holder in holders_in(model):
-        holder.is_as_saved = True
-    if hasattr(model, "peft_config") and has_zero_tokens(model):
-        known = adapter_ghosts.AdapterGhosts.of(model)
-        known.records[adapter_ghosts.BASE] = base
-        known.keep_on(model)
+def _for_all_weights(model: nn.Module, record: Record) -> State:
+    """Return the state in which all of a model's weights have this record. Stock ones get the base's refit."""
+    state = snapshot(model) or State.new(model, record, ghost_in_config(transformers_models_in(model)[0].config))
+    base = state.ghosts[BASE] or Ghost(record)
+    for name, ghost in state.ghosts.items():
+        kept = ghost or base
+        state.ghosts[name] = Ghost(record, kept.refit, kept.log_n if kept.record.formula == record.formula else ())
+    if record.learn_n and state.layer and state.record.formula != record.formula:
+        state.owner = next(iter(state.layer.active_adapters), BASE)
+    return replace(state, record=record, origin=Origin.WRAP)
 
 
-def wrap_as_saved(model: nn.Module) -> None:
-    """Give a model the ghost that its config records. If that is refused, so is every call until the cause is mended.
-
-    Programs that open format 1 expect a stock model, and get one, which warns when it is called.
-    """
-    with suppress(UnsupportedModelError):  # the caller may yet choose another back end, or `allow_untested`
-        _wrap_as_saved(model)
-    record = record_in((outermost := transformers_models_in(model)[0]).config)
-    if record and record.needs_hooks and not hooks_in(outermost, recurse=False):
-        for module in (outermost, *(each.module for each in find_backbones(model))):  # `forward` may be called directly
-            if not hooks_in(module, recurse=False):
-                WrapOnFirstCall(0).attach(module)
+def give_refit(model: nn.Module, refit: Refit | None) -> None:
+    """Give all the weights of a wrapped model this refit, in place of any that they have."""
+    state = snapshot(model)
+    assert state is not None
+    state.ghosts = {name: ghost and replace(ghost, refit=refit) for name, ghost in state.ghosts.items()}
+    state.keep_on(model)
 
 
-def _wrap_as_saved(model: nn.Module) -> None:
+@contextmanager
+def trying(model: nn.Module, refit: Refit) -> Iterator[None]:
+    """Give a wrapped model that has no refit this one, for the block."""
+    try:
+        give_refit(model, refit)
+        yield
+    finally:
+        give_refit(model, None)
+
+
+def install(model: nn.Module, state: State) -> None:
+    """Give a model a state, and the hooks that it calls for. If the model is refused, nothing is changed."""
+    record, backbones = state.record, find_backbones(model)
+    by_hooks = record.needs_hooks or has_zero_tokens(model)
+    _check(model, record, by_hooks=by_hooks)
+    _require_ghost_in_refitted_layers(state)
+    _remove_other_learned_n(model, record)
+    remove_hooks(model, WrapOnFirstCall)
+    if is_damaged(model) or _setting_of(model) != (record.n, record.learn_n and by_hooks):
+        detach(model)
+    if by_hooks:
+        attach(model, record.n, learn_n=record.learn_n, allow_untested=record.allow_untested)
+    elif not ghost_count(model):
+        (sink_export if record.sinks else token_export).attach(backbones[0], record)
+    guard_heads(model, record.n)
+    state.keep_on(model)
+
+
+def install_or_defer(model: nn.Module, state: State) -> None:
+    """Install a state that came with saved weights. If the model is refused, so is every call until that is mended."""
+    try:
+        install(model, state)
+    except UnsupportedModelError:  # the caller may yet choose another back end, or `allow_untested`
+        detach(model)
+        _remove_other_learned_n(model, state.record)
+        make_room_for_learned_n(model, state.record)
+        state.keep_on(model)
+        # A model's `forward` may be called directly, so its backbones get the hook too.
+        for module in {transformers_models_in(model)[0], *(backbone.module for backbone in find_backbones(model))}:
+            WrapOnFirstCall(0).attach(module)
+
+
+def wrap_as_saved(model: nn.Module, **hub: Any) -> None:
+    """Give a model that has just been built or loaded the ghost that its config records."""
     config = transformers_models_in(model)[0].config
     mark.unmark(vars(config))
-    if (record := record_in(config)) and record.needs_hooks and vars(config)[KEY]["format"] > 1:
-        _wrap(model, record, by_loading=True)
+    if ghost := ghost_in_config(config, **hub):
+        install_or_defer(model, State.new(model, ghost.record, ghost))
 
 
 class WrapOnFirstCall(Hooks):
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        _wrap_or_complain(module)
+        _install_deferred(module)
 
 
 @run_while_tracing
-def _wrap_or_complain(model: nn.Module) -> None:
-    _wrap_as_saved(model)
-    if not ghost_count(model) and record_of(model):
-        warnings.warn(
-            "This model was saved with the ghost, in format 1, and is running stock softmax. Call "
-            "`ghostprefix.wrap` on it, or `ghostprefix.unwrap` if that is what you want.",
-            stacklevel=2,
-        )
+def _install_deferred(model: nn.Module) -> None:
+    if state := snapshot(model):
+        install(model, state)
 
 
 def _check(model: nn.Module, record: Record, *, by_hooks: bool) -> None:
@@ -138,30 +169,22 @@ def _check(model: nn.Module, record: Record, *, by_hooks: bool) -> None:
         check_n(find_backbones(model), record.n, learn_n=record.learn_n)
 
 
-def _wrap(model: Model, record: Record, *, by_loading: bool) -> Model:
-    backbones, by_hooks = find_backbones(model), record.needs_hooks or has_zero_tokens(model)
-    _check(model, record, by_hooks=by_hooks)
-    known = record_of(model) or record
-    if (known.n, known.learn_n) != (record.n, record.learn_n):
+def _require_ghost_in_refitted_layers(state: State) -> None:
+    refits = [ghost.refit for ghost in state.ghosts.values() if ghost and ghost.refit]
+    for index, n in enumerate(state.record.n if isinstance(state.record.n, tuple) else ()):
+        if not n and any(name.startswith(f"{index}.") for refit in refits for name in refit.biases):
+            raise InputError(f"layer {index} is refitted, so its n cannot be 0. Unwrap, and refit with this n.")
+
+
+def _remove_other_learned_n(model: nn.Module, record: Record) -> None:
+    if (record_of(model) or record).formula != record.formula:
         remove_learned(model)
-    remove_hooks(model, WrapOnFirstCall)
-    if is_damaged(model) or _setting_of(model) != (record.n, record.learn_n and by_hooks):
-        detach(model)
-    if by_hooks:
-        attach(model, record.n, learn_n=record.learn_n, allow_untested=record.allow_untested)
-    elif not ghost_count(model):
-        (sink_export if record.sinks else token_export).attach(backbones[0], record)
-    guard_heads(model, record.n)
-    start_recording(model, record, [backbone.module for backbone in backbones], by_loading=by_loading)
-    if kept := adapter_ghosts_of(model):
-        kept.keep_on(model)
-    return model
 
 
 def unwrap(model: Model) -> Model:
     """Take the ghost off a model, in place, so that it runs stock softmax again.
 
-    A learned n is lost. What a refit changed in the weights stays.
+    A refit and a learned n go with it, so a model that has not been trained is the published one again.
 
     Args:
         model: Any model, wrapped or not.
@@ -170,17 +193,25 @@ def unwrap(model: Model) -> Model:
         The same model.
 
     Raises:
+        UnsupportedModelError: The model has a refit in its weights, as folders from before ghostprefix 0.2 do.
         ValueError: `model` is not an `nn.Module`.
 
     Example:
         >>> ghostprefix.unwrap(model).save_pretrained("stock")
     """
-    detach(model)
-    adapter_ghosts.forget(model)
-    remove_learned(model)
-    stop_recording(model)
-    forget_own_record(model)
+    if hooks_in(model) and has_folded_refit(model) and (record_of(model) or Record()).needs_hooks:
+        raise stock_softmax_refusal()
+    remove_ghost(model)
     return model
+
+
+def remove_ghost(model: nn.Module) -> None:
+    """Take everything of the ghost off a model, even if its weights are wrong without it."""
+    detach(model)
+    remove_learned(model)
+    forget(model)
+    drop_records(model)
+    forget_own_record(model)
 
 
 def is_wrapped(model: nn.Module) -> bool:
@@ -203,7 +234,7 @@ def is_wrapped(model: nn.Module) -> bool:
 
 @contextmanager
 def disabled(model: Model) -> Iterator[Model]:
-    """Run stock softmax inside a `with` block.
+    """Run stock softmax inside a `with` block, without the ghost and without its refit.
 
     It nests, and like `torch.no_grad` it affects the current thread alone.
 
@@ -214,7 +245,7 @@ def disabled(model: Model) -> Iterator[Model]:
         The same model.
 
     Raises:
-        UnsupportedModelError: The model is an export, whose ghost is a token or a weight.
+        UnsupportedModelError: The model is an export, or has a refit in its weights from before ghostprefix 0.2.
 
     Example:
         >>> with ghostprefix.disabled(model):
@@ -222,41 +253,64 @@ def disabled(model: Model) -> Iterator[Model]:
     """
     if ghost_count(model) and not has_zero_tokens(model):
         raise UnsupportedModelError("an export's ghost is a token or a weight of its own, so it cannot be disabled.")
-    with paused(hooks_in(model)):
+    with stock_softmax(model):
         yield model
+
+
+@contextmanager
+def stock_softmax(model: nn.Module) -> Iterator[None]:
+    """Run stock softmax inside the block. Unlike `disabled` it takes an export, whose sinks go off in all threads."""
+    if has_folded_refit(model):
+        raise stock_softmax_refusal()
+    with paused(hooks_in(model)), sink_export.sinks_at(model, 0):
+        yield
+
+
+@contextmanager
+def without_zero_tokens(model: nn.Module) -> Iterator[None]:
+    """Leave the zero tokens out inside the block, but keep the refit, as a reference with explicit softmax_n needs."""
+    with paused([hooks for hooks in hooks_in(model) if not isinstance(hooks, Guard)]):
+        yield
+
+
+@contextmanager
+def restoring(model: nn.Module) -> Iterator[ExitStack]:
+    """Give a model back, after the block, the ghost that it has now. To keep a change, `pop_all` what this yields."""
+    state, learned = snapshot(model), learned_in(model)
+    configs = [(inner.config, vars(inner.config).get(KEY)) for inner in transformers_models_in(model)]
+
+    def restore() -> None:
+        remove_ghost(model)
+        for name, log_n in learned.items():
+            model.get_submodule(name.rpartition(".")[0]).register_parameter(LEARNED, log_n)
+        for config, fields in configs:
+            if fields is not None:
+                setattr(config, KEY, fields)
+        if state:
+            install_or_defer(model, state)
+
+    with ExitStack() as undo:
+        undo.callback(restore)
+        yield undo
 
 
 @contextmanager
 def ghost_attached(model: nn.Module, record: Record) -> Iterator[None]:
     """Let hooks supply the ghost for the block, whether the model is wrapped, stock or an export."""
+    if record.sinks and record.learn_n:
+        raise UnsupportedModelError("this export's sinks were learned, so no ghost equals them. Use its source.")
+    state = state_of(model)
+    is_on = state is None or state.formulas[state.active_name()] == record.formula
     with ExitStack() as undo:
-        if record.sinks and record.learn_n:
-            raise UnsupportedModelError("this export's sinks were learned, so no ghost equals them. Use its source.")
-        if (known := adapter_ghosts_of(model)) and known.formula_of(known.active()) != record.formula:
-            adapter_ghosts.forget(model)
-            undo.callback(known.keep_on, model)
-        if has_zero_tokens(model) and _setting_of(model) != (record.n, record.learn_n):
-            undo.callback(_wrap, model, record_of(model) or Record(), by_loading=is_by_loading(model))
-            for name, log_n in learned_in(model).items():
-                undo.callback(model.get_submodule(name.rpartition(".")[0]).register_parameter, LEARNED, log_n)
-            unwrap(model)
-        if not has_zero_tokens(model):
-            if hooks_in(model):
-                undo.callback(wrap if ghost_count(model) else wrap_as_saved, model)
+        if not (is_on and has_zero_tokens(model) and _setting_of(model) == (record.n, record.learn_n)):
+            undo.enter_context(restoring(model))
+            if record.needs_hooks:
+                install(model, _for_all_weights(model, replace(record, allow_untested=True)))
+            else:
                 detach(model)
-            if not learned_in(model):
-                undo.callback(remove_learned, model)
-            undo.callback(detach, model)
-            undo.enter_context(sink_export.sinks_at(model, 0))
-            _check(model, replace(record, allow_untested=True), by_hooks=True)
-            attach(model, record.n, learn_n=record.learn_n, allow_untested=True)
-        yield
-
-
-@contextmanager
-def stock_softmax(model: nn.Module) -> Iterator[None]:
-    """Run stock softmax inside the block, also in an export with sinks. No other thread may use the model meanwhile."""
-    with paused(hooks_in(model)), sink_export.sinks_at(model, 0):
+                undo.enter_context(sink_export.sinks_at(model, 0))
+                _check(model, replace(record, allow_untested=True), by_hooks=True)
+                attach(model, record.n, allow_untested=True)
         yield
 
 
@@ -265,7 +319,7 @@ def requested_record(
 ) -> Record:
     """Return the record that `wrap` would give the model, or raise if the request conflicts with what it has."""
     asked, (current, learns) = None if n is None else checked_n(n), _setting_of(model)
-    if current and not is_by_loading(model):
+    if current and {state.origin for state in states_in(model)} != {Origin.LOADER}:
         if asked not in (None, current):
             raise InputError(f"the model is already wrapped with n={current}. Unwrap it before you ask for n={asked}.")
         if learns and learn_n is False:
@@ -281,12 +335,12 @@ def requested_record(
         raise InputError(f"this is an export with n={known.n}, which cannot change.")
     learn_n = known.learn_n if learn_n is None else learn_n
     untested = allow_untested or known.allow_untested
-    return replace(known, n=asked or current or known.n, learn_n=learn_n, allow_untested=untested)
+    return replace(known, n=asked or current or known.n, learn_n=learn_n, allow_untested=untested, refit_digest=None)
 
 
-def make_room_for_learned_n(model: Any) -> None:
-    """Add the parameters of a learned n to a saved model as it is built, so that its loader finds them."""
-    if (record := record_in(model.config)) and record.learn_n and record.needs_hooks:
+def make_room_for_learned_n(model: nn.Module, record: Record | None) -> None:
+    """Add the parameters of a learned n to a model that has no hooks yet, so that its loader finds them."""
+    if record and record.learn_n and record.needs_hooks:
         add_learned(layers_of(model), record.n)
 
 
@@ -299,7 +353,7 @@ def require_whole(model: nn.Module) -> None:
         return
     due = {attention for layer in layers_of(model) for attention in layer.attentions.values()}
     hooked = {module for module in model.modules() if has_zero_tokens(module, recurse=False)}
-    is_one = len({holder.record.formula for holder in holders_in(model)}) <= 1
+    is_one = len({state.record.formula for state in states_in(model)}) <= 1
     if not (is_one and hooked <= due and all(hooks_in(attention, recurse=False) for attention in due)):
         raise UnsupportedModelError(
             f"only a part of this {type(model).__name__} has the ghost, or its parts differ, and it would not reload "

@@ -1,107 +1,96 @@
-"""Write a refit into a model's weights, and take it out again when an adapter needs the published base."""
+"""A refit that is folded into the weights: for an engine without hooks, and in folders of earlier releases.
 
-from dataclasses import dataclass
+The config then has the key `REFITTED`. It lists the biases that the architecture has no setting for.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
-from ..ghost import transformers_models_in
-from . import biases
-from .adapter_ghosts import BASE
-from .refits import UNSAVED, AdapterRefits, Refit, layer_list, position_table
+from .. import moved
+from ..errors import UnsupportedModelError
+from ..ghost import find_backbones, layers_of, transformers_models_in
+from ..ghost.hooks import BASE
+from ..ghost.refit import position_path
+from .record import REFITTED
+from .state import snapshot
+
+__getattr__ = moved.gone_class
 
 
-@dataclass(eq=False)
-class Folded:
-    """A refit that is in the weights in memory and in no saved folder, with all that it overwrote."""
-
-    refit: Refit
-    settings: dict[str, Any]
-    before: dict[str, Tensor]
-    after: dict[str, Tensor]
+def is_folded(config: Any) -> bool:
+    return REFITTED in vars(config.get_text_config())
 
 
-def give_refit(model: nn.Module, refit: Refit) -> None:
-    """Give all of a model's weights the refit: by hooks under an adapter or on quantized weights, and else for good."""
-    if hasattr(model, "peft_config"):
-        AdapterRefits.for_all_weights(model, refit).attach(model)
-    else:
-        fold(model, refit, is_as_published=True)
+def has_folded_refit(model: nn.Module) -> bool:
+    return any(is_folded(inner.config) for inner in transformers_models_in(model)[:1])
 
 
-def fold(model: nn.Module, refit: Refit, *, is_as_published: bool) -> None:
-    """Write a refit into the weights of a model that has no adapter. Quantized weights keep it as hooks.
-
-    With `is_as_published`, what is overwritten is kept for `unfold`.
-    """
-    if hasattr((outermost := transformers_models_in(model)[0]).config, "quantization_config"):
-        AdapterRefits({BASE: refit}).attach(model)
-        return
-    settings, before = biases.bias_settings(vars(biases.decoder_config(model))), _touched(model, refit)
-    _write(model, refit)
-    if is_as_published:
-        vars(outermost)[UNSAVED] = Folded(refit, settings, before, _touched(model, refit))
+def stock_softmax_refusal(name: str = "this model") -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{name} has a refit written into its weights, as exports and folders from before ghostprefix 0.2 do, so it is "
+        "wrong under stock softmax. Use the model that it was made from."
+    )
 
 
-def is_unsaved(model: nn.Module) -> bool:
-    return any(UNSAVED in vars(inner) for inner in transformers_models_in(model))
+def extra_biases(config: Any) -> dict[str, list[int]]:
+    """Return the shapes of the biases that the architecture has no setting for, by name."""
+    return vars(config.get_text_config()).get(REFITTED, {}).get("biases", {})
 
 
 @torch.no_grad()
-def _write(model: nn.Module, refit: Refit) -> None:
-    biases.adopt(model, biases.settings_for(model, refit.biases))
+def fold(model: Any) -> Any:
+    """Write the refit of a model with no adapter into its weights, if it has one. Returns the model."""
+    state = snapshot(model)
+    if not (state and (ghost := state.ghosts[BASE]) and (refit := ghost.refit)):
+        return model
     layers = layer_list(model)
+    add_biases(model, {name: [*bias.shape] for name, bias in refit.biases.items()})
     for name, shift in refit.biases.items():
         bias = layers.get_parameter(name)
         bias.add_(shift.to(bias.device))
     for name, neurons in refit.silenced.items():
-        _by_input(layers, name)[neurons.tolist()] = 0
+        linear: Any = layers.get_submodule(name)
+        by_input = linear.weight.T if isinstance(linear, nn.Linear) else linear.weight
+        by_input[neurons.tolist()] = 0
     if refit.skips_first_position:
-        table = position_table(model).weight
+        table = find_backbones(model)[0].module.get_submodule(*position_path(model)).weight
         table[:-1] = table[1:].clone()
+    replace(state, ghosts={BASE: replace(ghost, refit=None)}).keep_on(model)
+    return model
 
 
-@torch.no_grad()
-def unfold(model: nn.Module) -> None:
-    """Turn an unsaved refit back into hooks, so that an adapter can be saved with it, over the published weights."""
-    holder = next((inner for inner in transformers_models_in(model) if UNSAVED in vars(inner)), None)
-    if holder is None:
-        return
-    folded = vars(holder)[UNSAVED]
-    if not isinstance(folded, Folded) or not _is_as_left(holder, folded):
-        raise InputError(
-            "this model has changed since it was refitted in memory, and an adapter would be reloaded on the weights "
-            "from before that. Call `model.save_pretrained(folder)` first, and keep that folder."
-        )
-    layers = layer_list(holder)
-    for name, values in folded.before.items():
-        if name in folded.refit.silenced:
-            weight = _by_input(layers, name)
-            weight[folded.refit.silenced[name].tolist()] = values.to(weight)
-        else:
-            (layers.get_parameter(name) if name else position_table(holder).weight).copy_(values)
-    biases.adopt(holder, folded.settings)
-    del vars(holder)[UNSAVED]
-    AdapterRefits({BASE: folded.refit}).attach(holder)
+def add_biases(model: Any, shapes: dict[str, list[int]]) -> None:
+    """Give a model those of these biases that it lacks, as zeros, and mark it as holding a refit."""
+    config, layers = transformers_models_in(model)[0].config, layer_list(model)
+    present = dict(layers.named_parameters())
+    lacking = {name: shape for name, shape in shapes.items() if name not in present}
+    for name, shape in lacking.items():
+        _add_zeros(layers, name, shape)
+    setattr(config.get_text_config(), REFITTED, {"biases": extra_biases(config) | lacking})
 
 
-def _touched(model: nn.Module, refit: Refit) -> dict[str, Tensor]:
-    """Return copies of the values that a refit changes. The table of positions has the name ""."""
-    layers = layer_list(model)
-    values: dict[str, Tensor] = {name: bias for name, bias in layers.named_parameters() if name in refit.biases}
-    values |= {name: _by_input(layers, name)[neurons.tolist()] for name, neurons in refit.silenced.items()}
-    values |= {"": position_table(model).weight} if refit.skips_first_position else {}
-    return {name: value.detach().to("cpu", copy=True) for name, value in values.items()}
+def layer_list(model: nn.Module) -> nn.ModuleList:
+    """Return the model's layers in a list whose `get_submodule` takes a refit's names."""
+    return nn.ModuleList(layer.module for layer in layers_of(model))
 
 
-def _is_as_left(model: nn.Module, folded: Folded) -> bool:
-    now = _touched(model, folded.refit)
-    return all(name in now and now[name].equal(value.to(now[name].dtype)) for name, value in folded.after.items())
+def _add_zeros(layers: nn.Module, name: str, shape: list[int]) -> None:
+    path, _, kind = name.rpartition(".")
+    module = layers.get_submodule(path)
+    if kind == "input_bias":
+        module.register_forward_pre_hook(_add_input_bias)
+    elif kind == "output_bias":
+        module.register_forward_hook(_add_output_bias, prepend=True)
+    like = next(weight for weight in (*module.parameters(), *layers.parameters()) if weight.is_floating_point())
+    module.register_parameter(kind, nn.Parameter(like.new_zeros(shape), like.requires_grad))
 
 
-def _by_input(layers: nn.Module, name: str) -> Tensor:
-    """Return a view of a linear map's weight, of shape [inputs, outputs]."""
-    linear: Any = layers.get_submodule(name)
-    return linear.weight.T if isinstance(linear, nn.Linear) else linear.weight
+def _add_input_bias(norm: Any, args: Any) -> Any:
+    return None if norm.input_bias is None else (args[0] + norm.input_bias.to(args[0].dtype), *args[1:])
+
+
+def _add_output_bias(norm: Any, args: Any, output: Tensor) -> Tensor:
+    return output if norm.output_bias is None else output + norm.output_bias.to(output.dtype)

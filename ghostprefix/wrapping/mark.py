@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from .record import KEY, REFITTED, Record
+from .record import FORMAT, KEY, Record
 
 MODEL_TYPE = "ghostprefix"  # transformers and MLX go by the type
 CLASS_SUFFIX = "_needs_ghostprefix"  # llama.cpp, Ollama and vLLM go by the class
 ADAPTER_SUFFIX = "_NEEDS_GHOSTPREFIX"
 STUB = "needs_ghostprefix"  # a module in the folder, for `trust_remote_code=True`
+_WEIGHTS = "transformers_weights"  # a model's own class ignores the type, but fails if this names no file
 _TEXT = "text_config"
 _AUTO_MAP = {"AutoConfig": f"{STUB}.GhostConfig"}
 
@@ -21,9 +22,7 @@ def marked(config: dict[str, Any], record: Record) -> dict[str, Any]:
     if isinstance(text := config.get(_TEXT), dict) and "model_type" in text:  # a text-only class would adopt it
         config = config | {_TEXT: marked(text, record)}
     marks = {"model_type": MODEL_TYPE, "architectures": classes, "auto_map": _AUTO_MAP}
-    # An earlier release would drop the biases that the architecture has no setting for, so it must refuse them.
-    has_extra_biases = (config.get(_TEXT) or config).get(REFITTED, {}).get("biases")
-    return config | marks | {KEY: record.to_dict() | stock | ({"format": 4} if has_extra_biases else {})}
+    return config | marks | {_WEIGHTS: f"{STUB}.safetensors", KEY: record.to_dict() | stock | {"format": FORMAT}}
 
 
 def unmark(config: dict[str, Any]) -> None:
@@ -40,6 +39,7 @@ def unmark(config: dict[str, Any]) -> None:
         config["model_type"] = fields["stock_type"]
     config["architectures"] = config.get("architectures") or None
     config.pop("auto_map", None)
+    config.pop(_WEIGHTS, None)
     if fields.get("stock_auto_map"):
         config["auto_map"] = fields["stock_auto_map"]
 

@@ -9,8 +9,8 @@ from ..errors import InputError
 from ..ghost import N, checked_n
 
 KEY = "ghostprefix"
-FORMAT = 4  # the newest. A record is written as format 2 unless it needs more, so that older releases can read it.
-REFITTED = "ghostprefix_refit"  # in the config of a model that has a refit in its weights
+FORMAT = 5  # the newest. A record is written in the oldest format that can hold it.
+REFITTED = "ghostprefix_refit"  # in the config of a model whose refit is folded into its weights
 LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
 
@@ -27,6 +27,7 @@ class Record:
     sinks: bool = False  # an export to an architecture's own attention sinks
     learn_n: bool = False  # `n` is then where it started
     marker_channel: int | None = None  # in a token export with biases, the one place where the ghost's row is not zero
+    refit_digest: str | None = None  # the SHA-256 of the refit's file, beside the weights
 
     @property
     def needs_hooks(self) -> bool:
@@ -48,11 +49,13 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         n = list(self.n) if isinstance(self.n, tuple) else self.n
-        fields = {"format": 2, "n": n, "allow_untested": self.allow_untested}
+        fields: dict[str, Any] = {"format": 2, "n": n, "allow_untested": self.allow_untested}
         if self.learn_n or not is_count(n):
             fields |= {"format": 3, "learn_n": self.learn_n}
         if self.marker_channel is not None:
             fields |= {"format": 4, "marker_channel": self.marker_channel}
+        if self.refit_digest is not None:
+            fields |= {"format": 5, "refit_digest": self.refit_digest}
         baked = {"token_id": self.token_id, "ghost_is_bos": self.ghost_is_bos}
         return fields | ({} if self.token_id is None else baked) | ({"sinks": True} if self.sinks else {})
 
@@ -74,7 +77,8 @@ class Record:
         n = n if fields.get("token_id") is None else fields["n"]  # a count, however large
         untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
         sinks, learn_n = bool(fields.get("sinks")), bool(fields.get("learn_n"))
-        return cls(n, untested, fields.get("token_id"), is_bos, sinks, learn_n, fields.get("marker_channel"))
+        channel, digest = fields.get("marker_channel"), fields.get("refit_digest")
+        return cls(n, untested, fields.get("token_id"), is_bos, sinks, learn_n, channel, digest)
 
 
 def formula(n: Any, learn_n: bool = False) -> str:

@@ -1,117 +1,237 @@
-"""The ghost's state on a transformers model in memory. No other file reads or writes the attributes that hold it.
+"""The ghost's state on a transformers model in memory: which ghost its base and each of its adapters run with.
 
-A model's `RecordHolder` is the truth: it says which ghost the model has, and who asked for it. The rest follows it.
+A model has one `State`, and its hooks follow it. To change anything, take a `snapshot`, edit that, and give it to
+api.py's `install`. A config's record is only a copy for the trip to and from a folder.
 
-- `wrap` and the loaders call `start_recording`, after they have attached the hooks that do what the record says.
-- A config's record is a copy for the trip to and from a folder. It counts only until the model has a holder.
-- A model whose adapters differ in their ghost also has adapter_ghosts.py's table, which the hooks ask at each call.
-- `unwrap` calls `stop_recording`, which leaves nothing behind.
+Adapters can be switched in many ways, even between a forward pass and its backward pass. So nothing changes when they
+are. If they differ in their ghost, the hooks ask the state at each call.
 """
 
 import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any, ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..ghost import transformers_models_in
-from .record import KEY, TAG, Record, drop_record, record_in
+from .. import moved
+from ..compat import pre_hooks
+from ..errors import InputError, UnsupportedModelError
+from ..ghost import LEARNED, Refit, find_backbones, hooks_in, transformers_models_in
+from ..ghost.hooks import BASE
+from ..ghost.refit import refits_in, set_refits
+from ..ghost.transformers.guard import guard_refit
+from .record import KEY, Record, drop_record, record_in
+from .weights import Sample
 
-_HOLDER = "_ghostprefix_record"
-_ADAPTER_GHOSTS = "_ghostprefix_softmaxes"
-
-
-class RecordHolder:
-    """Holds the record on each transformers model within a wrapped one.
-
-    Not in the config, which a stock model may share, and with no reference to the model, which `del` must free.
-    """
-
-    alive: ClassVar["weakref.WeakSet[RecordHolder]"] = weakref.WeakSet()
-
-    is_as_saved = False  # from `load`, which was asked for no other n
-
-    def __init__(self, record: Record, config: Any, is_by_loading: bool) -> None:
-        self.record, self.config, self.is_by_loading = record, config, is_by_loading
-        self.alive.add(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.alive.add(self)
+_ATTRIBUTE = "_ghostprefix_state"
+__getattr__ = moved.gone_class
 
 
-class SaveWithRecord:
-    """Stands in for `save_pretrained` in pickles of format 1."""
+@dataclass(frozen=True, eq=False)
+class Ghost:
+    """What one set of weights runs with. Stock weights have None in its place."""
 
-    model: Any
     record: Record
+    refit: Refit | None = None
+    log_n: Sequence[Tensor] = ()  # a learned n, for each attention
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.model).save_pretrained(self.model, *args, **kwargs)
+    @property
+    def record_to_save(self) -> Record:
+        return replace(self.record, refit_digest=self.refit.digest if self.refit else None)
+
+
+def described(ghost: Ghost | None) -> str:
+    """Return a ghost's name. Weights whose ghosts have the same name can run in one call."""
+    if ghost is None:
+        return "stock softmax"
+    return f"{ghost.record.formula} and refit {ghost.refit.digest[:8]}" if ghost.refit else ghost.record.formula
+
+
+class Origin(Enum):
+    """Who gave a model its ghost, which decides what happens when other weights come in."""
+
+    LOADER = "a loader of transformers or PEFT"  # nobody asked for it, so it gives way to another n
+    LOAD = "`load`"  # another n is refused, and stock weights run stock
+    WRAP = "`wrap`"  # another n is refused, and stock weights get the base's ghost
+
+
+@dataclass(eq=False)
+class State:
+    """The ghosts of one model. It holds no reference to that model, which `del` must free."""
+
+    alive: ClassVar["weakref.WeakSet[State]"] = weakref.WeakSet()
+
+    record: Record  # what the hooks compute
+    ghosts: dict[str, Ghost | None]  # by adapter, or BASE
+    origin: Origin
+    base_sample: Sample
+    owner: str = BASE  # whose learned n is in the parameters, and trains
+    # The rest is set by `keep_on`.
+    layer: Any = None  # one of PEFT's, which knows what is active
+    configs: list[Any] = field(default_factory=list)
+    descriptions: dict[str, str] = field(default_factory=dict)  # of the ghosts, because the compiler cannot make them
+    formulas: dict[str, str] = field(default_factory=dict)  # "" is stock softmax
+    running: str = ""
+
+    @classmethod
+    def new(cls, model: nn.Module, record: Record, ghost: Ghost | None) -> "State":
+        """Return a state in which all the model's weights have one ghost."""
+        layer = an_adapted_layer(model)
+        names = [BASE, *getattr(model, "peft_config", ())] if layer else [BASE]
+        owner = next(iter(layer.active_adapters), BASE) if layer else BASE
+        return cls(record, dict.fromkeys(names, ghost), Origin.LOADER, Sample.of(model), owner, layer)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self.alive.add(self)
+
+    def ghost_of(self, name: str) -> Ghost | None:
+        return self.ghosts.get(name, self.ghosts[BASE])
+
+    def keep_on(self, model: nn.Module) -> None:
+        """Make this the model's state, and tell its hooks."""
+        forget(model)
+        self.alive.add(self)
+        self.layer, self.configs = an_adapted_layer(model), []
+        backbones = [backbone.module for backbone in find_backbones(model)]
+        for inner in transformers_models_in(model):
+            if any(module in backbones for module in inner.modules()):  # a tower has none
+                vars(inner)[_ATTRIBUTE] = self
+                self.configs.append(inner.config)
+            if KEY in vars(inner.config):
+                setattr(inner.config, KEY, (self.ghosts[BASE] or Ghost(self.record)).record_to_save.to_dict())
+        for name, ghost in self.ghosts.items():
+            if ghost and ghost.record.learn_n and not ghost.log_n:
+                self.ghosts[name] = replace(ghost, log_n=_learned_values(model))
+        refits = {name: ghost.refit for name, ghost in self.ghosts.items() if ghost and ghost.refit}
+        set_refits(model, refits)
+        guard_refit(model, has_refit=bool(refits))
+        self.descriptions = {name: described(ghost) for name, ghost in self.ghosts.items()}
+        self.formulas = {name: ghost.record.formula if ghost else "" for name, ghost in self.ghosts.items()}
+        self.running = self.record.formula
+        are_alike = len(set(self.descriptions.values())) == 1 and self.formulas[BASE] == self.running
+        if self.layer and self.record.needs_hooks and (self.record.learn_n or not are_alike):
+            for hooks in hooks_in(model):
+                hooks.ask(self)
+            for index, attention in enumerate(learning_attentions(model)):
+                for hooks in hooks_in(attention, recurse=False):
+                    hooks.index = index
+
+    @torch.no_grad()
+    def give_parameters_to(self, model: nn.Module, name: str) -> None:
+        """Put the learned n of `name` into the parameters, where it trains."""
+        self.owner, ghost = name, self.ghosts[name]
+        for attention, values in zip(learning_attentions(model), ghost.log_n if ghost else (), strict=False):
+            parameter = getattr(attention, LEARNED)
+            if not parameter.is_meta and not hasattr(parameter, "device_mesh"):
+                parameter.copy_(values)
+
+    def one_of(self, names: list[str]) -> str:
+        """Return the first of some weights that are to run together, or raise if they differ in their ghost."""
+        known = [name if name in self.descriptions else BASE for name in names]
+        ghosts = [self.descriptions[name] for name in known]
+        if any([ghost != ghosts[0] for ghost in ghosts]):
+            raise InputError(f"{names} were trained with {ghosts}, and one call has one ghost. Use them one at a time.")
+        return known[0]
+
+    def active_name(self) -> str:
+        return self.one_of(active_weights(self.layer))
+
+    def are_stock(self) -> bool:
+        """Return whether the active weights run stock softmax."""
+        formula = self.formulas[self.active_name()]
+        if formula not in ("", self.running):
+            raise UnsupportedModelError(
+                f"the active weights were trained with {formula}, and the model has an adapter's {self.running}. "
+                "Load them as a model of their own, or call `wrap` to run them with that."
+            )
+        return not formula
+
+    def frozen_log_n(self, index: int) -> Tensor | None:
+        """Return the active weights' ln n for one attention, or None if it is in the parameter."""
+        names = active_weights(self.layer)
+        if any([name != names[0] for name in names]):
+            raise InputError(f"each of {names} has a learned n of its own. Use them one at a time.")
+        ghost = self.ghosts.get(names[0])
+        return None if ghost is None or names[0] == self.owner else ghost.log_n[index]
+
+
+def states_in(model: nn.Module) -> list[State]:
+    """Return the state of each transformers model in a model. They differ if its parts were wrapped one by one."""
+    return [vars(inner)[_ATTRIBUTE] for inner in transformers_models_in(model) if _ATTRIBUTE in vars(inner)]
+
+
+def state_of(model: nn.Module) -> State | None:
+    return next(iter(states_in(model)), None)
+
+
+def snapshot(model: nn.Module) -> State | None:
+    """Return a copy of a model's state, brought up to date: its n may have trained, and its layers may have moved."""
+    state = state_of(model)
+    if state is None:
+        return None
+    refits, ghosts = refits_in(model), dict(state.ghosts)
+    for name, ghost in ghosts.items():
+        if ghost:
+            log_n = _learned_values(model) if name == state.owner else ghost.log_n
+            ghosts[name] = Ghost(ghost.record, refits.get(name), log_n)
+    return replace(state, ghosts=ghosts)
+
+
+def forget(model: nn.Module) -> None:
+    """Take the state and the refits off a model."""
+    for inner in transformers_models_in(model):
+        vars(inner).pop(_ATTRIBUTE, None)
+    for hooks in hooks_in(model):
+        hooks.ask(None)
+    set_refits(model, {})
+
+
+def drop_records(model: nn.Module) -> None:
+    """Take the record out of a model's configs. An export stays one."""
+    for inner in transformers_models_in(model):
+        if (record_in(inner.config) or Record()).needs_hooks:
+            drop_record(inner.config)
 
 
 def record_of(model: nn.Module) -> Record | None:
     """Return the record that the model is wrapped with, or else the one that it was loaded with."""
-    models = transformers_models_in(model)
-    holders = (vars(inner).get(name) for inner in models for name in (_HOLDER, "save_pretrained"))
-    records = (getattr(holder, "record", None) for holder in holders)
-    return next(filter(None, records), None) or next(filter(None, (record_in(inner.config) for inner in models)), None)
+    if state := state_of(model):
+        return state.record
+    return next(filter(None, (record_in(inner.config) for inner in transformers_models_in(model))), None)
 
 
-def record_of_config(config: Any) -> Record | None:
-    """Return the record for a config that is saved without its model."""
-    records = (holder.record for holder in list(RecordHolder.alive) if holder.config is config)
-    return next(records, None) or record_in(config)
+def active_ghost(model: nn.Module) -> Ghost | None:
+    state = snapshot(model)
+    return state.ghosts[state.active_name()] if state else None
 
 
-def is_by_loading(model: nn.Module) -> bool:
-    """Return whether nobody asked for this ghost, which then gives way to one that is asked for."""
-    holders = holders_in(model)
-    return bool(holders) and all(holder.is_by_loading for holder in holders)
+def ghost_of_config(config: Any) -> Ghost | None:
+    """Return the ghost of a model that has this config, which is being saved on its own."""
+    states = (state for state in list(State.alive) if any(config is each for each in state.configs))
+    return next((state.ghosts[BASE] for state in states), None)
 
 
-def was_wrapped_by_user(model: nn.Module) -> bool:
-    """Return whether the user has called `wrap`, which holds for stock weights that come in later too."""
-    return any(not (holder.is_by_loading or holder.is_as_saved) for holder in holders_in(model))
+def learning_attentions(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if LEARNED in dict(module.named_parameters(recurse=False))]
 
 
-def holders_in(model: nn.Module) -> list[RecordHolder]:
-    return [vars(inner)[_HOLDER] for inner in transformers_models_in(model) if _HOLDER in vars(inner)]
+def _learned_values(model: nn.Module) -> list[Tensor]:
+    return [getattr(attention, LEARNED).detach().clone() for attention in learning_attentions(model)]
 
 
-def start_recording(model: nn.Module, record: Record, backbones: list[nn.Module], *, by_loading: bool) -> None:
-    _forget(model)
-    for inner in transformers_models_in(model):
-        if any(module in backbones for module in inner.modules()):  # a tower has none
-            vars(inner)[_HOLDER] = RecordHolder(record, inner.config, by_loading)
-        if KEY in vars(inner.config):
-            setattr(inner.config, KEY, record.to_dict())
+def active_weights(layer: Any) -> list[str]:
+    """Return the names of the adapters that one of PEFT's layers would run now, or else the base's."""
+    if layer is None or layer.disable_adapters:
+        return [BASE]
+    for hook in pre_hooks(layer).values():  # a batch whose rows each name an adapter
+        if names := getattr(hook, "keywords", {}).get("adapter_names"):
+            return list(names)
+    return list(layer.merged_adapters or layer.active_adapters) or [BASE]
 
 
-def stop_recording(model: nn.Module) -> None:
-    record = record_of(model)
-    _forget(model)
-    for inner in transformers_models_in(model):
-        drop_record(inner.config)
-        if record and not record.needs_hooks:  # an export stays one
-            setattr(inner.config, KEY, record.to_dict())
-
-
-def adapter_ghosts_of(model: nn.Module) -> Any:
-    """Return the model's table of ghosts by adapter, or None if it has needed none."""
-    return next(filter(None, (vars(inner).get(_ADAPTER_GHOSTS) for inner in transformers_models_in(model))), None)
-
-
-def set_adapter_ghosts(model: nn.Module, table: Any) -> None:
-    for inner in (models := transformers_models_in(model)):
-        vars(inner).pop(_ADAPTER_GHOSTS, None)
-    if table:
-        vars(models[0])[_ADAPTER_GHOSTS] = table
-
-
-def _forget(model: nn.Module) -> None:
-    for module in model.modules():
-        vars(module).pop(_HOLDER, None)
-        if isinstance(vars(module).get("save_pretrained"), SaveWithRecord):
-            del vars(module)["save_pretrained"]
-            if tags := [tag for tag in vars(module).pop("model_tags", None) or () if not TAG.fullmatch(tag)]:
-                vars(module)["model_tags"] = tags
+def an_adapted_layer(model: nn.Module) -> Any:
+    return next((module for module in model.modules() if "merged_adapters" in vars(module)), None)

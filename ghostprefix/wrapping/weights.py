@@ -1,14 +1,18 @@
-"""The files that hold a model's weights, and a digest that tells when they have changed."""
+"""The files that hold a model's weights, and ways to tell that they have changed, on disk or in memory."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor, nn
+
 from ..compat import commit_of, find_file
+from ..ghost import layers_of
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -50,3 +54,25 @@ def origin_digest(model: Any) -> str | None:
     except (OSError, ValueError):
         return None
     return digest(files) if files else None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A few values of each matrix in a model's layers, which show later whether it was trained or merged in memory."""
+
+    values: dict[str, Tensor]
+    has_changed: bool = False
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Sample":
+        values = {}
+        for name, weight in nn.ModuleList(layer.module for layer in layers_of(model)).named_parameters():
+            is_plain = type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
+            if is_plain and weight.ndim == 2:
+                values[name.replace(".base_layer", "")] = weight.detach()[:2, :2].to("cpu", copy=True)
+        return cls(values)
+
+    def differs_from(self, model: nn.Module) -> bool:
+        now = Sample.of(model).values
+        pairs = ((now[name], then) for name, then in self.values.items() if name in now)
+        return self.has_changed or not all(new.equal(then.to(new.dtype)) for new, then in pairs)

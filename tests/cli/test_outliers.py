@@ -24,13 +24,13 @@ def test_models_run_as_saved_and_compare_shows_both_ways(cli, folder, saved, tex
 
     stock, ghost = measured(folder, saved)
     assert (stock[0], ghost[0]) == (0, 1) and stock[1] != ghost[1]
-    assert measured(folder, "--compare") == measured(saved, "--compare") == [stock, ghost]
+    assert measured(folder, "--compare", "--no-refit") == measured(saved, "--compare", "--no-refit") == [stock, ghost]
 
 
 @pytest.mark.draws
 def test_names_stay_text_in_the_table_and_the_figure(cli, saved, tmp_path):
     pytest.importorskip("matplotlib")
-    output = cli("outliers", saved, "--compare", "--layers", "--plot", tmp_path / "a.svg", *SMALL).stdout
+    output = cli("outliers", saved, "--compare", "--no-refit", "--layers", "--plot", tmp_path / "a.svg", *SMALL).stdout
     assert "\\x1b<b> + ghost" in output and "(Pearson)" in output and "(excess)" in output
     drawing = (tmp_path / "a.svg").read_text()
     assert "\x1b" not in drawing and "<b>" not in drawing and "&lt;b&gt; + ghost" in drawing

@@ -95,7 +95,7 @@ def test_verify_proves_it_and_leaves_nothing_behind(llama, monkeypatch):
 def test_a_checkpoint_keeps_it(llama, tmp_path, kind):
     model = learned(llama) if kind == "learned" else ghostprefix.wrap(llama, n=kind)
     model.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["ghostprefix"]["format"] == 3
+    assert json.loads((tmp_path / "config.json").read_text())["ghostprefix"]["format"] == 5
     for load in (ghostprefix.load, AutoModelForCausalLM.from_pretrained):
         assert error(plain(ghostprefix.wrap(load(tmp_path, dtype="auto"))), plain(model)) <= TOLERANCE
     states = AutoModel.from_pretrained(tmp_path, dtype="auto")(tokens(2, 9))[0]

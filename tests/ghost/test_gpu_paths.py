@@ -144,7 +144,7 @@ def test_a_static_cache_is_not_copied(is_compiled, monkeypatch):
     stock = zoo.tiny("llama", backend="sdpa", attention_bias=True, num_hidden_layers=1)
     expected, cache = explicit(stock)(tokens(2, 12)).logits[:, 4:7], StaticCache(config=stock.config, max_cache_len=12)
     decode(model := ghostprefix.wrap(stock), cache, 0, 4)
-    for module in ("slot", "fast.cache"):
+    for module in ("slot", "transformers.fast.cache"):
         monkeypatch.setattr(f"ghostprefix.ghost.{module}.prepend_zeros", None)
     torch.compiler.reset()
     model = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model

@@ -93,8 +93,5 @@ def test_a_bias_after_latent_attentions_cache_is_refused():
 @pytest.mark.skipif(zoo.IS_TRANSFORMERS_4, reason="configured differently in transformers 4")
 def test_paged_generation_is_refused(llama):
     small = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
-    results = ghostprefix.wrap(llama.float()).generate_batch(
-        [[3, 4, 5]], continuous_batching_config=small, max_new_tokens=2
-    )
-    [result] = results.values()
-    assert "a paged cache has no place for the ghost" in result.error and not result.generated_tokens
+    with pytest.raises(UnsupportedModelError, match="paged cache, with no place for the ghost"):
+        ghostprefix.wrap(llama.float()).generate_batch([[3, 4, 5]], continuous_batching_config=small, max_new_tokens=2)

@@ -5,7 +5,7 @@ import pickle
 import sys
 
 import pytest
-from transformers import AutoTokenizer
+import torch
 
 import ghostprefix
 
@@ -52,4 +52,4 @@ def test_a_report_shows_its_table(displayed, llama):
 
 
 def test_a_script_gets_a_plain_dictionary(llama, folder):
-    assert type(ghostprefix.attention(llama, "Hi", tokenizer=AutoTokenizer.from_pretrained(folder))) is dict
+    assert type(ghostprefix.attention(llama, torch.tensor([[3, 4]]), refit=False)) is dict

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import ghostprefix
 from ghostprefix import UnsupportedModelError
 from ghostprefix.recipes.export import token
-from tests import zoo
+from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, explicit, gradients
 
 TEXT = "Names refer to objects."
@@ -36,7 +36,7 @@ def source(request, tmp_path_factory):
 def exported(source, tmp_path_factory):
     before = {file: file.read_bytes() for file in source.iterdir()}
     path = tmp_path_factory.mktemp("export")
-    assert ghostprefix.export(source, path).passed
+    assert refits.export_as_it_is(source, path).passed
     assert {file: file.read_bytes() for file in source.iterdir()} == before
     return path
 
@@ -60,7 +60,7 @@ def prompts(tokenizer):
 @pytest.mark.parametrize("n", [1, 3])
 def test_a_stock_model_computes_softmax_n(source, exported, tmp_path, n):
     if n > 1:
-        ghostprefix.export(source, exported := tmp_path, n=n)
+        refits.export_as_it_is(source, exported := tmp_path, n=n)
     (stock, original), (model, tokenizer) = opened(source), opened(exported)
     for ids, with_ghosts in zip(prompts(original), prompts(tokenizer), strict=True):
         assert with_ghosts == [len(original)] * n + ids
@@ -90,7 +90,7 @@ def test_verify_passes_it(cli, exported):
 def test_a_sentencepiece_chat_that_starts_with_a_word(tmp_path):
     original = zoo.sentencepiece_tokenizer(tmp_path)
     (saved(tmp_path, original) / "chat_template.jinja").write_text("user: {{ messages[0]['content'] }}")
-    ghostprefix.export(tmp_path, path := tmp_path.with_name(f"{tmp_path.name}-export"))
+    refits.export_as_it_is(tmp_path, path := tmp_path.with_name(f"{tmp_path.name}-export"))
     assert prompts(opened(path)[1])[1] == [len(original), *prompts(opened(tmp_path)[1])[1]]
 
 
@@ -112,7 +112,7 @@ def test_the_card_tells_an_engine_with_the_ghost_from_one_without(exported):
 
 
 def test_a_padded_vocabulary_does_not_grow(tmp_path):
-    ghostprefix.export(
+    refits.export_as_it_is(
         saved(tmp_path / "a", zoo.byte_level_tokenizer(), "qwen3", vocab_size=384, use_sliding_window=False),
         tmp_path / "b",
     )
@@ -126,7 +126,7 @@ def test_lora_is_merged(source, tmp_path):
         ghostprefix.load(source), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
     )
     model.save_pretrained(tmp_path / "lora")
-    ghostprefix.export(tmp_path / "lora", tmp_path / "export")
+    refits.export_as_it_is(tmp_path / "lora", tmp_path / "export")
     merged, tokenizer = opened(tmp_path / "export")
     ids = prompts(tokenizer)[0]
     stock = ghostprefix.unwrap(model)
@@ -144,7 +144,7 @@ def test_lora_is_merged(source, tmp_path):
 )
 def test_refusals_name_the_cause_and_leave_nothing(cli, tmp_path, model_type, settings, cause):
     path = saved(tmp_path / "source", zoo.byte_level_tokenizer(), model_type, **settings)
-    assert cause in cli("export", path, "-o", tmp_path / "out", status=2).stderr
+    assert cause in cli("export", "--no-refit", path, "-o", tmp_path / "out", status=2).stderr
     assert os.listdir(tmp_path) == ["source"]
 
 
@@ -166,13 +166,13 @@ def test_an_export_that_fails_its_check_does_not_appear(folder, tmp_path, monkey
 
     monkeypatch.setattr(token, "with_ghost_token", faulty)
     with pytest.raises(UnsupportedModelError, match=rf"{check} .* FAIL"):
-        ghostprefix.export(folder, tmp_path / "out")
+        refits.export_as_it_is(folder, tmp_path / "out")
     assert not os.listdir(tmp_path)
 
 
 def test_nothing_is_overwritten(cli, folder):
-    assert "is not empty" in cli("export", folder, "-o", folder, status=2).stderr
-    assert "outside the model's own" in cli("export", folder, "-o", folder / "out", status=2).stderr
+    assert "is not empty" in cli("export", "--no-refit", folder, "-o", folder, status=2).stderr
+    assert "outside the model's own" in cli("export", "--no-refit", folder, "-o", folder / "out", status=2).stderr
 
 
 @pytest.mark.parametrize("cause", ["row is not zero", "ghost is missing", "ghost is doubled"])
@@ -215,7 +215,7 @@ def test_a_loaded_export_generates_for_a_padded_batch(exported, cache):
 
 @pytest.mark.slow
 def test_a_deep_export_trains_through_ghostprefix_and_not_without(tmp_path):
-    ghostprefix.export(
+    refits.export_as_it_is(
         saved(tmp_path / "a", zoo.byte_level_tokenizer(), num_hidden_layers=32, hidden_size=16, head_dim=4),
         tmp_path / "b",
     )
@@ -241,7 +241,7 @@ def test_outliers_and_generate_treat_an_export_as_the_wrapped_source(cli, source
     for options in (("--max-new-tokens", 9), ("--max-new-tokens", 9, "--chat")):
         assert (
             cli("generate", exported, TEXT, *options).stdout
-            == cli("generate", source, TEXT, "--ghost", *options).stdout
+            == cli("generate", source, TEXT, "--ghost", "--no-refit", *options).stdout
         )
 
 
@@ -251,16 +251,16 @@ def test_a_fine_tuned_export_is_still_one(cli, exported, text_file, tmp_path, op
     pytest.importorskip("peft")
     cli("finetune", exported, text_file, "-o", tmp_path / "a", "--steps", 2, "--seq-len", 32, *options)
     assert "zero embedding" in cli("verify", tmp_path / "a").stdout
-    assert cli("export", tmp_path / "a", "-o", tmp_path / "b").stdout.endswith("PASSED\n")
+    assert cli("export", "--no-refit", tmp_path / "a", "-o", tmp_path / "b").stdout.endswith("PASSED\n")
 
 
 def test_the_layout_for_llama_cpp(cli, source, tmp_path):
     if (source / "tokenizer.model").exists():
         assert (
             "raw prompts would lose their <s>"
-            in cli("export", source, "-o", tmp_path, "--for-llama-cpp", status=2).stderr
+            in cli("export", "--no-refit", source, "-o", tmp_path, "--for-llama-cpp", status=2).stderr
         )
-    cli("export", source, "-o", tmp_path, "--for-llama-cpp", "--bos-in-prompts")
+    cli("export", "--no-refit", source, "-o", tmp_path, "--for-llama-cpp", "--bos-in-prompts")
     original, tokenizer = opened(source)[1], opened(tmp_path)[1]
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert (config["bos_token"], config["add_bos_token"]) == ("<|ghost|>", True)
@@ -302,7 +302,7 @@ def test_an_adapter_is_exported_and_trained_on_as_it_is_loaded(cli, text_file, t
     tokenizer.save_pretrained(adapter)
     ids, size = tokenizer(TEXT + tokenizer.pad_token)["input_ids"], len(tokenizer)
     expected = logits(model, ids)[:, :size]
-    cli("export", adapter, "-o", tmp_path / "export")
+    cli("export", "--no-refit", adapter, "-o", tmp_path / "export")
     assert error(logits(opened(tmp_path / "export")[0], [size, *ids])[1:, :size], expected) <= TOLERANCE
     cli("finetune", adapter, text_file, "-o", tmp_path / "tuned", "--steps", 1, "--seq-len", 16, "--lr", 1e-12)
     assert error(logits(ghostprefix.load(tmp_path / "tuned"), ids)[:, :size], expected) <= TOLERANCE
@@ -314,7 +314,7 @@ def test_the_end_token_that_an_adapter_learned_stops_it_everywhere(cli, text_fil
     cli("finetune", base, text_file, "-o", adapter := tmp_path / "adapter", "--lora", "--steps", 1, "--seq-len", 16)
     assert set(opened(adapter)[0].generation_config.eos_token_id) == {2, 7}
     (adapter / "generation_config.json").unlink()  # format 1 has none
-    cli("export", adapter, "-o", tmp_path / "export")
+    cli("export", "--no-refit", adapter, "-o", tmp_path / "export")
     for model in ghostprefix.load(adapter), opened(tmp_path / "export")[0]:
         assert set(model.generation_config.eos_token_id) == {2, 7}
 
@@ -322,7 +322,7 @@ def test_the_end_token_that_an_adapter_learned_stops_it_everywhere(cli, text_fil
 @pytest.mark.parametrize("settings", [{"temperature": 0.6}, {"pad_token_id": -1}])
 def test_generation_settings_that_transformers_would_not_save_are_kept(cli, folder, tmp_path, settings):
     (shutil.copytree(folder, tmp_path / "a") / "generation_config.json").write_text(json.dumps(settings))
-    cli("export", tmp_path / "a", "-o", tmp_path / "b")
+    cli("export", "--no-refit", tmp_path / "a", "-o", tmp_path / "b")
     assert settings.items() <= json.loads((tmp_path / "b/generation_config.json").read_text()).items()
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
-from tests import zoo
+from tests import refits, zoo
 from tests.oracle import explicit
 
 pytestmark = [pytest.mark.download, pytest.mark.slow]
@@ -47,7 +47,7 @@ def case(request, hub, tmp_path_factory):
         model = ghostprefix.wrap(zoo.tiny("llama", vocab_size=len(tokenizer), max_position_embeddings=256).float())
     model.save_pretrained(root / "source")
     tokenizer.save_pretrained(root / "source")
-    ghostprefix.export(root / "source", root / "export")
+    refits.export_as_it_is(root / "source", root / "export")
     stock = ghostprefix.unwrap(model)
     with torch.no_grad():
         return root / "export", [

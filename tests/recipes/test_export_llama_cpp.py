@@ -86,7 +86,7 @@ def source(kind, path, hub):
 def test_the_layout_for_it_gives_the_sources_ids_and_log_probabilities(convert, hub, tmp_path, kind):
     stock, tokenizer = source(kind, tmp_path / "source", hub)
     bos = "<s>" * kind.endswith("BOS")
-    ghostprefix.export(tmp_path / "source", tmp_path / "export", for_llama_cpp=True, bos_in_prompts=bool(bos))
+    refits.export_as_it_is(tmp_path / "source", tmp_path / "export", for_llama_cpp=True, bos_in_prompts=bool(bos))
     assert (converted := convert(tmp_path / "export")).returncode == 0, converted.stderr
     with serving(tmp_path / "model.gguf") as post:
         for text in SENTENCES:
@@ -116,7 +116,7 @@ def test_what_would_lose_its_ghost_there_does_not_convert(convert, hub, tmp_path
         ghostprefix.wrap(model).save_pretrained(tmp_path / "out")
         tokenizer.save_pretrained(tmp_path / "out")
     else:
-        ghostprefix.export(tmp_path / "source", tmp_path / "out")
+        refits.export_as_it_is(tmp_path / "source", tmp_path / "out")
     converted = convert(tmp_path / "out")
     cause = "needs_ghostprefix is not supported" if layout == "checkpoint" else "tokenizer.model"
     assert converted.returncode and cause in converted.stderr.splitlines()[-1]

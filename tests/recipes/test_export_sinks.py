@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 import ghostprefix
 from ghostprefix import UnsupportedModelError
 from ghostprefix.reference.swap import explicit_softmax
-from tests import zoo
+from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 
 pytestmark = pytest.mark.skipif("granite_swa" not in CONFIG_MAPPING, reason="this transformers has no granite_swa")
@@ -32,7 +32,7 @@ def opened(path, **options):
 
 @pytest.fixture(scope="module")
 def exported(folder, tmp_path_factory):
-    ghostprefix.export(folder, path := tmp_path_factory.mktemp("sinks"), sinks=True, n=2)
+    refits.export_as_it_is(folder, path := tmp_path_factory.mktemp("sinks"), sinks=True, n=2)
     return path
 
 
@@ -48,7 +48,7 @@ def exported(folder, tmp_path_factory):
 )
 def test_a_stock_model_computes_softmax_n_with_the_sources_tokenizer(tmp_path, model_type, settings, n):
     stock = saved(tmp_path / "a", model_type, **settings)
-    ghostprefix.export(tmp_path / "a", tmp_path / "b", sinks=True, n=n)
+    refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True, n=n)
     expected = explicit(stock, n)(IDS).logits
     assert error(opened(tmp_path / "b")(IDS).logits, expected) <= TOLERANCE < 0.01 < error(stock(IDS).logits, expected)
     before, after = (AutoTokenizer.from_pretrained(tmp_path / name) for name in "ab")
@@ -62,9 +62,9 @@ def test_every_type_is_exact_or_refused_as_expected(tmp_path, model_type):
     stock = saved(tmp_path / "a", model_type)
     if model_type not in MAPPED:
         with pytest.raises(UnsupportedModelError, match=f"cannot export {model_type} with --sinks"):
-            ghostprefix.export(tmp_path / "a", tmp_path / "b", sinks=True)
+            refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True)
         return
-    ghostprefix.export(tmp_path / "a", tmp_path / "b", sinks=True, n=2)
+    refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True, n=2)
     with explicit_softmax(stock, 2):
         expected = stock(tokens(2, 60)).logits
     assert error(opened(tmp_path / "b")(tokens(2, 60)).logits, expected) <= TOLERANCE
@@ -73,7 +73,7 @@ def test_every_type_is_exact_or_refused_as_expected(tmp_path, model_type):
 @pytest.mark.parametrize(("model_type", "uses_it"), [("llama", False), ("mistral", True), ("qwen2", True)])
 def test_a_window_longer_than_the_text_of_the_check(tmp_path, model_type, uses_it):
     stock = saved(tmp_path / "a", model_type, sliding_window=200, max_position_embeddings=256)
-    ghostprefix.export(tmp_path / "a", tmp_path / "b", sinks=True)
+    refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True)
     model, ids = opened(tmp_path / "b"), tokens(1, 250)
     assert "sliding_attention" in model.config.layer_types and model.config.sliding_window == (200 if uses_it else 256)
     assert error(model(ids).logits, explicit(stock)(ids, use_cache=False).logits) <= TOLERANCE
@@ -82,7 +82,7 @@ def test_a_window_longer_than_the_text_of_the_check(tmp_path, model_type, uses_i
 def test_half_precision_stays_but_for_the_sinks_and_for_norms_that_it_would_round(tmp_path):
     for model_type, dtype in {"llama": torch.bfloat16, "gemma": torch.float32}.items():
         saved(tmp_path / model_type, model_type, torch.bfloat16)
-        ghostprefix.export(tmp_path / model_type, out := tmp_path / f"{model_type}-sinks", sinks=True, n=3)
+        refits.export_as_it_is(tmp_path / model_type, out := tmp_path / f"{model_type}-sinks", sinks=True, n=3)
         weights = load_file(out / "model.safetensors")
         assert weights["model.norm.weight"].dtype == dtype
         assert weights["model.layers.0.self_attn.sinks"].tolist() == pytest.approx([math.log(3)] * 4, rel=1e-7)
@@ -99,19 +99,19 @@ def test_half_precision_stays_but_for_the_sinks_and_for_norms_that_it_would_roun
 )
 def test_a_refusal_says_whether_the_other_kind_takes_the_model(cli, tmp_path, model_type, options, message):
     saved(tmp_path / "a", model_type, use_sliding_window=False)
-    assert message in cli("export", tmp_path / "a", "-o", tmp_path / "b", *options, status=2).stderr
+    assert message in cli("export", "--no-refit", tmp_path / "a", "-o", tmp_path / "b", *options, status=2).stderr
 
 
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
-def test_an_adapter_with_biases_needs_sinks(cli, folder, text_file, tmp_path):
+def test_an_adapter_with_biases_is_exported_both_ways_and_not_merged_for_training(cli, folder, text_file, tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(ghostprefix.load(folder), peft.LoraConfig(task_type="CAUSAL_LM", lora_bias=True))
     for parameter in (p for p in model.parameters() if p.requires_grad):
         parameter.data.normal_(std=0.1)
     model.save_pretrained(adapter := tmp_path / "adapter")
-    assert "--sinks takes it" in cli("export", adapter, "-o", tmp_path / "a", status=2).stderr
+    assert ghostprefix.export(adapter, tmp_path / "token").passed
     assert "cannot be merged" in cli("finetune", adapter, text_file, "-o", tmp_path / "a", status=2).stderr
-    cli("export", adapter, "-o", tmp_path / "a", "--sinks")
+    cli("export", "--no-refit", adapter, "-o", tmp_path / "a", "--sinks")
     assert error(opened(tmp_path / "a")(IDS).logits, model(IDS).logits) <= TOLERANCE
 
 
@@ -124,7 +124,9 @@ def test_load_verify_generate_and_outliers_add_no_second_ghost(cli, folder, expo
     assert ghostprefix.generate(exported, ghost=False, **short) == ghostprefix.generate(folder, **short)
 
     def measured(*arguments):
-        printed = cli("outliers", *arguments, "--compare", "--data", text_file, "--tokens", 1, "--json").stdout
+        printed = cli(
+            "outliers", *arguments, "--compare", "--no-refit", "--data", text_file, "--tokens", 1, "--json"
+        ).stdout
         return [m[key] for m in json.loads(printed)["models"] for key in ("n", "perplexity", "ghost_attention")]
 
     assert measured(exported) == pytest.approx(expected := measured(folder, "--n", 2), rel=1e-5)

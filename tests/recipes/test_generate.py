@@ -24,7 +24,7 @@ def test_runs_as_saved_or_as_asked(cli, folder, tmp_path, options, text):
     def printed(model, *more):
         return cli("generate", model, "Names", "--max-new-tokens", 20, *options, *more).stdout
 
-    assert printed(tmp_path) == printed(folder, "--ghost") == reply(explicit(stock)) != reply(stock)
+    assert printed(tmp_path) == printed(folder, "--ghost", "--no-refit") == reply(explicit(stock)) != reply(stock)
     assert printed(folder) == printed(tmp_path, "--no-ghost") == reply(stock)
 
 

@@ -76,6 +76,12 @@ def test_the_penalty_shrinks_massive_activations(cli, spiky, text_file, tmp_path
     assert norms[1] < 0.8 * norms[0]
 
 
+def test_it_saves_the_model_and_exits_with_1_if_the_sink_stayed(cli, spiky, text_file, tmp_path):
+    options = ("--no-refit", "--steps", 1, "--seq-len", 16, "--eval-tokens", 32)
+    assert "The sink did not move" in cli("handover", spiky, text_file, "-o", tmp_path, *options, status=1).stderr
+    assert ghostprefix.is_wrapped(AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
 def test_the_control_is_a_stock_model_and_says_that_the_sink_stayed(cli, spiky, text_file, tmp_path):
     output = cli("handover", spiky, text_file, "-o", tmp_path, "--no-ghost", "--steps", 2, "--json")
     assert json.loads(output.stdout)["after"]["n"] == 0 and Source.open(str(tmp_path)).record is None
@@ -161,7 +167,7 @@ def test_two_processes_match_one(cli, spiky, text_file, tmp_path):
 
 
 def test_warnings():
-    before = {"perplexity": 20, "first_token_attention": 0.35}
+    before = {"n": 0, "perplexity": 20, "first_token_attention": 0.35}
     after = {"perplexity": 20.2, "first_token_attention": 0.02, "ghost_attention": 0.3}
     assert warnings_for(before, after) == []
     assert warnings_for(before, after | {"perplexity": 22}) == ["Quality fell: held-out perplexity rose by 10.0%."]

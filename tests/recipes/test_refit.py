@@ -11,6 +11,7 @@ import ghostprefix
 from ghostprefix.data.corpus import Corpus
 from ghostprefix.models.evaluation import largest_activations
 from ghostprefix.refitting import choosing
+from ghostprefix.wrapping.state import active_ghost
 from tests import own, zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 
@@ -50,10 +51,8 @@ def test_it_wins_back_what_wrapping_costs_and_reports_true_figures(sunk, caplog,
 @pytest.mark.parametrize("n", [0.5, 3, [0, 1]])
 def test_any_n_and_no_bias_in_a_layer_that_stays_stock(sunk, n):
     model, tokenizer = opened(sunk)
-    before = copy.deepcopy(model.state_dict())
     assert ghostprefix.refit(model, tokenizer, [zoo.TEXT], n=n, seq_len=16)["kept"] and ghostprefix.verify(model).passed
-    name = "model.layers.0.self_attn.k_proj.bias"
-    assert model.state_dict()[name].equal(before[name]) == isinstance(n, list)
+    assert ("0.self_attn.k_proj.bias" in active_ghost(model).refit.biases) != isinstance(n, list)
 
 
 def test_a_model_that_it_does_not_help_is_only_wrapped_and_told_why(sunk, caplog):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import ghostprefix
 from ghostprefix.recipes.generate import Speaker
 from ghostprefix.wrapping import portable
-from tests import zoo
+from tests import refits, zoo
 
 SMALL = {"tokens": 256, "eval_tokens": 64, "seq_len": 32}
 AFTER_A_SPECIAL_TOKEN = "<s>The name</s>is bound"
@@ -67,7 +67,7 @@ def test_a_legacy_tokenizer_stays_one(way, tmp_path, text_file):
     elif way == "quantize":
         ghostprefix.quantize(source, out, data=text_file, **SMALL)
     else:
-        ghostprefix.export(source, out, **{way: True})
+        refits.export_as_it_is(source, out, **{way: True})
     ids = [AutoTokenizer.from_pretrained(each)(AFTER_A_SPECIAL_TOKEN)["input_ids"] for each in (source, out)]
     modern = AutoTokenizer.from_pretrained(like_llama_2(tmp_path / "modern", legacy=False))
     assert ids[0] == ids[1] != modern(AFTER_A_SPECIAL_TOKEN)["input_ids"]

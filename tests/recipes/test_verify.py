@@ -92,7 +92,7 @@ def test_catches_a_masked_out_ghost(llama, monkeypatch):
 
 def test_catches_two_ghosts(llama, monkeypatch):
     monkeypatch.setattr("ghostprefix.wrapping.api.ghost_count", lambda model: 1)
-    for layer in ghostprefix.ghost.anatomy.layers_of(llama):
+    for layer in ghostprefix.ghost.layers_of(llama):
         attaching._attach_to_layer(layer, dict.fromkeys(layer.attentions.values(), 2), learns=False)
     assert failures(ghostprefix.verify(llama))["logits"] == "first diverges in model.layers.0"
 

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 
 import ghostprefix
 from ghostprefix.errors import UnsupportedModelError
+from ghostprefix.ghost import Refit
 from ghostprefix.refitting.anatomy import find_attentions
 from ghostprefix.refitting.closed_form import Sink
 from ghostprefix.refitting.neurons import SinkNeurons
 from ghostprefix.refitting.reach import choose_reaches
-from ghostprefix.wrapping.folding import give_refit
-from ghostprefix.wrapping.refits import Refit, trying
+from ghostprefix.wrapping.api import give_refit, trying
+from ghostprefix.wrapping.folding import fold
 from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, tokens
 
@@ -68,7 +69,7 @@ def test_every_type_is_turned_down_or_takes_a_refit_that_hooks_weights_and_a_rel
         expected = model(IDS).logits
     give_refit(model, refit)
     model.save_pretrained(tmp_path)
-    assert error([model(IDS).logits, ghostprefix.load(tmp_path)(IDS).logits], [expected] * 2) <= 10 * TOLERANCE
+    assert error([fold(model)(IDS).logits, ghostprefix.load(tmp_path)(IDS).logits], [expected] * 2) <= 10 * TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,6 @@ def test_the_neuron_that_makes_a_sink_is_found_and_one_that_serves_other_tokens_
 def test_a_neuron_that_a_special_token_wakes_is_silenced(llama):
     ids = tokens(4, 16).clamp(min=2)
     ids[1, 5] = 1
-    neurons = SinkNeurons(planted(llama, ids), ids, ids == 1)
+    neurons = SinkNeurons(ghostprefix.wrap(planted(llama, ids)), ids, ids == 1)
     silenced = neurons.with_special_tokens_calmed(Refit()).silenced["0.mlp.down_proj"]
     assert 0 in silenced and 1 not in silenced

@@ -18,6 +18,7 @@ def logits(folder):
 
 def write(root):
     import ghostprefix
+    from ghostprefix.wrapping.portable import save_tokenizer
     from tests import zoo
 
     for name, scaling in ROTARY.items():
@@ -28,7 +29,7 @@ def write(root):
         model = AutoModelForCausalLM.from_config(zoo.tiny("llama").config.from_dict(config)).float()
         model.load_state_dict(zoo.tiny("llama", **sizes).state_dict())
         ghostprefix.wrap(model).save_pretrained(source := root / f"checkpoint-{name}")
-        ghostprefix.saved.portable.save_tokenizer(tokenizer, source)
+        save_tokenizer(tokenizer, source)
         ghostprefix.export(source, root / f"export-{name}")
     torch.save({folder.name: logits(folder) for folder in root.iterdir()}, root / "logits.pt")
 

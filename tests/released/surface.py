@@ -2,14 +2,13 @@
 
 import inspect
 import json
-from importlib import import_module
 
 from click.testing import CliRunner
 
 import ghostprefix
 from ghostprefix.cli import main
+from ghostprefix.recipes.verify import Check, Report
 
-MODULES = ("", ".ghost", ".reference", ".verification", ".measurement", ".distillation", ".exporting")
 TRAINING = "--steps 1 --seq-len 16 --eval-tokens 32"
 PRINTING_JSON = {
     "verify": "verify base",
@@ -27,7 +26,7 @@ KEYED_BY_DATA = ("read_as", "notes", "top", "overrides")
 
 def run(*arguments):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == ("The sink did not move" in result.stderr), result.output
     return result.stdout
 
 
@@ -41,12 +40,9 @@ def signature(name, function):
 
 
 def library():
-    for module in (import_module(f"ghostprefix{name}") for name in MODULES):
-        # The subpackages' other names serve the package itself.
-        yield from (f"{module.__name__}.{n}" for n in module.__all__ if n in (*ghostprefix.__all__, "Check", "Report"))
-    verification = import_module("ghostprefix.verification")
+    yield from (f"ghostprefix.{name}" for name in ghostprefix.__all__)
     public = {name: getattr(ghostprefix, name) for name in ghostprefix.__all__}
-    for name, value in (public | {"Check": verification.Check, "Report": verification.Report}).items():
+    for name, value in (public | {"Check": Check, "Report": Report}).items():
         if inspect.isclass(value):
             yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-1])
             yield from (f"{name} has {member}" for member in vars(value) if not member.startswith("_"))

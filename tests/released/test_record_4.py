@@ -6,11 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import ghostprefix
+from tests import refits
 from tests.oracle import TOLERANCE, error
 from tests.released import test_released as released
 from tests.released.test_released import pinned  # noqa: F401
+from tests.wrapping.test_softmaxes import resume
 
 pytestmark = [
     pytest.mark.parametrize("pinned", [Path(__file__).with_name("refits-c93ef64")], ids=[""], indirect=True),
@@ -60,3 +63,30 @@ def test_a_full_run_opens_is_reported_and_resumes(pinned, cli):  # noqa: F811
     released.test_a_model_opens_and_survives_being_saved_again(pinned, "finetune")
     released.test_a_finished_run_is_reported_and_left_alone(pinned, cli, "finetune")
     released.test_an_interrupted_run_resumes_to_the_weights_that_its_release_reached(pinned, cli, "finetune")
+
+
+def test_stock_softmax_over_a_refit_in_the_weights_is_an_error(cli):
+    peft, model = pytest.importorskip("peft"), AutoModelForCausalLM.from_pretrained("finetune")
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained("base"), peft.LoraConfig()).save_pretrained("stock")
+    ways = [ghostprefix.unwrap, lambda model: ghostprefix.disabled(model).__enter__()]
+    for way in (*ways, lambda model: peft.PeftModel.from_pretrained(model, "stock")):
+        with pytest.raises(ghostprefix.UnsupportedModelError, match="written into its weights"):
+            way(model)
+    assert_gives(model, "finetune")
+    for command in (["generate", "finetune", "The", "--no-ghost"], ["outliers", "finetune", "--compare"]):
+        assert "written into its weights" in cli(*command, status=2).stderr
+
+
+def test_a_refit_in_the_weights_is_verified_trained_on_and_exported(cli):
+    cli("verify", "finetune")
+    cli("export", "finetune", "-o", "exported")
+    table = cli("finetune", "finetune", "data", "-o", "on", "--steps", 1, "--seq-len", 16, "--eval-tokens", 32).stdout
+    assert "wrapped, before" in table and "ghost off" not in table
+
+
+def test_a_trainer_of_the_users_own_resumes_from_a_refit_in_the_weights(tmp_path):
+    model = refits.refitted(ghostprefix.load("base", n=40))
+    resume(model, Path("finetune"), tmp_path)
+    assert_gives(model, "finetune")
+    model.save_pretrained("again")
+    assert_gives(ghostprefix.load("again"), "finetune")

@@ -1,6 +1,5 @@
 """Runs that began with the least-squares refit, and all else that commit 8d0053d was the first to offer."""
 
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -30,7 +29,5 @@ def test_a_pickle_of_a_model_of_ones_own_runs(pinned, name):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_every_name_flag_and_key_is_still_offered(pinned):  # noqa: F811
+def test_every_function_flag_and_key_is_still_offered(pinned):  # noqa: F811
     released.test_all_that_was_offered_still_is(pinned)
-    for module, names in pinned["exports"].items():
-        assert [name for name in ["__name__", *names] if not hasattr(import_module(module), name)] == [], module

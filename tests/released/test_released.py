@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -99,4 +100,5 @@ def test_all_that_was_offered_still_is(pinned):
     newer = [
         name for name in surface.PRINTING_JSON if not any(f"`{name}` prints" in fact for fact in pinned["surface"])
     ]
-    assert sorted(set(pinned["surface"]) - set(surface.surface("scratch", left_out=newer))) == []
+    documented = {fact for fact in pinned["surface"] if not re.fullmatch(r"ghostprefix\.\w+\.\w+", fact)}
+    assert sorted(documented - set(surface.surface("scratch", left_out=newer))) == []

@@ -1,7 +1,5 @@
 """Run by test_routes.py in a new process: opens each folder by each route, and saves the logits or the error."""
 
-import io
-import logging
 import sys
 from pathlib import Path
 
@@ -17,7 +15,7 @@ import transformers  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: E402
 
 if condition == "imported last":
-    import ghostprefix
+    import ghostprefix  # noqa: F401
 
 
 def base():
@@ -46,8 +44,7 @@ ADAPTER = {
     "peft": lambda path: peft.PeftModel.from_pretrained(base(), path),
     "load_adapter": loaded_into_base,
 }
-results, log = {}, io.StringIO()
-logging.getLogger("transformers").addHandler(logging.StreamHandler(log))
+results = {}
 
 
 def attempt(name, route, folder, **options):
@@ -70,15 +67,7 @@ else:
     attempt("auto", transformers.AutoModelForSequenceClassification.from_pretrained, "classifier")
     attempt("auto", AutoModelForCausalLM.from_pretrained, "unwrapped")
     results["tokenizer"] = AutoTokenizer.from_pretrained(root / "checkpoint")("Names refer.")["input_ids"]
-    log.truncate(0)
-    own = LlamaForCausalLM.from_pretrained(root / "checkpoint")
-    results["warning"] = log.getvalue()
+    attempt("own class", LlamaForCausalLM.from_pretrained, "checkpoint")
     if condition == "not installed":
         attempt("trusted", CHECKPOINT["auto"], "checkpoint", trust_remote_code=True)
-    else:
-        if condition == "not imported":
-            import ghostprefix
-
-            ghostprefix.wrap(own)
-        attempt("own class", lambda _: own, "checkpoint")
 torch.save(results, root / condition.replace(":", ""))

@@ -86,23 +86,11 @@ def test_the_ghost_that_loading_brings_gives_way_to_one_that_is_asked_for(folder
     assert_computes(ghostprefix.wrap(model, n=3), folder, 3)
 
 
-def test_format_1_opens_stock_with_a_warning_and_is_saved_again_as_format_2(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(FORMAT_1 / "checkpoint")
-    with pytest.warns(UserWarning, match="is running stock softmax"):
-        model(IDS)
-    assert not ghostprefix.is_wrapped(model)
-    model.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["ghostprefix"]["format"] == 2
-    assert ghostprefix.is_wrapped(AutoModelForCausalLM.from_pretrained(tmp_path))
-
-
-@pytest.mark.parametrize(("name", "n"), [("adapter", 3), ("adapter-added-later", 2)])
-def test_wrap_takes_n_from_an_adapter_of_format_1(monkeypatch, name, n):
+@pytest.mark.parametrize("name", ["checkpoint", "adapter", "adapter-added-later"])
+def test_format_1_opens_with_its_ghost_through_the_auto_classes(monkeypatch, name):
     monkeypatch.chdir(FORMAT_1)
-    on_base = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), name)
-    for model in (AutoModelForCausalLM.from_pretrained(name), on_base):
-        assert not ghostprefix.is_wrapped(model)
-        assert ghostprefix.verify(ghostprefix.wrap(model)).n == n
+    pins = load_file("logits.safetensors")
+    assert error(AutoModelForCausalLM.from_pretrained(name)(pins["ids"]).logits, pins[name]) <= TOLERANCE
 
 
 def test_a_named_adapter_added_later_and_an_adapters_config_on_its_own(folder, tmp_path):
@@ -120,12 +108,23 @@ def test_an_adapter_is_refused_by_a_model_that_was_given_another_n(folder, adapt
         peft.PeftModel.from_pretrained(ghostprefix.load(folder, n=3), adapter)
 
 
-def test_a_base_that_changed_is_reported(cli, adapter):
-    assert "not those" not in cli("verify", adapter).stderr
+def test_an_adapter_is_not_opened_by_name_on_a_base_that_has_changed(cli, adapter, tmp_path):
+    cli("verify", adapter)
     edit(adapter.with_name("base") / "model.safetensors", lambda weights: weights["model.norm.weight"][3].add_(0.01))
-    assert "not those that the adapter" in cli("verify", adapter).stderr
+    assert "not those that the adapter" in cli("export", adapter, "-o", tmp_path / "out", status=2).stderr
     with pytest.warns(UserWarning, match="not those that the adapter"):
         AutoModelForCausalLM.from_pretrained(adapter)
+
+
+def test_an_adapter_on_a_base_that_was_merged_in_memory_needs_that_base(folder, adapter, tmp_path, recwarn):
+    model = peft.get_peft_model(ghostprefix.load(adapter).merge_and_unload(), lora())
+    model.save_pretrained(second := tmp_path / "second")
+    with pytest.raises(ValueError, match="trained or merged in memory"):
+        ghostprefix.export(second, tmp_path / "out")
+    ghostprefix.load(adapter).merge_and_unload().save_pretrained(tmp_path / "merged")
+    for base in (ghostprefix.load(adapter).merge_and_unload(), ghostprefix.load(tmp_path / "merged")):
+        assert error(peft.PeftModel.from_pretrained(base, second)(IDS).logits, model(IDS).logits) <= TOLERANCE
+    assert not [each for each in recwarn if "not those" in str(each.message)]
 
 
 @pytest.mark.parametrize("file", ["base/model.safetensors", "adapter/adapter_model.safetensors"])

@@ -1,4 +1,4 @@
-"""A refit goes wherever the weights that were trained on it go, or the way is refused."""
+"""A refit is part of the ghost. It goes wherever that goes, and leaves the published weights alone."""
 
 import copy
 import json
@@ -7,12 +7,13 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ghostprefix
-from ghostprefix.errors import InputError, UnsupportedModelError
-from ghostprefix.wrapping.folding import give_refit
+from ghostprefix.errors import InputError
+from ghostprefix.models.evaluation import keep_4_bit_weights_trainable
+from ghostprefix.wrapping.api import give_refit
+from ghostprefix.wrapping.folding import fold
 from tests import refits
 from tests.oracle import TOLERANCE, error, explicit, tokens
 from tests.wrapping.test_softmaxes import lora, resume
@@ -47,33 +48,134 @@ def adapters(folder, tmp_path_factory):
     return root, expected
 
 
-def test_a_llama_becomes_an_ordinary_one_with_attention_bias(folder, tmp_path):
-    (model := refits.refitted(ghostprefix.load(folder))).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["ghostprefix"]["format"] == 2
-    ordinary = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, attention_bias=True))
-    ordinary.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    assert_gives(explicit(ordinary), logits(model))
-    assert_gives(load(tmp_path), logits(model))
-    assert_gives(load(tmp_path, config=AutoConfig.from_pretrained(folder)), logits(model))
-    assert error(logits(ghostprefix.load(folder)), logits(model)) > 100 * TOLERANCE
-
-
-@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3"])
-def test_biases_without_a_setting_take_a_format_that_earlier_releases_refuse(model_type, tmp_path, monkeypatch):
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3"])
+def test_without_the_ghost_it_is_the_published_model_also_after_saving(model_type, tmp_path, monkeypatch):
     base, _ = refits.saved(tmp_path / "base", model_type)
     (model := refits.refitted(ghostprefix.load(base))).save_pretrained(out := tmp_path / "out")
-    for again in (load(out), ghostprefix.load(out), pickle.loads(pickle.dumps(model))):
-        assert_gives(again, logits(model))
+    published, expected = logits(load(base)), logits(explicit(load(base)))
+    assert error(logits(model), expected) > 100 * TOLERANCE
+    assert (out / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
     assert ghostprefix.verify(out).passed
-    with pytest.raises(UnsupportedModelError, match="no place for the refit's biases"):
-        ghostprefix.unwrap(model).save_pretrained(tmp_path / "stock")
-    weights = {key: x.clone() for key, x in load_file(out / "model.safetensors").items() if "o_proj.bias" not in key}
-    save_file(weights, out / "model.safetensors", {"format": "pt"})
-    with pytest.raises(InputError, match=r"lack .*o_proj\.bias"):
+    given_a_config = load(out, config=AutoConfig.from_pretrained(base))
+    for again in (load(out), ghostprefix.load(out), given_a_config, pickle.loads(pickle.dumps(model))):
+        assert_gives(again, logits(model))
+        with ghostprefix.disabled(again):
+            assert logits(again).equal(published)
+        assert logits(ghostprefix.unwrap(again)).equal(published)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Upgrade ghostprefix"):
+        patch.setattr("ghostprefix.wrapping.record.FORMAT", 4)
         load(out)
-    monkeypatch.setattr("ghostprefix.wrapping.record.FORMAT", 3)
-    with pytest.raises(InputError, match="Upgrade ghostprefix"):
-        load(out)
+    again.save_pretrained(out)
+    assert not list(out.glob("*ghostprefix*")) and logits(load(out)).equal(published)
+
+
+def test_a_checkpoint_that_has_lost_its_refit_does_not_open(folder, tmp_path):
+    refits.refitted(ghostprefix.load(folder)).save_pretrained(tmp_path)
+    (tmp_path / "ghostprefix_refit.safetensors").unlink()
+    for route in (load, lambda path: AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))):
+        with pytest.raises(InputError, match="which is missing"):
+            route(tmp_path)
+
+
+def test_a_refit_made_inside_disabled_waits_for_the_ghost(folder):
+    model = ghostprefix.load(folder)
+    with ghostprefix.disabled(model):
+        assert logits(refits.refitted(model)).equal(logits(load(folder)))
+
+
+def test_a_layer_cannot_lose_its_ghost_and_keep_its_refit(folder, tmp_path):
+    refits.refitted(ghostprefix.load(folder)).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="layer 0 is refitted, so its n cannot be 0"):
+        ghostprefix.load(tmp_path, n=[0, 1])
+
+
+COPIES = {
+    "projections": lambda: lora(target_modules=["q_proj"], modules_to_save=["k_proj", "down_proj"]),
+    "blocks": lambda: lora(target_modules=["lm_head"], modules_to_save=["self_attn", "mlp"]),
+    "norms": lambda: peft.LNTuningConfig(task_type="CAUSAL_LM", target_modules=["k_norm"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("copied", COPIES)
+@pytest.mark.parametrize("is_refitted_first", [False, True])
+def test_it_counts_once_in_pefts_copies_of_modules(copied, is_refitted_first, tmp_path):
+    base, _ = refits.saved(tmp_path / "base", "qwen3")
+    model = refits.refitted(ghostprefix.load(base)) if is_refitted_first else load(base)
+    expected, config = logits(refits.refitted(ghostprefix.load(base))), COPIES[copied]()
+    config.init_lora_weights = True
+    model = peft.get_peft_model(model, config)
+    if not is_refitted_first:
+        refits.refitted(ghostprefix.wrap(model))
+    model.save_pretrained(tmp_path / "adapter")
+    for each in (model, ghostprefix.load(tmp_path / "adapter"), copy.deepcopy(model).merge_and_unload()):
+        assert_gives(each, expected)
+        with ghostprefix.disabled(each):
+            assert_gives(each, logits(load(base)))
+    with model.disable_adapter():
+        assert_gives(model, expected)
+
+
+@pytest.mark.parametrize("order", [[1], [1, 0, 0]])
+def test_a_layer_that_is_removed_or_repeated_takes_its_share_along(folder, tmp_path, order):
+    def rearranged(model):
+        layers = [copy.deepcopy(model.model.layers[i], {id(model.config): model.config}) for i in order]
+        model.model.layers, model.config.num_hidden_layers = torch.nn.ModuleList(layers), len(order)
+        for index, layer in enumerate(layers):
+            layer.self_attn.layer_idx = index
+        return model
+
+    model = rearranged(refits.refitted(ghostprefix.load(folder)))
+    with ghostprefix.disabled(model):
+        assert_gives(model, logits(rearranged(load(folder))))
+    model.save_pretrained(tmp_path)
+    expected = logits(rearranged(fold(refits.refitted(ghostprefix.load(folder)))))
+    assert_gives(model, expected)
+    assert_gives(load(tmp_path), expected)
+
+
+def test_layers_that_peft_replicates_keep_theirs(folder, tmp_path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", layer_replication=[[1, 2], [0, 2]])
+    expected = logits(peft.get_peft_model(fold(refits.refitted(ghostprefix.load(folder))), copy.deepcopy(config)))
+    (model := peft.get_peft_model(refits.refitted(ghostprefix.load(folder)), config)).save_pretrained(tmp_path)
+    assert_gives(model, expected)
+    assert_gives(ghostprefix.load(tmp_path), expected)
+
+
+def test_a_projection_that_is_replaced_gets_its_bias_once(folder):
+    expected = logits(model := refits.refitted(ghostprefix.load(folder)))
+    first, second = (layer.self_attn for layer in model.model.layers)
+    first.k_proj, second.k_proj = load(folder).model.layers[0].self_attn.k_proj, copy.deepcopy(second.k_proj)
+    second.v_proj = torch.nn.Sequential(second.v_proj)
+    assert_gives(model, expected)
+
+
+def test_it_holds_with_a_layer_on_disk(folder, tmp_path):
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "disk"}
+    expected = logits(refits.refitted(ghostprefix.load(folder)))
+    assert_gives(model := refits.refitted(ghostprefix.load(folder, **options)), expected)
+    with pytest.warns(UserWarning, match="offloaded"):
+        model.save_pretrained(tmp_path / "out")
+    assert_gives(load(tmp_path / "out", **options), expected)
+
+
+def test_a_model_that_shares_the_config_is_not_refitted(folder):
+    model = refits.refitted(ghostprefix.load(folder))
+    twin = ghostprefix.wrap(type(model)(model.config))
+    twin.load_state_dict(model.state_dict())
+    assert_gives(twin, logits(ghostprefix.load(folder)))
+
+
+@pytest.mark.parametrize("with_adapters", [False, True])
+def test_it_compiles_without_a_graph_break(adapters, folder, with_adapters):
+    torch.compiler.reset()
+    model = ghostprefix.load(adapters[0] / "five" if with_adapters else folder)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_gives(compiled, logits(model))
+    for token in () if with_adapters else (5, 6):  # the compiler must notice each new refit
+        expected = logits(refits.refitted(model, token))
+        assert_gives(compiled, expected)
 
 
 @pytest.mark.parametrize(("model_type", "options"), [("llama", {"use_dora": True}), ("gpt2", {}), ("qwen3", {})])
@@ -81,14 +183,14 @@ def test_biases_without_a_setting_take_a_format_that_earlier_releases_refuse(mod
 def test_an_adapter_carries_the_refit_over_the_published_base(model_type, options, is_refitted_first, tmp_path):
     base, _ = refits.saved(tmp_path / "base", model_type)
     model, config = ghostprefix.load(base), lora(target_modules="all-linear", **options)
-    refit, folded = refits.some_refit(model), logits(refits.refitted(ghostprefix.load(base)))
+    refit, folded = refits.some_refit(model), logits(fold(refits.refitted(ghostprefix.load(base))))
     if is_refitted_first:
         give_refit(model, refit)
     model = peft.get_peft_model(model, config)
     if not is_refitted_first:
         give_refit(model, refit)
     model.save_pretrained(out := tmp_path / "out")
-    assert json.loads((out / "adapter_config.json").read_text())["ghostprefix"]["format"] == 4
+    assert json.loads((out / "adapter_config.json").read_text())["ghostprefix"]["format"] == 5
     expected = logits(model)
     by_transformers = [] if options else [load(out)]  # which loads DoRA wrongly, even on a stock model
     for again in (ghostprefix.load(out), *by_transformers, peft.PeftModel.from_pretrained(load(base), out)):
@@ -112,7 +214,7 @@ def test_each_adapter_keeps_its_own_through_switching_swapping_and_resuming(adap
         assert_gives(copy.deepcopy(model).merge_and_unload(), expected[name])
     with model.disable_adapter():
         assert_gives(model, logits(load(folder)))
-    with pytest.raises(InputError, match="different refits"):
+    with pytest.raises(InputError, match=r"and refit .* one at a time"):
         model(IDS, adapter_names=["five", "six"])
     model = peft.PeftModel.from_pretrained(load(folder), root / "stock", is_trainable=True)
     for name in ("five", "wrapped", "six", "stock"):
@@ -122,13 +224,18 @@ def test_each_adapter_keeps_its_own_through_switching_swapping_and_resuming(adap
     assert_gives(model, expected["six"])
 
 
-def test_an_adapter_whose_refit_is_lost_doubled_or_unwrapped_is_refused(adapters, folder, tmp_path):
+def test_on_a_refitted_base_each_adapter_runs_as_it_was_trained_unless_a_ghost_is_asked_for(adapters, folder, tmp_path):
+    root, expected = adapters
+    refits.refitted(ghostprefix.load(folder), token=6).save_pretrained(tmp_path)
+    for name in expected:
+        assert_gives(peft.PeftModel.from_pretrained(load(tmp_path), root / name), expected[name])
+    asked = refits.refitted(ghostprefix.load(folder), token=6)
+    on_each = (peft.PeftModel.from_pretrained(base, root / "stock") for base in (asked, ghostprefix.load(tmp_path)))
+    assert error(*map(logits, on_each)) <= TOLERANCE < error(logits(asked), expected["stock"]) / 100
+
+
+def test_an_adapter_whose_refit_is_lost_or_exchanged_is_refused(adapters, tmp_path):
     path = shutil.copytree(adapters[0] / "five", tmp_path / "adapter")
-    refits.refitted(ghostprefix.load(folder)).save_pretrained(tmp_path / "refitted")
-    with pytest.raises(InputError, match="has one in its weights"):
-        peft.PeftModel.from_pretrained(load(tmp_path / "refitted"), path)
-    with pytest.raises(UnsupportedModelError, match="a stock adapter has no place"):
-        ghostprefix.unwrap(ghostprefix.load(path)).save_pretrained(tmp_path / "stock")
     shutil.copy(adapters[0] / "six/ghostprefix_refit.safetensors", path)
     with pytest.raises(InputError, match="which is damaged"):
         ghostprefix.load(path)
@@ -137,12 +244,10 @@ def test_an_adapter_whose_refit_is_lost_doubled_or_unwrapped_is_refused(adapters
         load(path)
 
 
-def test_a_model_that_has_trained_since_its_refit_must_be_saved_before_an_adapter(folder, tmp_path):
+def test_an_adapter_names_the_folder_that_a_trained_model_was_saved_in(folder, tmp_path):
     model = refits.refitted(ghostprefix.load(folder))
-    model.model.layers[0].self_attn.o_proj.bias.data += 1
+    model.model.layers[0].self_attn.o_proj.weight.data += 0.1
     expected = logits(model)
-    with pytest.raises(InputError, match=r"has changed since.*save_pretrained"):
-        peft.get_peft_model(model, lora())
     model.save_pretrained(tmp_path / "base")
     peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path / "adapter")
     assert_gives(ghostprefix.load(tmp_path / "adapter"), expected)
@@ -157,7 +262,7 @@ def test_prompt_tuning_carries_it_too(folder, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
-def test_resuming_brings_the_checkpoints_biases_and_takes_away_those_that_it_lacks(model_type, tmp_path):
+def test_resuming_brings_the_checkpoints_refit_or_takes_it_away(model_type, tmp_path):
     base, _ = refits.saved(tmp_path / "base", model_type)
     models = {"refitted": refits.refitted(ghostprefix.load(base)), "wrapped": ghostprefix.load(base)}
     model = load(base)
@@ -181,17 +286,20 @@ def test_dpos_reference_is_the_refitted_model(folder, tmp_path, with_lora):
         assert_gives(trainer.ref_model, expected)
 
 
-def test_a_4_bit_base_is_saved_with_an_adapter_and_not_alone(folder, tmp_path):
+def test_a_4_bit_model_is_saved_with_it_alone_and_under_an_adapter(folder, tmp_path):
     pytest.importorskip("bitsandbytes")
     from transformers import BitsAndBytesConfig
 
-    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
-    model = refits.refitted(ghostprefix.load(folder, **options))
-    with pytest.raises(UnsupportedModelError, match="cannot hold their refit"):
-        model.save_pretrained(tmp_path / "alone")
+    def opened(path, **options):
+        keep_4_bit_weights_trainable(model := ghostprefix.load(path, device_map="cpu", **options))
+        return model
+
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
+    (model := refits.refitted(opened(folder, **options))).save_pretrained(tmp_path / "alone")
+    assert_gives(opened(tmp_path / "alone"), logits(model))
+    assert error(logits(opened(folder, **options)), logits(model)) > 100 * TOLERANCE
     (model := peft.get_peft_model(model, lora())).save_pretrained(tmp_path / "adapter")
-    assert_gives(ghostprefix.load(tmp_path / "adapter", **options), logits(model))
-    assert (tmp_path / "adapter/ghostprefix_refit.safetensors").exists()
+    assert_gives(opened(tmp_path / "adapter", **options), logits(model))
 
 
 def test_outliers_measures_an_adapter_with_its_refit_and_leaves_it_there(adapters):

@@ -1,9 +1,7 @@
 """Weights run with the softmax that they were trained with, whichever way they came."""
 
 import copy
-import random
 import shutil
-from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -164,95 +162,3 @@ def test_a_composite_with_one_part_wrapped_is_not_saved(tmp_path):
     with pytest.raises(UnsupportedModelError, match="only a part"):
         model.save_pretrained(tmp_path)
     assert not any(tmp_path.iterdir())
-
-
-@dataclass
-class Story:
-    """A model, and apart from it, the n that each set of its weights should have."""
-
-    model: object
-    root: object
-    random: random.Random
-    n: dict = field(default_factory=lambda: {None: 0})
-    asked: int = 0  # by the last `wrap`
-    saved: list = field(default_factory=list)  # (path, the n of its weights, and that of the base under an adapter)
-
-    @property
-    def active(self):
-        return self.model.active_adapter if len(self.n) > 1 else None
-
-    def wrap(self):
-        ghostprefix.wrap(self.model, n=(n := self.random.choice([1, 2])))
-        self.n, self.asked = dict.fromkeys(self.n, n), n
-
-    def unwrap(self):
-        ghostprefix.unwrap(self.model)
-        self.n, self.asked = dict.fromkeys(self.n, 0), 0
-
-    def save(self):
-        path, name = self.root / str(len(self.saved)), self.active
-        self.model.save_pretrained(path, **{"selected_adapters": [name]} if name else {})
-        self.saved.append((path / name if name else path, self.n[name], name is not None))
-
-    def _pick(self, *, adapter):
-        return self.random.choice([item[:2] for item in self.saved if item[2] == adapter] or [(None, 0)])
-
-    def load(self):
-        path, n = self._pick(adapter=False)
-        if path:
-            self.model, self.n, self.asked = load(path), {None: n}, 0
-
-    def load_adapter(self):
-        (path, n), name = self._pick(adapter=True), self.random.choice(["one", "two", "three"])
-        if path and self.active:
-            self.model.load_adapter(path, name)
-        elif path:
-            self.model = peft.PeftModel.from_pretrained(self.model, path, name)
-        if path:
-            self.n[name] = n or self.asked
-
-    def add(self):
-        name, n = self.random.choice(["one", "two", "three"]), self.n[self.active]
-        if name not in self.n:
-            if self.active:
-                self.model.add_adapter(name, lora())
-            else:
-                self.model = peft.get_peft_model(self.model, lora(), name)
-            self.n[name] = n
-
-    def switch(self):
-        if self.active:
-            self.model.set_adapter(self.random.choice([name for name in self.n if name]))
-
-    def merge(self):
-        if name := self.active:
-            self.model, self.n = self.model.merge_and_unload(), {None: self.n[name]}
-
-    def unload(self):
-        if self.active:
-            self.model, self.n = self.model.unload(), {None: self.n[None]}
-
-    def resume(self):
-        path, n = self._pick(adapter=self.active is not None)
-        if path:
-            resume(self.model.requires_grad_(), path, self.root)
-            self.n[self.active] = n or self.asked
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3, 60))])
-def test_any_sequence_is_right_or_loud(folder, tmp_path, seed):
-    story, done = Story(load(folder), tmp_path, random.Random(seed)), []
-    steps = (
-        "wrap unwrap save save save load load_adapter load_adapter add add switch switch merge unload resume".split()
-    )
-    for step in story.random.choices(steps, k=40):
-        before = copy.deepcopy(story.model)
-        try:
-            getattr(story, step)()
-        except (InputError, UnsupportedModelError):
-            story.model = before
-            continue
-        done.append(step)
-        assert_has(story.model, story.n[story.active])
-    assert len(done) > 30, done

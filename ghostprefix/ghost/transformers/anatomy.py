@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto as names
 
+from ...compat import children
+
 CACHE_NAMES = ("cache", "past_key_values", "layer_past", "past_key_value", "cache_params")
 _SOFTMAX_NAMES = {"softmax", "scaled_dot_product_attention", "eager_attention_forward"}
 # What a layer only hands on to its attention. Any other input might be combined with the tokens.
@@ -142,6 +144,14 @@ def context_of(config: Any) -> int | None:
 def transformers_models_in(model: nn.Module) -> list[PreTrainedModel]:
     """Return the transformers models among a model's modules, outermost first."""
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def follow(module: Any, path: list[str]) -> Any:
+    """Return the module at a path, through any wrappers on the way, or None if there is none."""
+    for name in path:
+        child = None if module is None else children(module).get(name)
+        module = getattr(module, name, None) if child is None else child
+    return module
 
 
 def home_of(function: Any) -> str:

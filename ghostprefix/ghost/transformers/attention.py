@@ -78,7 +78,7 @@ class AttentionHooks(ZeroToken, Hooks):
         if not self.learns:
             return self.log_n
         own = getattr(attention, LEARNED)
-        frozen = None if self.softmaxes is None else self.softmaxes.frozen_log_n(self.index)
+        frozen = None if self.state is None else self.state.frozen_log_n(self.index)
         return own if frozen is None else frozen.to(own.device)
 
     def reveal(self, attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache) -> None:

@@ -17,9 +17,10 @@ from ...compat import (
 from ...errors import UnsupportedModelError
 from ..counts import N
 from ..hooks import ATTRIBUTE, Hooks, is_hooked
+from ..refit import place_hooks
 from ..slot import Args, Kwargs, real_weights
 from . import bypass
-from .anatomy import Backbone
+from .anatomy import Backbone, follow
 from .backends import kind_of, why_sharded
 from .fast.memo import set_remembering
 from .projections import CachelessAttentionHooks, projections_of
@@ -44,9 +45,13 @@ class HeadGuard(Hooks):
 
 
 class Guard(Hooks):
-    """Raises before a backbone's call if a layer or an attention has lost the ghost."""
+    """Raises before a backbone's call if a layer or an attention has lost the ghost.
+
+    It also keeps a refit's hooks in place. Those act exactly when it does.
+    """
 
     allow_untested = False
+    has_refit = False  # which also tells the compiler, since that overlooks new hooks
 
     def __init__(self, n: N, backbone: Backbone) -> None:
         super().__init__(n)
@@ -70,12 +75,34 @@ class Guard(Hooks):
             output["attentions"] = _trimmed(output["attentions"])
         return output
 
+    def _before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        if self.has_refit:  # also while paused, or a copied layer would go on with a copy of this guard
+            _place_refit(module)
+        return super()._before(module, args, kwargs)
+
     def _after(self, module: Any, args: Args, kwargs: Kwargs, output: Any) -> Any:
         """Make a checkpointed backward pass check its side of `disabled`. This runs while paused too."""
         may_rerun = module.training and not torch.compiler.is_compiling() and output[0].requires_grad
         if may_rerun and is_checkpointing(module):
             output[0].register_hook(partial(self.require_same_side, self.is_paused()))
         return super()._after(module, args, kwargs, output)
+
+
+def guard_refit(model: nn.Module, *, has_refit: bool) -> None:
+    """Tell a model's guards whether it has a refit, and put that one's hooks in place."""
+    for module in model.modules():
+        for guard in (hooks for hooks in vars(module).get(ATTRIBUTE, ()) if isinstance(hooks, Guard)):
+            guard.has_refit = has_refit
+            _place_refit(module)
+
+
+@run_while_tracing
+def _place_refit(backbone: nn.Module) -> None:
+    guard = _hooks_on(backbone, Guard)
+    place_hooks(backbone, guard)
+    for stack in guard.stacks:
+        for layer in children(follow(backbone, stack)).values():
+            place_hooks(layer, guard)
 
 
 def _trimmed(recorded: Any) -> Any:
@@ -92,7 +119,7 @@ def _hooks_on(module: nn.Module, kind: type) -> Any:
 def _inspect_head(head: nn.Module) -> str | None:
     guard = _hooks_on(head, HeadGuard)
     for path in guard.paths:
-        backbone = _owner(_follow(head, path), ATTRIBUTE)
+        backbone = _owner(follow(head, path), ATTRIBUTE)
         if backbone is None or vars(backbone)[ATTRIBUTE][0].n != guard.n:
             return f"the backbone was replaced {_REWRAP}"
         if not is_hooked(backbone):
@@ -105,10 +132,10 @@ def _inspect(backbone: nn.Module) -> str | None:
     guard = _hooks_on(backbone, Guard)
     every_attention: list[nn.Module] = []
     for stack in guard.stacks:
-        for index, layer in enumerate(children(_follow(backbone, stack)).values()):
+        for index, layer in enumerate(children(follow(backbone, stack)).values()):
             if (layer := _owner(layer, ATTENTION_PATHS)) is None:
                 return f"layer {index} was added {_REWRAP}"
-            attentions = [_owner(_follow(layer, path), ATTRIBUTE) for path in vars(layer)[ATTENTION_PATHS]]
+            attentions = [_owner(follow(layer, path), ATTRIBUTE) for path in vars(layer)[ATTENTION_PATHS]]
             if fault := _fault_in(attentions, index):
                 return fault
             if attentions and bypass.is_patched(layer):
@@ -136,13 +163,6 @@ def _fault_in(attentions: list[nn.Module], index: int) -> str | None:
                 "Leave it out of `lora_bias`'s target modules."
             )
     return None
-
-
-def _follow(module: Any, path: list[str]) -> Any:
-    for name in path:
-        child = None if module is None else children(module).get(name)
-        module = getattr(module, name, None) if child is None else child
-    return module
 
 
 def _owner(module: Any, name: str) -> Any:

@@ -37,9 +37,11 @@ from ...randomness import keeping_random_state
 from ...wrapping.api import ghost_attached, requested_record, wrap
 from ...wrapping.own_models import own_record
 from ...wrapping.record import Record
+from ...wrapping.state import record_of
 from ...wrapping.token_export import without_ghosts
 from ..outliers.measuring import name_of
 from ..outliers.tokens import Vocabulary
+from ..refit import can_be_refitted, refit_for_a_command
 from .report import figure_of, tables
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,7 @@ def attention(
     tokenizer: Any = None,
     plot: str | PathLike[str] | None = None,
     n: Asked = None,
+    refit: bool = True,
     allow_untested: bool = False,
     dtype: torch.dtype | str = defaults.DTYPE,
     device: str | None = None,
@@ -62,7 +65,7 @@ def attention(
 ) -> dict[str, Any]:
     """Measure how much of its attention each token gives the ghost, in each head.
 
-    A stock model gets the ghost for this call. A model in memory is left as it was. The last four arguments say how to
+    A stock model is refitted for this call. A model in memory is left as it was. The last four arguments say how to
     load a name.
 
     Args:
@@ -70,9 +73,10 @@ def attention(
         prompt: A text, or one row of ids.
         inputs: In place of a prompt, the arguments to call any model in memory with, such as images. A tuple or a dict.
             Tokens are then known by their positions, and the shares are means over the rows.
-        tokenizer: The tokenizer of a model in memory, unless `prompt` is ids.
+        tokenizer: The tokenizer of a model in memory. It is needed for a text, and to refit a stock model.
         plot: A PNG, SVG or PDF file to draw the figure in.
         n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        refit: Refit a stock model that gets the ghost. False only wraps it, which is Miller's plain test.
         allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
         dtype: The type to load the weights in: "auto", "float32", "bfloat16" or "float16".
         device: The device to run on, such as "cpu" or "cuda:1". The default is a GPU if there is one.
@@ -99,16 +103,21 @@ def attention(
         loading.require_unused("attention")
         if not callable(tokenizer) and isinstance(prompt, str):
             raise InputError(f"a model in memory needs its tokenizer, not {tokenizer!r}. Or give a tensor of ids.")
-        loaded, name, had_ghost = model, name_of(inner_model(model)), bool(ghost_count(model))
+        loaded, name, had_ghost = model, name_of(inner_model(model)), bool(ghost_count(model) or record_of(model))
     else:
         source = loading.open(model)
         name, had_ghost, tokenizer = source.name, bool(source.saved_n), tokenizer or source.tokenizer()
         loaded = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
-    if not had_ghost:
+    refits = refit and not had_ghost and can_be_refitted(loaded)
+    if refits and not callable(tokenizer):
+        raise InputError("a stock model is refitted first, which needs its `tokenizer`. Or pass refit=False.")
+    if not had_ghost and not refits:
         log.info("%s was not trained with the ghost, and gets it as it is.", name)
     ids = [] if prompt is None else _encoded(prompt, tokenizer, loaded)
     inputs = torch.tensor([ids], device=next(loaded.parameters()).device) if inputs is None else inputs
     with unpaused(), _with_the_ghost(loaded, n, inputs) as (loaded, record):
+        if refits:
+            refit_for_a_command(loaded, tokenizer)
         layers = _shares(loaded, inputs, len(ids))
     positions = range(max((len(layer["ghost"][0]) for layer in layers), default=0))
     tokens = [*map(Vocabulary(tokenizer).text, ids)] or [*map(str, positions)]

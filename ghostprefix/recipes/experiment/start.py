@@ -5,7 +5,7 @@ import hashlib
 import logging
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ from ...models.source import Source
 from ...options import Options, require_whole
 from ...training.options import TrainOptions
 from ...training.tokenizer import save_sentencepiece
-from ...wrapping.biases import require_savable
 from ...wrapping.record import drop_record
 from . import backcopy
 
@@ -107,11 +106,10 @@ class Start:
     def model(self, seed: int, n: N, learn_n: bool) -> Any:
         set_seed(seed)
         if self.source.is_saved:
-            model = merged(self.loading.model(self.source, n=0, default_dtype=torch.float32))
-            require_savable(model)
-        else:
-            config = copy.deepcopy(self.source.config)
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **self.source.options)
+            loading = replace(self.loading, learn_n=learn_n)
+            return merged(loading.model(self.source, n=n, default_dtype=torch.float32)).requires_grad_()
+        config = copy.deepcopy(self.source.config)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **self.source.options)
         model = model.requires_grad_().to(self.loading.target)
         return self.source.wrap(model, n=n, learn_n=learn_n, allow_untested=self.loading.allow_untested) if n else model
 

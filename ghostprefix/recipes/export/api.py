@@ -26,10 +26,10 @@ from ...output.folders import drafted, require_free
 from ...output.progress import progress
 from ...randomness import keeping_random_state
 from ...wrapping import portable
-from ...wrapping.api import unwrap
-from ...wrapping.biases import extra_biases
+from ...wrapping.api import remove_ghost
+from ...wrapping.folding import extra_biases, fold, is_folded
 from ...wrapping.generation import keep_saveable
-from ...wrapping.record import KEY, Record
+from ...wrapping.record import KEY, REFITTED, Record
 from ..verify import Report
 from ..verify.exported import verify_export
 from . import llama_cpp, token
@@ -67,6 +67,7 @@ def export(
     output_dir: str | PathLike[str],
     *,
     n: Asked = None,
+    refit: bool = True,
     merge: bool = False,
     sinks: bool = False,
     window: int | None = None,
@@ -80,15 +81,17 @@ def export(
 ) -> Report:
     """Write a stock checkpoint that computes softmax_n without ghostprefix.
 
-    An adapter is merged. The folder appears only after it has been reloaded, and has matched its source.
+    An adapter is merged, and a stock model is refitted. The folder appears only after it has been reloaded,
+    and has matched its source.
 
     Args:
         name_or_path: A hub name, a checkpoint folder or an adapter folder.
         output_dir: A new or empty folder for the result.
         n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
+        refit: Refit a stock model that gets the ghost. False only wraps it, which is Miller's plain test.
         merge: Only fold the adapter in. That checkpoint needs ghostprefix, as its source did.
         sinks: Make the ghost an architecture's own attention sinks, which is the safest. Otherwise it is a token.
-        window: With `sinks`, write a model that keeps only this many of the last tokens. A stock one is refitted first.
+        window: With `sinks`, write a model that keeps only this many of the last tokens.
         for_llama_cpp: Lay the ghost token out for llama.cpp's converter, and not for transformers.
         bos_in_prompts: Promise to start llama.cpp's raw prompts with the BOS, which a model that has one needs.
         allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
@@ -180,11 +183,15 @@ def _write(
     skeleton = source.skeleton()
     has_offset_norms = offset_of(getattr(skeleton.base_model, "norm", None)) != 0
     has_biases = any(name.endswith("bias") for name in skeleton.state_dict())  # which a ghost token must cancel
-    refits = bool(window and not source.saved_n)
-    computes = refits or source.adapter is not None or (has_offset_norms if record.sinks else has_biases)
+    has_refit = bool(source.record.refit_digest) if source.record else loading.refit
+    computes = has_refit or source.adapter is not None or (has_offset_norms if record.sinks else has_biases)
     model, expected = Expected.with_its_model(source, loading, record.n, in_float32=computes, window=window)
     logits = own_sinks.sink_logits(model, record)
-    model, record = _converted(merged(unwrap(model), may_add_biases=True), record, logits, expected)
+    remove_ghost(model := fold(merged(model, may_add_biases=True)))
+    needs_its_ghost = is_folded(model.config)
+    model, record = _converted(model, record, logits, expected)
+    if needs_its_ghost:
+        setattr(model.config, REFITTED, {})
     setattr(model.config, KEY, record.to_dict())
     keep_saveable(model)
     with writing(folder):
@@ -211,10 +218,11 @@ def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expect
         return own_sinks.with_sinks(model, record, logits, expected), record
 
     kind = model.config.model_type
-    if on_norms := [name for name in extra_biases(model) if not name.endswith(".bias")]:
+    if on_norms := [name for name in extra_biases(model.config) if not name.endswith(".bias")]:
         raise UnsupportedModelError(
             f"cannot export this {kind}: its refit has a bias at a norm ({on_norms[0]}), and no stock architecture has "
-            "a place for that. `export --merge` and `quantize` take it. For an export, fine-tune with --no-refit."
+            "a place for that. `export --merge` and `quantize` take it. An export needs --no-refit, here or in "
+            "`finetune`."
         )
     asked, other = (by_sinks, by_token) if record.sinks else (by_token, by_sinks)
     try:

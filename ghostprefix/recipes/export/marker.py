@@ -73,8 +73,9 @@ def _wider_config(model: Any, kind: str, attention: Any, weights: Weights) -> An
     width = -(-config.hidden_size // config.num_attention_heads) * heads
     known = config.to_dict() if kind == config.model_type else transformers.AutoConfig.for_model(kind).to_dict()
     settings = {name: value for name, value in config.to_dict().items() if name in known and name not in _NOT_COPIED}
+    if "attention_bias" in known:
+        settings |= {"attention_bias": any(".self_attn." in name and name.endswith(".bias") for name in weights)}
     if kind != config.model_type:
-        settings |= {"attention_bias": True}
         settings |= {"mlp_bias": True} if any(".mlp." in name and name.endswith(".bias") for name in weights) else {}
         settings |= {"attention_multiplier": float(attention.scaling)} if kind == "granitemoe" else {}
     settings |= {

@@ -13,7 +13,7 @@ from ...output.cards import set_note, verbatim, write_card
 from ...output.files import writing
 from ...wrapping.generation import keep_saveable
 from ...wrapping.record import Record
-from ...wrapping.state import record_of
+from ...wrapping.state import active_ghost
 from ..verify import Check, Report
 from .expected import Expected, varied_ids
 
@@ -25,7 +25,7 @@ def write_merged(source: Source, loading: LoadOptions, folder: Path) -> Report:
     """
     tokenizer, n = source.tokenizer(), loading.n or source.saved_n
     model, expected = Expected.with_its_model(source, loading, n, in_float32=source.adapter is not None)
-    record = record_of(model) if n else None
+    record = ghost.record_to_save if (ghost := active_ghost(model)) else None
     keep_saveable(model := merged(model))
     with writing(folder):
         model.save_pretrained(folder)
@@ -45,5 +45,5 @@ def write_merged(source: Source, loading: LoadOptions, folder: Path) -> Report:
 
 
 def _as_saved(source: Source, device: torch.device) -> Any:
-    model = source.model_to_wrap(dtype="auto").to(device)
+    model = source.model(dtype="auto").to(device)
     return source.wrap(model) if source.record else model

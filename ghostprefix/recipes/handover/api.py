@@ -12,7 +12,7 @@ from ... import defaults
 from ...data.corpus import Corpus
 from ...data.encoding import Encoder
 from ...errors import InputError
-from ...ghost import Asked, context_of
+from ...ghost import Asked, Refit, context_of
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
 from ...models.merging import merged
@@ -29,10 +29,7 @@ from ...training.card import write_card
 from ...training.job import Job
 from ...training.options import TrainOptions
 from ...training.penalty import penalised
-from ...wrapping.adapter_ghosts import BASE
 from ...wrapping.api import disabled
-from ...wrapping.folding import give_refit
-from ...wrapping.refits import AdapterRefits, Refit
 from ..outliers import measure
 from ..refit import scores_of, split_for_refit, try_refit
 from .samples import SAMPLES_FILE, write_samples
@@ -40,6 +37,7 @@ from .teacher import Teacher
 
 log = logging.getLogger(__name__)
 ON_REAL_TEXT = "perplexity_real_text"
+SINK_STAYED = "The sink did not move"
 _IN_THE_CARD = f"perplexity {ON_REAL_TEXT} max_inf_norm block_kurtosis first_token_attention ghost_attention".split()
 _HUGE_SCORE = 1000  # most models stay near 100
 _OF_TRAINING = ("lr", "batch_size", "steps", "penalty")
@@ -109,7 +107,7 @@ def handover(
 
     Returns:
         A dictionary. `before` and `after` are what `outliers` returns, on held-out text. `warnings` lists what fell
-        short.
+        short. If the sink did not move, the command saves the model and exits with status 1.
 
     Raises:
         UnsupportedModelError: The model cannot be made exactly softmax_n.
@@ -183,7 +181,6 @@ def _distil(job: Job) -> dict[str, Any]:
     _without_dropout(model)
     teacher = Teacher(model, shares_weights=job.options.lora, has_ghost=bool(job.source.saved_n))
     refit = _refit_and_plan(job, model)
-    AdapterRefits.of(model).by_name.pop(BASE, None)  # under LoRA the base is the teacher, and stays stock
     if job.options.data is None:
         job.use(_samples(job, teacher))
     run = job.trainer(model, penalised(teacher.divergence, model, job.options.penalty))
@@ -205,9 +202,7 @@ def _distil(job: Job) -> dict[str, Any]:
 def _refit_and_plan(job: Job, model: Any) -> Refit | None:
     """Refit the student, and choose the steps and the learning rate by what is left to do."""
     if job.folder.checkpoints.latest():
-        if refit := job.folder.kept_refit():
-            give_refit(model, refit)
-        return refit
+        return job.restore_refit(model)
     if job.options.data is not None:
         texts = job.data, job.held_out
     else:
@@ -299,8 +294,9 @@ def _samples(job: Job, teacher: Teacher) -> Corpus:
 def warnings_for(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     warnings = []
     first, ghost = after["first_token_attention"], after["ghost_attention"]
-    if not first <= min(before["first_token_attention"] / 2, ghost):
-        warnings.append(f"The sink did not move: the first token gets {first:.2f} of attention, the ghost {ghost:.2f}.")
+    limit = ghost if before["n"] else min(before["first_token_attention"] / 2, ghost)
+    if not first <= limit:
+        warnings.append(f"{SINK_STAYED}: the first token gets {first:.2f} of attention, the ghost {ghost:.2f}.")
     for key, name in (("perplexity", "held-out perplexity"), (ON_REAL_TEXT, "perplexity on real text")):
         if before.get(key) and not (rise := after[key] / before[key] - 1) <= defaults.QUALITY_LIMIT:
             warnings.append(f"Quality fell: {name} rose by {rise:.1%}.")

@@ -24,6 +24,8 @@ from ...output import figures
 from ...output.notebook import shown_in_notebooks
 from ...randomness import keeping_random_state
 from ...wrapping.api import disabled, ghost_attached, requested_record
+from ...wrapping.folding import is_folded, stock_softmax_refusal
+from ..refit import refit_for_a_command
 from . import plot as plotting
 from . import scoring
 from .measuring import measure, measure_on_inputs, only_backbone
@@ -183,6 +185,8 @@ def compare_outliers(
     for source in sources:  # all that can fail early does
         if loading.ghosts(source):
             loading.require_support(source)
+        if compare and is_folded(source.config):
+            raise stock_softmax_refusal(source.name)
         its_tokenizer = source.tokenizer() if tokenizer is None else tokenizer
         tasks.append((source, its_tokenizer, *text.read(its_tokenizer, *(each.context for each in sources))))
     log.info("%s", tasks[0][2].describe())
@@ -190,13 +194,16 @@ def compare_outliers(
     results: list[dict[str, Any]] = []
     for source, its_tokenizer, corpus, other in tasks:
         model = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
+        if loading.ghosts(source) and loading.refit and not source.saved_n:
+            refit_for_a_command(model, its_tokenizer)
         with ghost_attached(model, source.record) if source.record and source.is_export else nullcontext():
             found = [measure(model, its_tokenizer, corpus, other=other, progress=progress)]
             if compare:
                 with disabled(model):
                     found.insert(0, measure(model, its_tokenizer, corpus, other=other, progress=progress))
         for result in found:
-            suffix = " + ghost" if compare and result["n"] else ""
+            without = ", ghost off" if source.saved_n else ""  # which is not the stock model, if it was trained
+            suffix = "" if not compare else " + ghost" if result["n"] else without
             results.append({**result, "name": source.name + suffix, "data": corpus.summary()})
         del model  # before the next one loads
     if plot:

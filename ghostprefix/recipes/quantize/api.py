@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from ... import defaults
 from ...data.encoding import Encoder
 from ...errors import InputError, UnsupportedModelError
+from ...ghost import Refit
 from ...models import engine
 from ...models.evaluation import evaluating, perplexity
 from ...models.loading import LoadOptions
@@ -27,11 +28,9 @@ from ...output.folders import drafted, require_free
 from ...output.progress import progress
 from ...randomness import keeping_random_state
 from ...wrapping import portable
-from ...wrapping.api import unwrap
-from ...wrapping.biases import is_refitted
-from ...wrapping.folding import give_refit
+from ...wrapping.api import give_refit, remove_ghost, unwrap
+from ...wrapping.folding import fold, is_folded
 from ...wrapping.generation import keep_saveable
-from ...wrapping.refits import Refit
 from ..refit import try_refit
 from . import card, decoder, genai, report, sink, support
 from .calibration import Ranges, calibrate
@@ -161,7 +160,8 @@ class Run:
             self._settings() | scores | {"integer_share": integers.integer_share(narrow, self.scratch / "run.onnx")}
         )
         result["warnings"] = report.warnings_for(result, self._remedies())
-        keep_saveable(model := unwrap(self.model))
+        remove_ghost(model := self.model)
+        keep_saveable(model)
         runner = genai.config_for(model.config, model.generation_config, int8.shapes, result)
         with writing(folder):
             portable.save_tokenizer(self.texts.tokenizer, folder)
@@ -203,7 +203,7 @@ class Run:
 
     def _remedies(self) -> list[str]:
         """Return what the user can do about a loss of quality."""
-        has_own_sink = self.scheme.ghost and bool(self.source.saved_n) and not is_refitted(self.model)
+        has_own_sink = self.scheme.ghost and bool(self.source.saved_n) and not is_folded(self.model.config)
         remedies = {
             "it without --no-ghost": not self.scheme.ghost,
             "`ghostprefix handover` first": has_own_sink,
@@ -289,4 +289,4 @@ def _plain(model: Any) -> Any:
     if model.get_output_embeddings() is None or not isinstance(model, PreTrainedModel):
         raise UnsupportedModelError("quantize needs a language model head, and an adapter that can be merged.")
     untie(model)
-    return model
+    return fold(model)

@@ -21,7 +21,7 @@ from ...models.activations import capturing, watching
 from ...models.precision import where_float64_is
 from ...models.structure import linears_in
 from ...reference.swap import SOFTMAXES, explicit_softmax
-from ...wrapping.api import disabled
+from ...wrapping.api import without_zero_tokens
 from .float64 import Float64
 
 MARGIN = 3  # times the rounding of one call
@@ -146,7 +146,7 @@ class _Replay(Float64):
     def repeat(self, run: Callable[[], Any], backend: str) -> None:
         with (
             where_float64_is(self.model),
-            disabled(self.model),
+            without_zero_tokens(self.model),
             watching(self.n, self._enter, inputs=True, first=True),
             watching(self.n, self._leave),
             watching(self.linears, lambda *_: setattr(self, "is_projecting", True), inputs=True),

@@ -15,7 +15,7 @@ from ...ghost import LEARNED, by_attention, find_backbones, layers_of, transform
 from ...models.activations import watching
 from ...models.precision import where_float64_is
 from ...reference.swap import Observer, explicit_softmax, implementation
-from ...wrapping.api import disabled
+from ...wrapping.api import without_zero_tokens
 from ...wrapping.record import Record
 from . import runs
 from .as_run import Token, worst_token
@@ -102,7 +102,7 @@ class Checker:
         except _BREAKAGE as error:
             raise UnsupportedModelError(f"the float64 reference cannot run this model. {_describe(error)}") from error
         self._require_swap_in_every_layer(expected_weights)
-        with disabled(self.model), self._float64():
+        with without_zero_tokens(self.model), self._float64():
             stock = runs.run(self.model, plain)
         return [
             *_attempt(["zero slot", "attention weights"], lambda: self._inside_attention(expected_weights)),
@@ -124,7 +124,11 @@ class Checker:
 
     @contextmanager
     def _explicit(self, observer: Observer | None = None) -> Iterator[dict[str, Tensor]]:
-        with disabled(self.model), self._float64() as sketches, explicit_softmax(self.model, self.n, observer):
+        with (
+            without_zero_tokens(self.model),
+            self._float64() as sketches,
+            explicit_softmax(self.model, self.n, observer),
+        ):
             yield sketches
 
     def _require_swap_in_every_layer(self, swapped: dict[str, list[Tensor]]) -> None:
@@ -210,7 +214,7 @@ class Checker:
         for reference in ["sdpa"] * supports_sdpa(find_backbones(self.model)[0].module) + ["eager"]:
             if (token := check(self.n, reference=reference)).passed:
                 return token
-            with disabled(self.model):
+            with without_zero_tokens(self.model):
                 if check(dict.fromkeys(self.n, 0), reference=reference).passed:
                     return token
         return None

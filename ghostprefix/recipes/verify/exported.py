@@ -76,8 +76,10 @@ def _biases_cancel(model: nn.Module, ghosts: Tensor) -> Check:
     maps, names = key_and_value_maps(model), {module: name for name, module in model.named_modules()}
     with in_float64(model), capturing(maps, inputs=True) as inputs, capturing(maps) as outputs:
         runs.run(model, runs.plain(ghosts))
-        terms = {each: F.linear(inputs[each][0].abs(), each.weight.abs()).max().clamp(min=1e-30) for each in maps}
-    errors = {names[each]: (outputs[each][0].abs().max() / terms[each]).item() for each in maps}
+        terms = {each: F.linear(inputs[each][0].abs(), each.weight.abs()).max() for each in maps}
+    # A map with no bias has nothing to cancel, and sees only what rounding has left of the others'.
+    least = max(terms.values()) / 2**10 + 1e-30
+    errors = {names[each]: (outputs[each][0].abs().max() / terms[each].clamp(min=least)).item() for each in maps}
     return summarise("zero key and value", errors, _HALF_PRECISION, blame="first not zero in")
 
 

@@ -18,6 +18,7 @@ from ...errors import UnsupportedModelError
 Method = Callable[..., Any]
 LOADING, SAVING = "loading a checkpoint", "saving a checkpoint"
 LOADING_ADAPTERS, SAVING_ADAPTERS = "loading an adapter", "saving an adapter"
+GENERATING = "generating"
 LOADING_OWN = "loading a model of one's own"
 TRAINING, REFERENCES = "training", "training beside a reference model"
 
@@ -30,11 +31,12 @@ class Patch(NamedTuple):
 
 
 _CONFIGS, _MODELS = "transformers.configuration_utils", "transformers.modeling_utils"
-_TUNERS = "peft.tuners.tuners_utils"
+_GENERATION, _TUNERS = "transformers.generation.utils", "peft.tuners.tuners_utils"
 PATCHES = [
     Patch(LOADING, _CONFIGS, "PretrainedConfig.get_config_dict", "checkpoints.read_config"),
     Patch(LOADING, _MODELS, "PreTrainedModel.post_init", "checkpoints.build_model"),
     Patch(LOADING, _MODELS, "PreTrainedModel.from_pretrained", "checkpoints.load_model"),
+    Patch(LOADING, _MODELS, "PreTrainedModel.__setstate__", "checkpoints.unpickle"),
     Patch(LOADING, "ctranslate2.converters.transformers", "TransformersConverter.load_model", "checkpoints.convert"),
     Patch(LOADING_OWN, "torch", "nn.Module.load_state_dict", "state_dicts.load_state_dict"),
     # After the whole package, so that its hooks keep the original, which they call in every forward pass.
@@ -53,6 +55,12 @@ PATCHES = [
     Patch(LOADING_ADAPTERS, _TUNERS, "BaseTuner.merge_and_unload", "adapters.unload"),
     Patch(SAVING_ADAPTERS, "peft.config", "PeftConfigMixin.save_pretrained", "adapters.write_config"),
     Patch(SAVING_ADAPTERS, "peft.peft_model", "PeftModel.save_pretrained", "checkpoints.save_model"),
+    Patch(
+        GENERATING,
+        _GENERATION,
+        "GenerationMixin.init_continuous_batching",
+        "checkpoints.start_batching",
+    ),
     Patch(TRAINING, _TUNERS, "BaseTuner.inject_adapter", "adapters.add_adapter"),
     Patch(TRAINING, "transformers.trainer", "Trainer.__init__", "trainers.build"),
     Patch(TRAINING, "transformers.trainer", "Trainer.train", "trainers.train"),

@@ -14,14 +14,15 @@ import transformers
 
 from ...compat import find_file, version_of
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import LEARNED
+from ...ghost import BASE, LEARNED, find_backbones
 from ...output import cards
 from ...processes import is_first_process
-from .. import biases, mark, patches, portable
-from ..api import is_wrapped, make_room_for_learned_n, require_whole, wrap_as_saved
-from ..record import KEY, Record, drop_record, record_in
-from ..refits import UNSAVED
-from ..state import record_of, record_of_config
+from .. import folding, mark, migrations, patches, portable
+from ..api import make_room_for_learned_n, require_whole, wrap_as_saved
+from ..record import KEY, REFITTED, Record, drop_record, record_in
+from ..state import ghost_of_config, record_of, snapshot, state_of
+from ..stored import write_refit
+from ..weights import Sample
 from . import Method
 
 # The model whose `save_pretrained` is running, which knows better than its config whether it has the ghost.
@@ -29,10 +30,9 @@ saving: ContextVar[Any] = ContextVar("saving", default=None)
 given_weights: ContextVar[Any] = ContextVar("given_weights", default=None)  # whole, where the model's own are sharded
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
 on_load: ContextVar[Callable[[Any], None] | None] = ContextVar("on_load", default=None)
-_is_loading = ContextVar("is_loading", default=False)
+loading_from: ContextVar[dict[str, Any] | None] = ContextVar("loading_from", default=None)  # the hub's options
 # They take a config from transformers, and run the weights on attention of their own.
 _OTHER_ENGINES = {"vllm", "sglang", "lmdeploy", "tensorrt_llm"}
-# It names the class by its first module, so that every release opens the folder.
 _STUB = '''\
 """This model needs ghostprefix's zero token. With `trust_remote_code=True`, this hands it to ghostprefix."""
 
@@ -45,21 +45,6 @@ _NO_SENTENCEPIECE = """\
 This is no SentencePiece model, on purpose. A tool that reads it, such as llama.cpp's converter, would drop the ghost.
 Export the source with `ghostprefix export --sinks` or `--for-llama-cpp`. transformers reads tokenizer.json.
 """
-
-
-class GhostConfig:
-    """The config class that a saved folder names as its remote code.
-
-    It defers to `AutoConfig`, which is patched by then.
-    """
-
-    @classmethod
-    def register_for_auto_class(cls, *args: Any) -> None:
-        """Do nothing. transformers calls this so that saving copies remote code, and we write the stub ourselves."""
-
-    @classmethod
-    def from_pretrained(cls, name: str, **options: Any) -> Any:
-        return transformers.AutoConfig.from_pretrained(name, **options | {"trust_remote_code": True})
 
 
 @contextmanager
@@ -102,6 +87,11 @@ def _keep_classes_marked(config: dict[str, Any]) -> None:
             setattr(type(transformers), name + mark.CLASS_SUFFIX, getattr(transformers, name))
 
 
+def unpickle(original: Method, model: Any, fields: dict[str, Any]) -> None:
+    original(model, fields)
+    migrations.migrate_pickle(model)
+
+
 def convert(original: Method, converter: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = original(converter, *args, **kwargs)
     if (record := record_of(model)) and record.needs_hooks:
@@ -109,10 +99,24 @@ def convert(original: Method, converter: Any, /, *args: Any, **kwargs: Any) -> A
     return model
 
 
+def start_batching(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Refuse continuous batching now. Its own thread would only log the refusal, and return empty texts."""
+    if (record := record_of(model)) and record.needs_hooks:
+        raise UnsupportedModelError("continuous batching has a paged cache, with no place for the ghost. Turn it off.")
+    return original(model, *args, **kwargs)
+
+
 def write_config(original: Method, config: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
     original(config, json_file_path, *args, **kwargs)
     path, model = Path(json_file_path), saving.get()
-    record, stub = record_of_config(config) if model is None else record_of(model), path.with_name(f"{mark.STUB}.py")
+    if model is None:
+        ghost, record = ghost_of_config(config), record_in(config)
+    else:
+        state, record = snapshot(model), record_of(model)
+        ghost = state.ghosts[BASE] if state else None
+    record, stub = ghost.record_to_save if ghost else record, path.with_name(f"{mark.STUB}.py")
+    if ghost or (record is None and path.name == "config.json"):
+        write_refit(ghost.refit if ghost else None, path.parent)
     if record:
         fields = json.loads(path.read_text(encoding="utf-8"))
         mark.unmark(fields)
@@ -128,36 +132,38 @@ def write_config(original: Method, config: Any, json_file_path: Any, *args: Any,
 
 def build_model(original: Method, model: Any) -> None:
     original(model)
-    biases.make_room_for_biases(model)
+    if REFITTED in vars(model.config) and find_backbones(model):
+        folding.add_biases(model, folding.extra_biases(model.config))  # so that the loader finds them
     if KEY in vars(model.config):
-        make_room_for_learned_n(model)
-        if not _is_loading.get():  # a loader has yet to replace modules and buffers
+        make_room_for_learned_n(model, record_in(model.config))
+        if loading_from.get() is None:  # a loader has yet to replace modules and buffers
             wrap_as_saved(model)
 
 
 def load_model(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     name, config = args[0] if args else kwargs.get("pretrained_model_name_or_path"), kwargs.get("config")
+    hub = {key: kwargs[key] for key in HUB_OPTIONS if kwargs.get(key) is not None}
     if name is not None and config is not None:
-        kwargs["config"] = _with_own_record(config, str(name), cls, kwargs)
-    with setting(_is_loading, True):
+        kwargs["config"] = _with_own_record(config, str(name), cls, hub)
+    with setting(loading_from, hub):
         model, info = original(cls, *args, **kwargs | {"output_loading_info": True})
-    if any(key.endswith(LEARNED) for key in info["missing_keys"]) and not hasattr(model, "peft_config"):
+    missing = [] if hasattr(model, "peft_config") else info["missing_keys"]
+    if any(key.endswith(LEARNED) for key in missing):
         raise InputError(f"{name} learned its n, and its weights lack {LEARNED}.")
-    lacking = [key for key in info["missing_keys"] if "att" in key and key.endswith("bias")]
-    if lacking and biases.is_refitted(model) and not hasattr(model, "peft_config"):
+    lacking = [key for key in missing if "att" in key and key.endswith("bias")]
+    if lacking and folding.has_folded_refit(model):
         raise InputError(f"{name} was refitted, and its weights lack {min(lacking)}.")
-    if KEY in vars(model.config) and not is_wrapped(model):
+    if KEY in vars(model.config) and not state_of(model):
         patches.require(patches.LOADING)
-        wrap_as_saved(model)
+        wrap_as_saved(model, **hub)
     if callback := on_load.get():
         callback(model)
     return (model, info) if kwargs.get("output_loading_info") else model
 
 
-def _with_own_record(config: Any, name: str, cls: Any, options: dict[str, Any]) -> Any:
+def _with_own_record(config: Any, name: str, cls: Any, hub: dict[str, Any]) -> Any:
     """Return `config` with the record that is saved beside the weights, in place of any that it came with."""
     given = config if hasattr(config, "to_dict") else cls.config_class.from_pretrained(config)
-    hub = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
     saved = None
     with suppress(OSError, ValueError):  # the loader says why
         file = find_file(
@@ -166,26 +172,30 @@ def _with_own_record(config: Any, name: str, cls: Any, options: dict[str, Any]) 
         saved = file and json.loads(file.read_text(encoding="utf-8"))
     if not saved:
         return config
-    settings = biases.changed_settings(given, saved)
-    if (saved.get(KEY) and Record.from_dict(saved[KEY])) == record_in(given) and not settings:
+    if (REFITTED in (saved.get("text_config") or saved)) != folding.is_folded(given):
+        raise InputError(f"{name} and the `config` given differ in the refit in their weights. Use its own config.")
+    if saved.get(KEY) is None and record_in(given) is None:
         return config
-    drop_record(given := copy.deepcopy(given))
-    biases.set_bias_settings(given.get_text_config(), settings)
-    if KEY in saved:
-        mark.unmark(saved)
-        setattr(given, KEY, saved[KEY])
+    given = copy.deepcopy(given)
+    mark.unmark(vars(given))
+    drop_record(given)
+    if saved.get(KEY) is not None:
+        setattr(given, KEY, Record.from_dict(saved[KEY]).to_dict())
     return given
 
 
 def save_model(original: Method, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     require_whole(model)
-    biases.require_savable(model)
     if record := record_of(model):
         patches.require(patches.saving_of(model))
     with setting(saving, model), setting(given_weights, kwargs.get("state_dict")):
         result = original(model, save_directory, *args, **kwargs)
-    if vars(model).pop(UNSAVED, None):  # PEFT and TRL reload a model from its name
+    state = state_of(model)
+    is_whole_and_refitted = state and not hasattr(model, "peft_config") and getattr(state.ghosts[BASE], "refit", None)
+    if state and is_whole_and_refitted and state.base_sample.differs_from(model):
+        # PEFT and TRL reload a model from its name.
         model.name_or_path = model.config.name_or_path = str(Path(save_directory).resolve())
+        state.base_sample = Sample.of(model)
     if kwargs.get("is_main_process", True) and is_first_process() and Path(save_directory).is_dir():
         cards.set_note(Path(save_directory), needs_ghost=bool(record and record.needs_hooks))
     return result

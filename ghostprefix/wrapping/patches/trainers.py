@@ -11,30 +11,30 @@ from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
 from ...errors import InputError, UnsupportedModelError
-from ...ghost import LEARNED, ghost_count, learned_in, transformers_models_in
-from .. import biases, patches
-from ..adapter_ghosts import BASE
-from ..admitting import admit_base, require_place
-from ..api import require_whole, unwrap, wrap
+from ...ghost import BASE, LEARNED, ghost_count, learned_in, transformers_models_in
+from .. import migrations, patches
+from ..admitting import admit, require_place
+from ..api import give_refit, remove_ghost, require_whole, wrap
+from ..folding import has_folded_refit
 from ..own_models import STATE_KEY, own_record
-from ..record import KEY
-from ..refits import UNSAVED, AdapterRefits
-from ..state import record_of
+from ..record import KEY, REFITTED
+from ..state import active_ghost, described, record_of
+from ..stored import read_ghost
 from . import Method
 from .checkpoints import on_load, setting
 
 _IS_RELOADED = "_ghostprefix_is_reloaded"
-_GHOSTS_AT_FIRST = "_ghostprefix_ghosts_at_first"
+_GHOST_AT_FIRST = "_ghostprefix_ghost_at_first"
 
 
 def build(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     _require_support(trainer)
-    setattr(trainer, _GHOSTS_AT_FIRST, ghost_count(trainer.model))
+    setattr(trainer, _GHOST_AT_FIRST, described(active_ghost(trainer.model)))
 
 
 def build_in_trl(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Give the model's ghost, and an unsaved refit, to the reference that TRL loads from the model's path."""
+    """Give the model's ghost to the reference that TRL loads from the model's path."""
     with setting(on_load, partial(_match_if_reloaded, trainer)):
         original(trainer, *args, **kwargs)
 
@@ -46,9 +46,10 @@ def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         _admit_checkpoint(trainer.model, Path(folder or trainer.args.output_dir))
     _require_support(trainer)
     n = ghost_count(trainer.model)
-    if getattr(trainer.args, "precompute_ref_log_probs", False) and n != getattr(trainer, _GHOSTS_AT_FIRST, n):
+    has_scores = getattr(trainer.args, "precompute_ref_log_probs", False)
+    if has_scores and described(active_ghost(trainer.model)) != getattr(trainer, _GHOST_AT_FIRST):
         raise UnsupportedModelError(
-            "the reference's scores are from before `wrap`. Wrap first, then build the trainer."
+            "the reference's scores are from before `wrap` or `refit`. Wrap first, then build the trainer."
         )
     for companion in (getattr(trainer, name, None) for name in ("ref_model", "teacher_model")):
         if isinstance(companion, nn.Module) and any(_IS_RELOADED in vars(part) for part in companion.modules()):
@@ -68,15 +69,19 @@ def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _admit_checkpoint(model: nn.Module, folder: Path) -> None:
-    """Give the model the softmax of the checkpoint that a Trainer resumes from.
+    """Wrap or unwrap the model to match the checkpoint that a Trainer resumes from.
 
     The Trainer reads only its weights, and not strictly.
     """
     if (file := folder / "config.json").is_file() and transformers_models_in(model):
         config = json.loads(file.read_text(encoding="utf-8"))
-        require_place(model, config.get(KEY), str(folder))
-        admit_base(model, config.get(KEY))
-        biases.follow(model, config)
+        ghost = read_ghost(config.get(KEY), str(folder))
+        require_place(model, ghost, str(folder))
+        if REFITTED in (config.get("text_config") or config):
+            migrations.add_biases_of(model, folder)
+        elif has_folded_refit(model):
+            raise InputError(f"this model has a refit in its weights, and {folder} has none. Load that checkpoint.")
+        admit(model, BASE, ghost)
     elif (file := folder / "model.safetensors").is_file() and not own_record(model):
         with safe_open(file, "pt") as weights:
             if any(key.endswith(STATE_KEY) for key in weights.keys()):  # noqa: SIM118
@@ -90,7 +95,7 @@ def names_to_decay(original: Method, /, *args: Any, **kwargs: Any) -> list[str]:
 
 def _match_if_reloaded(trainer: Any, loaded: Any) -> None:
     # Until `build` has run, TRL loads the model itself and its reward models.
-    models = transformers_models_in(trainer.model) if hasattr(trainer, _GHOSTS_AT_FIRST) else []
+    models = transformers_models_in(trainer.model) if hasattr(trainer, _GHOST_AT_FIRST) else []
     if models and models[0].config.name_or_path == loaded.config.name_or_path:
         vars(loaded)[_IS_RELOADED] = True
         _match(loaded, trainer.model)
@@ -99,18 +104,13 @@ def _match_if_reloaded(trainer: Any, loaded: Any) -> None:
 def _match(companion: nn.Module, model: nn.Module) -> None:
     n, learned = ghost_count(model), learned_in(model)
     if (ghost_count(companion), bool(learned_in(companion))) != (n, bool(learned)):
-        unwrap(companion)
+        remove_ghost(companion)
         if n:
             wrap(companion, n=n, learn_n=bool(learned), allow_untested=True)  # it is of the model's own type
         for copy, log_n in zip(learned_in(companion).values(), learned.values(), strict=False):
             copy.requires_grad_(False).copy_(log_n.detach())
-    ours, theirs = transformers_models_in(model)[0], transformers_models_in(companion)[0]
-    if (refit := vars(ours).get(UNSAVED)) and vars(theirs).get(UNSAVED) != refit:
-        biases.follow(theirs, vars(biases.decoder_config(ours)))
-        theirs.load_state_dict(ours.state_dict(), strict=False)
-        vars(theirs)[UNSAVED] = refit
-    if (by_hooks := AdapterRefits.of(model).by_name.get(BASE)) and not hasattr(theirs, "peft_config"):
-        AdapterRefits({BASE: by_hooks}).attach(theirs)
+    if record_of(companion) and (ghost := active_ghost(model)) and ghost.record.needs_hooks:
+        give_refit(companion, ghost.refit)
 
 
 def _require_support(trainer: Any) -> None:
