@@ -1,11 +1,10 @@
 """Refits for tiny random models, which have no sink and so would not keep one by themselves."""
 
-from dataclasses import replace
-
 import torch
 from transformers import AutoTokenizer
 
 import ghostprefix
+from ghostprefix.ghost import Refit
 from ghostprefix.refitting.anatomy import find_attentions, output_maps
 from ghostprefix.refitting.closed_form import Sink
 from ghostprefix.wrapping.api import give_refit
@@ -17,7 +16,7 @@ def some_refit(model, token=5):
     with torch.no_grad():
         attentions = find_attentions(model, 64)
         refit = Sink(model, attentions, token).refit([8] * len(attentions))
-    return replace(refit, silenced={part.name: torch.tensor([1, token]) for part in output_maps(model)[0]})
+    return Refit(refit.changes | {f"{part.name}.silenced": torch.tensor([1, token]) for part in output_maps(model)[0]})
 
 
 def refitted(model, token=5):

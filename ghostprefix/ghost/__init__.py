@@ -7,7 +7,7 @@ from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
 from .custom.attaching import inner_model, is_own, own_counts
 from .custom.borrowing import Inputs, borrowed, call, copy_of
 from .hooks import BASE, hooks_in, paused, unpaused
-from .refit import Refit, lift_hooks, position_path
+from .refit import POSITIONS, Refit, lift_hooks, position_path
 from .sdpa import WIDEST
 from .sdpa import attend as attend_with_ghost
 from .transformers.anatomy import (

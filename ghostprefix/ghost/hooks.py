@@ -104,7 +104,7 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(own)
 
 
-def remove_hooks(model: nn.Module, kind: type = object) -> None:
+def remove_hooks(model: nn.Module, kind: Any = object) -> None:
     for module in (module for module in model.modules() if ATTRIBUTE in vars(module)):
         own = vars(module)[ATTRIBUTE]
         for hooks in [hooks for hooks in own if isinstance(hooks, kind)]:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,38 +17,22 @@ from .hooks import BASE, Hooks
 from .transformers.anatomy import find_backbones, follow, layers_of
 
 _CHANGES = "_ghostprefix_changes"  # on each layer, so that a layer which is moved or copied takes its own along
-_SILENCED, _POSITIONS = ".silenced", "skips_first_position"
+POSITIONS = "skips_first_position"
 
 
 @dataclass(frozen=True, eq=False)
 class Refit:
-    """The changes that move a model's sink to the ghost. Each name starts with its layer's index.
+    """The changes that move a model's sink to the ghost, by name. A layer's names start with its index.
 
-    Attributes:
-        biases: What to add, such as `3.self_attn.k_proj.bias`. A norm has an `input_bias` or an `output_bias`.
-        silenced: The inputs that a linear map must ignore, such as some neurons of `11.mlp.down_proj`.
-        skips_first_position: Whether each learned position takes the embedding of the next one.
+    - `3.self_attn.k_proj.bias` is added to that module's output. A norm has an `output_bias` or an `input_bias`.
+    - `11.mlp.down_proj.silenced` lists the inputs that this linear map ignores.
+    - `skips_first_position` gives each learned position the embedding of the next one.
     """
 
-    biases: dict[str, Tensor] = field(default_factory=dict)
-    silenced: dict[str, Tensor] = field(default_factory=dict)
-    skips_first_position: bool = False
-
-    def to_tensors(self) -> dict[str, Tensor]:
-        tensors = self.biases | {name + _SILENCED: neurons for name, neurons in self.silenced.items()}
-        if self.skips_first_position:
-            tensors[_POSITIONS] = torch.tensor(True)
-        return tensors
-
-    @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Refit":
-        biases = {name: tensor for name, tensor in tensors.items() if name.endswith("bias")}
-        silenced = {name.removesuffix(_SILENCED): x for name, x in tensors.items() if name.endswith(_SILENCED)}
-        return cls(biases, silenced, bool(tensors.get(_POSITIONS)))
+    changes: dict[str, Tensor]
 
     def to_bytes(self) -> bytes:
-        tensors = {_POSITIONS: torch.tensor(False)} | self.to_tensors()
-        return safetensors.torch.save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
+        return safetensors.torch.save({name: x.cpu().contiguous().clone() for name, x in self.changes.items()})
 
     @cached_property
     def digest(self) -> str:
@@ -62,17 +46,10 @@ class Change:
     """
 
     guard: Hooks
-    hooks_of = staticmethod(compat.pre_hooks)
 
     def __init__(self, name: str, path: list[str], by_weights: dict[str, Tensor]) -> None:
         self.name, self.path, self.by_weights = name, path, by_weights
         self.converted = dict(by_weights)  # they are no buffers, so `model.to` does not reach them
-
-    def register(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self, prepend=True)
-
-    def __call__(self, module: nn.Module, /, *call: Any) -> Any:
-        raise NotImplementedError
 
     def values(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
         """Return the active weights' values, or None if they have none or the ghost is off."""
@@ -90,43 +67,24 @@ class Change:
         return values
 
 
-class AddToOutput(Change):
-    hooks_of = staticmethod(compat.forward_hooks)
-
-    def register(self, module: nn.Module) -> None:
-        module.register_forward_hook(self, prepend=True)
-
+class ChangeOfOutput(Change):
     def __call__(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         bias = self.values(output.device, output.dtype)
         return output if bias is None else output + bias
 
 
-class AddToInput(Change):
-    def __call__(self, module: nn.Module, args: Any) -> Any:
-        bias = self.values(args[0].device, args[0].dtype)
-        return None if bias is None else (args[0] + bias, *args[1:])
-
-
-class Silence(Change):
-    def __call__(self, module: nn.Module, args: Any) -> Any:
-        neurons = self.values(args[0].device, torch.long)
-        return None if neurons is None else (args[0].index_fill(-1, neurons, 0), *args[1:])
-
-
-class SkipFirstPosition(Change):
-    def register(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self, prepend=True, with_kwargs=True)
-
-    def __call__(self, table: Any, args: Any, kwargs: Any) -> Any:
-        positions = kwargs.get("position_ids", args[0])
-        if self.values(positions.device, torch.bool) is None:
+class ChangeOfInput(Change):
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
+        given = kwargs.get("position_ids", args[0])
+        values = self.values(given.device, given.dtype if self.name.endswith("bias") else torch.long)
+        if values is None:
             return None
-        last = len(table.weight) - 1 - getattr(table, "offset", 0)  # OPT's table starts with two unused rows
-        positions = positions + (positions != last)
-        return (args, kwargs | {"position_ids": positions}) if "position_ids" in kwargs else ((positions,), kwargs)
-
-
-_KINDS = {"bias": AddToOutput, "output_bias": AddToOutput, "input_bias": AddToInput, "silenced": Silence}
+        if self.name == POSITIONS:
+            last = len(module.weight) - 1 - getattr(module, "offset", 0)  # OPT's table starts with two unused rows
+            changed = given + (given != last)
+        else:
+            changed = given + values if self.name.endswith("bias") else given.index_fill(-1, values, 0)
+        return (args, kwargs | {"position_ids": changed}) if "position_ids" in kwargs else ((changed,), kwargs)
 
 
 def set_refits(model: nn.Module, refits: Mapping[str, Refit]) -> None:
@@ -136,42 +94,36 @@ def set_refits(model: nn.Module, refits: Mapping[str, Refit]) -> None:
         vars(module).pop(_CHANGES, None)
     by_name: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for weights, refit in refits.items():
-        for name, tensor in refit.to_tensors().items():
+        for name, tensor in refit.changes.items():
             by_name[name][weights] = tensor.cpu()
     owners = _owners(model) if refits else {}
     for name, by_weights in by_name.items():
-        change: Change
-        if name == _POSITIONS:
-            prefix, change = "", SkipFirstPosition(name, position_path(model), by_weights)
-        else:
-            index, *path, kind = name.split(".")
-            prefix, change = f"{index}.", _KINDS[kind](name.partition(".")[2], path, by_weights)
-        if prefix not in owners:
-            raise UnsupportedModelError(f"the refit has {name}, and this model has no such layer.")
-        changes = vars(owners[prefix]).setdefault(_CHANGES, [])
-        if all(other.name != change.name for other in changes):  # one layer may stand at several places
-            changes.append(change)
+        index, _, own_name = name.partition(".") if "." in name else ("", "", name)
+        kind = ChangeOfOutput if name.endswith((".bias", ".output_bias")) else ChangeOfInput
+        path = own_name.split(".")[:-1] if index else position_path(model)
+        if follow(owners.get(index), path) is None:
+            raise UnsupportedModelError(f"the refit has {name}, and this model has no such module.")
+        vars(owners[index]).setdefault(_CHANGES, {})[own_name] = kind(own_name, path, by_weights)
 
 
 def refits_in(model: nn.Module) -> dict[str, Refit]:
     """Return the refit of the base and of each adapter, numbered by the layers as they stand now."""
-    tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for prefix, owner in _owners(model).items():
-        for change in getattr(owner, _CHANGES, ()):
+    refits: dict[str, Refit] = defaultdict(lambda: Refit({}))
+    for index, owner in _owners(model).items():
+        for name, change in getattr(owner, _CHANGES, {}).items():
             for weights, tensor in change.by_weights.items():
-                tensors[weights][prefix + change.name] = tensor
-    return {weights: Refit.from_tensors(each) for weights, each in tensors.items()}
+                refits[weights].changes[f"{index}.{name}" if index else name] = tensor
+    return refits
 
 
 def place_hooks(owner: nn.Module, guard: Hooks) -> None:
     """Put the changes of a layer or a backbone on the modules that it holds now, which an adapter may have replaced."""
-    for change in getattr(owner, _CHANGES, ()):
-        change.guard, module = guard, follow(owner, change.path)
-        if module is None:
-            raise UnsupportedModelError(f"the refit has {change.name}, and this model has no such module.")
-        if change not in change.hooks_of(module).values():
+    for change in getattr(owner, _CHANGES, {}).values():
+        change.guard, module, is_of_output = guard, follow(owner, change.path), isinstance(change, ChangeOfOutput)
+        if change not in (compat.forward_hooks(module) if is_of_output else compat.pre_hooks(module)).values():
             lift_hooks(module, type(change))  # from the module that it wraps, and from copies of that
-            change.register(module)
+            register = module.register_forward_hook if is_of_output else module.register_forward_pre_hook
+            register(change, prepend=True, with_kwargs=not is_of_output)
 
 
 def lift_hooks(model: nn.Module, kind: type[Change] = Change) -> None:
@@ -189,6 +141,6 @@ def position_path(model: nn.Module) -> list[str]:
 
 
 def _owners(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the backbone and the layers, each by the prefix of its names in a refit."""
-    owners: dict[str, nn.Module] = {f"{index}.": layer.module for index, layer in enumerate(layers_of(model))}
+    """Return the backbone and the layers, each by its index in a refit's names."""
+    owners: dict[str, nn.Module] = {str(index): layer.module for index, layer in enumerate(layers_of(model))}
     return {"": find_backbones(model)[0].module} | owners if owners else {}

@@ -4,17 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 WITHOUT_FLOAT64 = ("mps",)
 
 
 def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
-
-
-def in_double(tensor: Tensor) -> Tensor:
-    return tensor.to(float64_device(tensor.device)).double()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`finetune`: refit and train a model, and report its perplexity and its largest activation before and after."""
 
 import logging
+import math
 from functools import partial
 from itertools import groupby
 from os import PathLike
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .. import defaults
 from ..data.corpus import Batch, Corpus
-from ..ghost import Asked, Refit
+from ..ghost import Asked
 from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
@@ -23,10 +24,9 @@ from ..training.job import Job
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
 from .monitor import MonitorCallback
-from .refit import require_quality, scores_of, stock_scores_of, try_refit
+from .refit import require_quality, scores_before, stock_scores_of, try_refit
 
 log = logging.getLogger(__name__)
-_Start = tuple[dict[str, Any], Refit | None]  # the scores from before training, and the refit if one was made
 
 
 @keeping_random_state(seeds=True)
@@ -128,14 +128,13 @@ def finetune(
 def _train(job: Job, *, monitors: bool) -> dict[str, Any]:
     tokens = min(defaults.OTHER_DOMAIN_TOKENS, job.options.eval_tokens)
     other_domain = Corpus.read(None, job.tokenizer, job.seq_len, max_tokens=tokens)
-    model, (start, refit) = sharding.load_once(partial(_starting_point, job, other_domain), job.loading, job.arguments)
+    model, start = sharding.load_once(partial(_starting_point, job, other_domain), job.loading, job.arguments)
     penalty = job.options.penalty
     run = job.trainer(model, penalised(_next_token_loss, model, penalty) if penalty else None)
     if start.get("rank_is_doubled"):
         run.add_callback(earlier_runs.FreezeFirstHalf())
     if monitors:
         run.add_callback(MonitorCallback())
-    on_first_process(lambda: job.folder.keep_refit(refit))
     on_first_process(lambda: job.folder.note(start=start))
     run.train_or_resume()
     after, elsewhere = run.scores_on(job.held_out), run.scores_on(other_domain)
@@ -155,31 +154,27 @@ def _train(job: Job, *, monitors: bool) -> dict[str, Any]:
     return job.publish(result, lambda folder: write_card(folder, job, scores_table(result)))
 
 
-def _starting_point(job: Job, other_domain: Corpus, loading: LoadOptions) -> tuple[Any, _Start]:
-    """Return the model to train, with its scores so far and its refit."""
+def _starting_point(job: Job, other_domain: Corpus, loading: LoadOptions) -> tuple[Any, dict[str, Any]]:
+    """Return the model to train, refitted if it is new, and its scores from before training."""
     is_resuming = bool(job.folder.checkpoints.latest())
     if is_resuming and (start := job.folder.state.get("start")):
         options = earlier_runs.with_doubled_rank(job.options) if start.get("rank_is_doubled") else job.options
-        model = job.model(loading, options)
-        return model, (start, job.restore_refit(model))
+        return job.model(loading, options), start
     model = job.model(loading)
-    with sharding.streamed(model, job.loading.target):
-        return model, _scored(job, model, other_domain, refits=job.identity["refit"] and not is_resuming)
-
-
-def _scored(job: Job, model: Any, other_domain: Corpus, *, refits: bool) -> _Start:
     log.info("Scoring %s held-out tokens before training", f"{job.held_out.scored_tokens:,}")
-    start: dict[str, Any] = {"other_domain": stock_scores_of(model, other_domain)["perplexity"]}
-    if refits:
-        report, refit = try_refit(model, job.tokenizer, job.data, job.held_out)
-        require_quality(report, way_out="--no-refit")
-        stock = {name: report[f"{name}_stock"] for name in ("perplexity", "largest_activation")}
-        before = report["perplexity_before"]
-    else:
-        report, refit, stock = None, None, stock_scores_of(model, job.held_out)
-        before = scores_of(model, job.held_out).perplexity if job.identity["n"] else stock["perplexity"]
-    start |= {"stock": stock["perplexity"], "largest_activation": stock["largest_activation"]}
-    return start | {"before": before, "refit": report}, refit
+    with sharding.streamed(model, job.loading.target):
+        elsewhere = stock_scores_of(model, other_domain).perplexity
+        if refits := job.identity["refit"] and not is_resuming:
+            scores = require_quality(try_refit(model, job.tokenizer, job.data, job.held_out), way_out="--no-refit")
+        else:
+            scores = scores_before(model, job.held_out)
+    return model, {
+        "stock": scores["perplexity_stock"],
+        "before": scores["perplexity_before"],
+        "largest_activation": scores["largest_activation_stock"],
+        "other_domain": elsewhere,
+        "refit": scores if refits else None,
+    }
 
 
 def scores_table(result: dict[str, Any]) -> str:
@@ -187,7 +182,7 @@ def scores_table(result: dict[str, Any]) -> str:
     kind, scores, refit = "wrapped" if result["n"] else "no ghost", result["perplexity"], result.get("refit")
     other, largest = result.get("other_domain_perplexity", {}), result.get("largest_activation", {})
     rows = {}
-    if scores["stock"] is not None:
+    if not math.isnan(scores["stock"] or math.nan):
         label = "ghost off, before" if result.get("source_has_ghost") else "stock"
         rows[label] = [scores["stock"], other.get("stock"), largest.get("stock")]
     rows[f"{kind}, before"] = [scores["before"]]

@@ -13,13 +13,13 @@ from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import Asked, Refit, context_of, ghost_count, is_encoder, transformers_models_in
+from ..ghost import Asked, context_of, ghost_count, is_encoder, transformers_models_in
 from ..models.evaluation import Scores, evaluating
 from ..models.loading import sequence_length
 from ..output.text import number
 from ..randomness import keeping_random_state
 from ..refitting import choosing
-from ..wrapping.api import give_refit, restoring, stock_softmax, trying, wrap
+from ..wrapping.api import give_refit, restoring, stock_softmax, wrap
 from ..wrapping.folding import has_folded_refit
 from ..wrapping.state import state_of
 
@@ -79,12 +79,9 @@ def refit(
         raise UnsupportedModelError(
             f"the refit needs a transformers model that continues text, and {type(model).__name__} is none. Use `wrap`."
         )
-    config = transformers_models_in(model)[0].config
-    seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(config))
-    corpus = Corpus.read(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ)
-    corpus.require_vocabulary(config.get_text_config().vocab_size)
+    texts = _texts(model, tokenizer, data, seq_len, reading)
     with restoring(model) as undo:
-        result, _ = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, *split_for_refit(corpus))
+        result = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, *texts)
         require_quality(result, way_out="`wrap`")
         undo.pop_all()
     return result
@@ -97,28 +94,33 @@ def can_be_refitted(model: nn.Module) -> bool:
 
 def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -> None:
     """Refit a stock model that a command has just wrapped. Its tokens look back `window` tokens at most."""
-    if not can_be_refitted(model):
-        return
-    log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
+    if can_be_refitted(model):
+        log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
+        texts = _texts(model, tokenizer, None, None, window=window)
+        require_quality(try_refit(model, tokenizer, *texts, window), way_out="--no-refit")
+
+
+def _texts(
+    model: Any, tokenizer: Any, data: Any, seq_len: int | None, reading: DataOptions | None = None, window: Any = None
+) -> tuple[Corpus, Corpus]:
     config = transformers_models_in(model)[0].config
-    seq_len = sequence_length(None, defaults.FINETUNE.seq_len, context_of(config), window)
-    corpus = Corpus.read(None, tokenizer, seq_len, max_tokens=_TOKENS_READ)
+    seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(config), window)
+    corpus = Corpus.read(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ)
     corpus.require_vocabulary(config.get_text_config().vocab_size)
-    result, _ = try_refit(model, tokenizer, *split_for_refit(corpus), window)
-    require_quality(result, way_out="--no-refit")
+    return split_for_refit(corpus)
 
 
-def require_quality(result: dict[str, Any], *, way_out: str) -> None:
-    """Raise if `try_refit` has left a model that is much worse than the stock one."""
-    if result["reason"] in (_HAS_ONE, _IS_EXPORT):
-        return
+def require_quality(result: dict[str, Any], *, way_out: str) -> dict[str, Any]:
+    """Return the result of `try_refit`, or raise if that has left a model much worse than the stock one."""
     stock, now = result["perplexity_stock"], result["perplexity" if result["kept"] else "perplexity_before"]
-    if not now <= stock * (1 + (defaults.REFIT_LIMIT if result["kept"] else defaults.GHOST_ALONE_LIMIT)):
-        how = "even after a refit" if result["kept"] else f"and it cannot be refitted, because {result['reason']}"
-        raise UnsupportedModelError(
-            f"the ghost takes this model's perplexity from {number(stock)} to {number(now)}, {how}. Use {way_out} if "
-            "you mean to train it, or to try the ghost alone."
-        )
+    limit = stock * (1 + (defaults.REFIT_LIMIT if result["kept"] else defaults.GHOST_ALONE_LIMIT))
+    if result["reason"] in (_HAS_ONE, _IS_EXPORT) or now <= limit:
+        return result
+    how = "even after a refit" if result["kept"] else f"and it cannot be refitted, because {result['reason']}"
+    raise UnsupportedModelError(
+        f"the ghost takes this model's perplexity from {number(stock)} to {number(now)}, {how}. Use {way_out} if you "
+        "mean to train it, or to try the ghost alone."
+    )
 
 
 def split_for_refit(corpus: Corpus) -> tuple[Corpus, Corpus]:
@@ -133,45 +135,48 @@ def scores_of(model: nn.Module, corpus: Corpus) -> Scores:
         return Scores.of(model, corpus.batches_to_score(defaults.FINETUNE.batch_size))
 
 
-def stock_scores_of(model: nn.Module, corpus: Corpus) -> dict[str, float | None]:
-    """Return the fields of `Scores` under stock softmax. Weights that hold a refit have none."""
+def stock_scores_of(model: nn.Module, corpus: Corpus) -> Scores:
+    """Return the scores under stock softmax. Weights that hold a refit have none."""
     if has_folded_refit(model):
-        return dict.fromkeys(("perplexity", "largest_activation"))
+        return Scores(math.nan, math.nan)
     with stock_softmax(model):
-        return vars(scores_of(model, corpus))
+        return scores_of(model, corpus)
+
+
+def scores_before(model: nn.Module, corpus: Corpus) -> dict[str, Any]:
+    """Return the part of `refit`'s result that scores a model with its ghost off, and as it is."""
+    stock = stock_scores_of(model, corpus)
+    if transformers_models_in(model)[0].dtype == torch.float16 and stock.largest_activation == math.inf:
+        raise InputError("this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards.")
+    return {
+        "scored_tokens": corpus.scored_tokens,
+        "perplexity_stock": stock.perplexity,
+        "perplexity_before": (scores_of(model, corpus) if ghost_count(model) else stock).perplexity,
+        "largest_activation_stock": stock.largest_activation,
+    }
 
 
 def try_refit(
     model: nn.Module, tokenizer: Any, to_choose: Corpus, to_score: Corpus, window: int | None = None
-) -> tuple[dict[str, Any], Refit | None]:
-    """Refit a wrapped model if that helps. Returns what `refit` does, and the refit if it was kept."""
-    stock, wrapped = stock_scores_of(model, to_score), scores_of(model, to_score)
-    if transformers_models_in(model)[0].dtype == torch.float16 and not math.isfinite(stock["perplexity"] or 0):
-        raise InputError("this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards.")
-    result: dict[str, Any] = {
-        "kept": False,
-        "reason": None,
-        "scored_tokens": to_score.scored_tokens,
-        "perplexity_stock": stock["perplexity"],
-        "perplexity_before": wrapped.perplexity,
-        "largest_activation_stock": stock["largest_activation"],
-        **dict.fromkeys(("perplexity", "largest_activation", "token", "reach", "silenced_neurons")),
-    }
+) -> dict[str, Any]:
+    """Refit a wrapped model if that helps, and return what `refit` does."""
+    result = {"kept": False, "reason": None, **scores_before(model, to_score)}
+    result |= dict.fromkeys(("perplexity", "largest_activation", "token", "reach", "silenced_neurons"))
     try:
         _require_no_refit_yet(model)
         with evaluating(model), torch.no_grad():
             choice = choosing.choose(transformers_models_in(model)[0], tokenizer, to_choose, window)
     except UnsupportedModelError as obstacle:
-        return _reported(result | {"reason": str(obstacle)}), None
-    with trying(model, choice.refit):
-        refitted = scores_of(model, to_score)
-    result |= vars(refitted) | {"token": tokenizer.decode([choice.token]), "reach": choice.reaches}
-    result |= {"silenced_neurons": sum(map(len, choice.refit.silenced.values()))}
-    if not _helps(refitted, wrapped):
-        reason = f"a refit would take its perplexity from {number(wrapped.perplexity)} to {number(refitted.perplexity)}"
-        return _reported(result | {"reason": reason}), None
+        return _reported(result | {"reason": str(obstacle)})
     give_refit(model, choice.refit)
-    return _reported(result | {"kept": True}), choice.refit
+    silenced = sum(len(neurons) for name, neurons in choice.refit.changes.items() if name.endswith("silenced"))
+    result |= vars(scores_of(model, to_score))
+    result |= {"token": tokenizer.decode([choice.token]), "reach": choice.reaches, "silenced_neurons": silenced}
+    if not _helps(result):
+        give_refit(model, None)
+        before, after = number(result["perplexity_before"]), number(result["perplexity"])
+        return _reported(result | {"reason": f"a refit would take its perplexity from {before} to {after}"})
+    return _reported(result | {"kept": True})
 
 
 def _require_no_refit_yet(model: nn.Module) -> None:
@@ -183,16 +188,17 @@ def _require_no_refit_yet(model: nn.Module) -> None:
         raise UnsupportedModelError(_HAS_ONE)
 
 
-def _helps(refitted: Scores, wrapped: Scores) -> bool:
+def _helps(result: dict[str, Any]) -> bool:
     """Return whether the refit lowers perplexity, or removes massive activations at a small cost in it."""
-    removes_sink = refitted.largest_activation < wrapped.largest_activation / 2
-    return refitted.perplexity < wrapped.perplexity * (1 + defaults.QUALITY_LIMIT * removes_sink)
+    removes_sink = result["largest_activation"] < result["largest_activation_stock"] / 2
+    return result["perplexity"] < result["perplexity_before"] * (1 + defaults.QUALITY_LIMIT * removes_sink)
 
 
 def _reported(result: dict[str, Any]) -> dict[str, Any]:
     """Log the outcome as a warning, which is the lowest level that a library's user sees."""
     stock, now = result["perplexity_stock"], result["perplexity" if result["kept"] else "perplexity_before"]
-    cost = f"{now / stock - 1:+.1%} over stock softmax ({number(stock)} to {number(now)})" if stock else number(now)
+    cost = f"{now / stock - 1:+.1%} over stock softmax ({number(stock)} to {number(now)})"
+    cost = number(now) if math.isnan(stock) else cost
     cost += f", on {result['scored_tokens']:,} tokens"
     if result["kept"]:
         before, after = number(result["largest_activation_stock"]), number(result["largest_activation"])

@@ -60,7 +60,7 @@ def choose(model: Any, tokenizer: Any, corpus: Corpus, window: int | None = None
         reaches = choose_reaches(model, sinks[0], search.text, span)
         trials = []
         for sink in sinks:
-            refit = replace(sink.refit(reaches), silenced=search.neurons.massive)
+            refit = Refit(sink.refit(reaches).changes | search.neurons.massive)
             trials.append(search.judged(Choice(refit, sink.token, reaches)))
             advance()
         best = search.best(trials)

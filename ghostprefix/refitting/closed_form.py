@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ghost import Refit, position_path
+from ..ghost import POSITIONS, Refit, position_path
 from ..models.activations import capturing, watching
 from ..wrapping.api import disabled
 from .anatomy import Attention, Part
@@ -60,4 +60,4 @@ class Sink:
             biases[each.key_maker.output_bias] -= key * slowness
             biases[each.value_maker.output_bias] -= value
         shaped = {name: bias.flatten() if name.endswith(".bias") else bias for name, bias in biases.items()}
-        return Refit(shaped, {}, self.has_learned_positions)
+        return Refit(shaped | ({POSITIONS: torch.tensor(True)} if self.has_learned_positions else {}))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,7 +49,7 @@ class SinkNeurons:
         # Which first tokens wake the strongest neurons after a refit is a matter of degree, so those always go.
         strongest = sorted(found, key=lambda name: found[name][1].max().item())[-1:]
         massive = {name: found[name][0][found[name][1] > _MASSIVE] for name in strongest}
-        self.massive = {name: neurons for name, neurons in massive.items() if len(neurons)}
+        self.massive = {f"{name}.silenced": neurons for name, neurons in massive.items() if len(neurons)}
 
     def with_first_tokens_calmed(self, refit: Refit) -> Refit:
         """Add the neurons that an ordinary token still wakes under `refit` when it comes first."""
@@ -61,14 +60,15 @@ class SinkNeurons:
         return self._calmed(refit, *self.special_rows)
 
     def _calmed(self, refit: Refit, ids: Tensor, may_be_sink: Tensor) -> Refit:
-        refit = replace(refit, silenced=dict(refit.silenced))
+        refit = Refit(dict(refit.changes))
 
         def silence(part: Part, activations: Tensor, stream: Tensor) -> Tensor | None:
             """Silence each neuron as soon as it is found, so that those which only echo it are spared."""
             neurons, writes = self._selective(part, _peaks(activations, may_be_sink))
             if not len(neurons := neurons[writes > _NOTABLE]):
                 return None
-            refit.silenced[part.name] = torch.cat([refit.silenced.get(part.name, neurons), neurons]).unique()
+            name = f"{part.name}.silenced"
+            refit.changes[name] = torch.cat([refit.changes.get(name, neurons), neurons]).unique()
             return activations.index_fill(-1, neurons, 0)
 
         if len(ids):

@@ -47,8 +47,6 @@ class RunFolder:
         self.state.pop("diverged", None)
         self.note(format=FORMAT, settings=settings, schedule=schedule)
         self.checkpoints.remove_incomplete()
-        if not self.checkpoints.latest() and self.state.pop("refit_is_in_the_weights", None):  # it starts over
-            self.note()
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def note(self, **entries: Any) -> None:
@@ -61,7 +59,7 @@ class RunFolder:
             with writing(self.checkpoints.path):
                 self.checkpoints.path.mkdir(exist_ok=True)
                 write_refit(refit, self.checkpoints.path)
-        self.note(refit_digest=refit and refit.digest)
+        self.note(refit_digest=refit and refit.digest, refit_is_in_the_weights=False)
 
     def kept_refit(self) -> Refit | None:
         digest = self.state.get("refit_digest")

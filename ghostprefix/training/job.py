@@ -15,7 +15,6 @@ from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
 from ..errors import InputError, require_extra
-from ..ghost import Refit
 from ..models.loading import LoadOptions, sequence_length
 from ..models.source import Source
 from ..output.files import writing
@@ -24,6 +23,7 @@ from ..output.progress import progress
 from ..processes import is_first_process, on_first_process
 from ..wrapping import migrations, portable, weights
 from ..wrapping.api import give_refit
+from ..wrapping.state import active_refit
 from .arguments import rehearse, sequences_a_step, step_count, training_arguments, usual_schedule
 from .folder import RunFolder
 from .models import require_full_precision, trainable_model, training_dtype
@@ -168,15 +168,6 @@ class Job:
     def start(self) -> None:
         on_first_process(lambda: self.folder.start(self.identity, self._schedule))
 
-    def restore_refit(self, model: Any) -> Refit | None:
-        """Give the model of a resumed run the refit that it began with, and return that."""
-        refit, checkpoint = self.folder.kept_refit(), self.folder.checkpoints.latest()
-        if refit and checkpoint and self.folder.state.get("refit_is_in_the_weights"):
-            migrations.add_biases_of(model, checkpoint)
-        elif refit:
-            give_refit(model, refit)
-        return refit
-
     def model(self, loading: LoadOptions, options: TrainOptions | None = None) -> Any:
         """Load the model to train. A sharded one needs no room for training where it is loaded."""
         batch = 0 if is_sharded(self.arguments) else self.arguments.per_device_train_batch_size
@@ -188,6 +179,14 @@ class Job:
 
     def trainer(self, model: Any, objective: Objective | None = None) -> Run:
         self.start()
+        checkpoint = self.folder.checkpoints.latest()
+        if checkpoint and (refit := self.folder.kept_refit()):
+            if self.folder.state.get("refit_is_in_the_weights"):
+                migrations.add_biases_of(model, checkpoint)
+            else:
+                give_refit(model, refit)
+        elif not checkpoint:
+            on_first_process(lambda: self.folder.keep_refit(active_refit(model)))
         parts = {"tokenizer": self.tokenizer, "data": self.data, "held_out": self.held_out}
         return Run(model, self.arguments, self.folder, objective=objective, advice=self.advice, **parts)
 

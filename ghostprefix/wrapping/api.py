@@ -1,6 +1,7 @@
 """`wrap` and `unwrap`: give a model the ghost together with its record, pause it, and take both off."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -172,7 +173,7 @@ def _check(model: nn.Module, record: Record, *, by_hooks: bool) -> None:
 def _require_ghost_in_refitted_layers(state: State) -> None:
     refits = [ghost.refit for ghost in state.ghosts.values() if ghost and ghost.refit]
     for index, n in enumerate(state.record.n if isinstance(state.record.n, tuple) else ()):
-        if not n and any(name.startswith(f"{index}.") for refit in refits for name in refit.biases):
+        if not n and any(re.match(rf"{index}\..*bias", name) for refit in refits for name in refit.changes):
             raise InputError(f"layer {index} is refitted, so its n cannot be 0. Unwrap, and refit with this n.")
 
 

@@ -13,7 +13,7 @@ from .. import moved
 from ..errors import UnsupportedModelError
 from ..ghost import find_backbones, layers_of, transformers_models_in
 from ..ghost.hooks import BASE
-from ..ghost.refit import position_path
+from ..ghost.refit import POSITIONS, position_path
 from .record import REFITTED
 from .state import snapshot
 
@@ -47,17 +47,17 @@ def fold(model: Any) -> Any:
     if not (state and (ghost := state.ghosts[BASE]) and (refit := ghost.refit)):
         return model
     layers = layer_list(model)
-    add_biases(model, {name: [*bias.shape] for name, bias in refit.biases.items()})
-    for name, shift in refit.biases.items():
-        bias = layers.get_parameter(name)
-        bias.add_(shift.to(bias.device))
-    for name, neurons in refit.silenced.items():
-        linear: Any = layers.get_submodule(name)
-        by_input = linear.weight.T if isinstance(linear, nn.Linear) else linear.weight
-        by_input[neurons.tolist()] = 0
-    if refit.skips_first_position:
-        table = find_backbones(model)[0].module.get_submodule(*position_path(model)).weight
-        table[:-1] = table[1:].clone()
+    add_biases(model, {name: [*bias.shape] for name, bias in refit.changes.items() if name.endswith("bias")})
+    for name, values in refit.changes.items():
+        if name.endswith("bias"):
+            layers.get_parameter(name).add_(values.to(model.device))
+        elif name == POSITIONS:
+            table = find_backbones(model)[0].module.get_submodule(*position_path(model)).weight
+            table[:-1] = table[1:].clone()
+        else:
+            linear: Any = layers.get_submodule(name.removesuffix(".silenced"))
+            by_input = linear.weight.T if isinstance(linear, nn.Linear) else linear.weight
+            by_input[values.tolist()] = 0
     replace(state, ghosts={BASE: replace(ghost, refit=None)}).keep_on(model)
     return model
 

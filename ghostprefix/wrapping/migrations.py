@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from ..ghost import Refit, layers_of
+from ..ghost import POSITIONS, Refit, layers_of
 from ..ghost.attaching import detach
 from .api import install_or_defer
 from .folding import add_biases, layer_list
@@ -40,8 +40,9 @@ def migrate_pickle(model: Any) -> None:
             handle.remove()
         for name, old in refits.by_name.items():
             if old and (ghost := state.ghosts.get(name)):
-                refit = Refit(old.biases, old.silenced, old.skips_first_position)
-                state.ghosts[name] = Ghost(ghost.record, refit, ghost.log_n)
+                changes = old.biases | {f"{path}.silenced": neurons for path, neurons in old.silenced.items()}
+                changes |= {POSITIONS: torch.tensor(True)} if old.skips_first_position else {}
+                state.ghosts[name] = Ghost(ghost.record, Refit(changes), ghost.log_n)
     if attributes.pop("_ghostprefix_unsaved_refit", None):
         state.base_sample = Sample({}, has_changed=True)
     install_or_defer(model, state)

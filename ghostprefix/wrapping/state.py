@@ -209,6 +209,10 @@ def active_ghost(model: nn.Module) -> Ghost | None:
     return state.ghosts[state.active_name()] if state else None
 
 
+def active_refit(model: nn.Module) -> Refit | None:
+    return getattr(active_ghost(model), "refit", None)
+
+
 def ghost_of_config(config: Any) -> Ghost | None:
     """Return the ghost of a model that has this config, which is being saved on its own."""
     states = (state for state in list(State.alive) if any(config is each for each in state.configs))

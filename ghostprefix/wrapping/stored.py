@@ -43,7 +43,7 @@ def read_refit(file: Path | None, digest: str, owner: str) -> Refit:
     if hashlib.sha256(content).hexdigest() != digest:
         fault = "damaged" if content else "missing"
         raise InputError(f"{owner or 'this model'} needs its {REFIT_FILE}, which is {fault}. Put it back.")
-    return Refit.from_tensors(safetensors.torch.load(content))
+    return Refit({name: x for name, x in safetensors.torch.load(content).items() if x.ndim or x})  # without false flags
 
 
 def write_refit(refit: Refit | None, folder: Path) -> None:

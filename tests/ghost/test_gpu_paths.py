@@ -201,7 +201,9 @@ def test_the_penalty_takes_a_mask_from_another_device():
 
 def test_mps_is_asked_for_no_float64():
     with FakeTensorMode():
-        doubles = [precision.in_double(torch.ones(2, device=device)) for device in ("mps", "cuda")]
+        doubles = [
+            torch.ones(2, device=precision.float64_device(torch.device(device))).double() for device in ("mps", "cuda")
+        ]
     assert [(each.device.type, each.dtype) for each in doubles] == [("cpu", torch.float64), ("cuda", torch.float64)]
 
 

@@ -1,6 +1,5 @@
 import copy
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix.data.corpus import Corpus
+from ghostprefix.ghost import Refit
 from ghostprefix.models.evaluation import largest_activations
 from ghostprefix.refitting import choosing
 from ghostprefix.wrapping.state import active_ghost
@@ -52,7 +52,7 @@ def test_it_wins_back_what_wrapping_costs_and_reports_true_figures(sunk, caplog,
 def test_any_n_and_no_bias_in_a_layer_that_stays_stock(sunk, n):
     model, tokenizer = opened(sunk)
     assert ghostprefix.refit(model, tokenizer, [zoo.TEXT], n=n, seq_len=16)["kept"] and ghostprefix.verify(model).passed
-    assert ("0.self_attn.k_proj.bias" in active_ghost(model).refit.biases) != isinstance(n, list)
+    assert ("0.self_attn.k_proj.bias" in active_ghost(model).refit.changes) != isinstance(n, list)
 
 
 def test_a_model_that_it_does_not_help_is_only_wrapped_and_told_why(sunk, caplog):
@@ -97,9 +97,9 @@ def test_a_bos_is_tried_as_the_token_and_starts_every_row_that_is_chosen_on(tmp_
 
 
 def test_neurons_that_the_model_needs_are_spared(sunk, monkeypatch):
-    needed = {"0.mlp.down_proj": torch.arange(24)}
+    needed = {"0.mlp.down_proj.silenced": torch.arange(24)}
     monkeypatch.setattr(
-        choosing.SinkNeurons, "with_first_tokens_calmed", lambda _, refit: replace(refit, silenced=needed)
+        choosing.SinkNeurons, "with_first_tokens_calmed", lambda _, refit: Refit(refit.changes | needed)
     )
     result = ghostprefix.refit(*opened(sunk))
     assert result["kept"] and result["silenced_neurons"] == 0

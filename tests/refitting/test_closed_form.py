@@ -49,7 +49,7 @@ def test_where_no_key_turns_it_is_the_stock_model_behind_the_token(model_type):
     give_refit(model, refit := refit_of(model, reach=0))
 
     def logits(model, ids, first=0):
-        positions = torch.arange(ids.shape[1]).expand_as(ids) * refit.skips_first_position
+        positions = torch.arange(ids.shape[1]).expand_as(ids) * ("skips_first_position" in refit.changes)
         return model(ids, attention_mask=torch.ones_like(ids), position_ids=positions).logits[:, first:]
 
     expected = logits(stock, F.pad(IDS, (1, 0), value=SINK), first=1)
@@ -87,7 +87,7 @@ def test_each_channels_frequency_is_found_in_halved_interleaved_and_partial_rota
 
 
 def test_a_keys_bias_keeps_the_slow_channels_and_depends_on_relative_positions_alone(llama):
-    whole, slow = (refit_of(llama, reach).biases["0.self_attn.k_proj.bias"] for reach in (0, 32))
+    whole, slow = (refit_of(llama, reach).changes["0.self_attn.k_proj.bias"] for reach in (0, 32))
     assert (slow / whole)[0] < 1e-3 and (slow / whole)[7] > 0.999
     give_refit(ghostprefix.wrap(llama), refit_of(llama, 32))
     assert error(llama(IDS, position_ids=torch.arange(40, 43)[None]).logits, llama(IDS).logits) <= TOLERANCE
@@ -129,7 +129,7 @@ def test_the_neuron_that_makes_a_sink_is_found_and_one_that_serves_other_tokens_
     ids = F.pad(tokens(4, 15).clamp(min=2), (1, 0), value=1)
     ids[1, 1] = 1 if is_repeated else ids[1, 1]  # which makes a sink that is neither first nor special
     neurons = SinkNeurons(planted(llama, ids), ids, ids < 0)
-    assert {name: each.tolist() for name, each in neurons.massive.items()} == {"0.mlp.down_proj": [0]}
+    assert {name: each.tolist() for name, each in neurons.massive.items()} == {"0.mlp.down_proj.silenced": [0]}
     assert SinkNeurons(zoo.tiny("llama"), ids, ids < 0).massive == {}
 
 
@@ -137,5 +137,5 @@ def test_a_neuron_that_a_special_token_wakes_is_silenced(llama):
     ids = tokens(4, 16).clamp(min=2)
     ids[1, 5] = 1
     neurons = SinkNeurons(ghostprefix.wrap(planted(llama, ids)), ids, ids == 1)
-    silenced = neurons.with_special_tokens_calmed(Refit()).silenced["0.mlp.down_proj"]
+    silenced = neurons.with_special_tokens_calmed(Refit({})).changes["0.mlp.down_proj.silenced"]
     assert 0 in silenced and 1 not in silenced

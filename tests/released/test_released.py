@@ -83,7 +83,7 @@ def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
 def test_an_interrupted_run_resumes_to_the_weights_that_its_release_reached(pinned, cli, name):
     require_its_transformers(pinned)
     assert "Resuming from" in cli(*pinned["runs"][name].split(), "-o", f"{name}-interrupted", "--resume").stderr
-    expected = {file.relative_to(name): load_file(file) for file in Path(name).rglob("*.safetensors")}
+    expected = {file.relative_to(name): load_file(file) for file in Path(name).rglob("*model.safetensors")}
     actual = {file: load_file(f"{name}-interrupted" / file) for file in expected}
     assert expected and error(actual, expected) <= 1e-4  # another processor rounds differently, and Adam magnifies it
 

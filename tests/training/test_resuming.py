@@ -7,10 +7,12 @@ from transformers import Trainer
 
 import ghostprefix
 from ghostprefix.errors import InputError
+from ghostprefix.ghost.transformers import tested
 from tests import zoo
 from tests.oracle import error
 
 pytest.importorskip("peft")
+WITH_TOWERS = sorted(tested.tested_types() & set(zoo.LISTS["image-text-to-text"]) - set(zoo.EXACT_DECODERS))
 SHORT = {"steps": 3, "seq_len": 16, "batch_size": 1, "lr": 1e-2, "eval_tokens": 16, "refit": False}
 
 
@@ -40,7 +42,7 @@ def saved(path, model_type):
     return path
 
 
-@pytest.mark.parametrize("model_type", zoo.first(["mixtral"], zoo.EXACT_DECODERS))
+@pytest.mark.parametrize("model_type", zoo.first(["mixtral"], [*zoo.EXACT_DECODERS, *WITH_TOWERS]))
 def test_weights_that_are_renamed_on_disk_come_back(finetune, tmp_path, model_type):
     base = saved(tmp_path / "base", model_type)
     finetune(base, "whole")

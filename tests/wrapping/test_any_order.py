@@ -40,7 +40,7 @@ class Saved(NamedTuple):
 def random_refit():
     sizes = {"q": 64, "k": 32, "v": 32, "o": 64}
     biases = {f"{i}.self_attn.{x}_proj.bias": torch.randn(size) / 3 for i in range(2) for x, size in sizes.items()}
-    return Refit(biases, {"0.mlp.down_proj": torch.randperm(96)[:9]})
+    return Refit(biases | {"0.mlp.down_proj.silenced": torch.randperm(96)[:9]})
 
 
 @torch.no_grad()
@@ -48,10 +48,11 @@ def oracle(plain, weights, ghost):
     """Return the logits of a stock LLaMA with these weights, the refit written into them, and softmax_n's formula."""
     weights = {name: weight.clone() for name, weight in weights.items()}
     weights |= {name: torch.zeros_like(x) for name, x in plain.state_dict().items() if name.endswith("bias")}
-    if ghost and ghost.refit:
-        weights |= {f"model.layers.{name}": bias for name, bias in ghost.refit.biases.items()}
-        for name, neurons in ghost.refit.silenced.items():
-            weights[f"model.layers.{name}.weight"][:, neurons] = 0
+    for name, values in ghost.refit.changes.items() if ghost and ghost.refit else ():
+        if name.endswith("bias"):
+            weights[f"model.layers.{name}"] = values
+        else:
+            weights[f"model.layers.{name.replace('silenced', 'weight')}"][:, values] = 0
     plain.load_state_dict(weights)
     return (explicit(plain, ghost.n) if ghost else plain)(IDS).logits
 
@@ -130,8 +131,8 @@ class Story:
         if saved and (name not in self.changes or self.changes[name].keys() == saved.changes.keys()):
             if self.active:
                 self.model.load_adapter(saved.path, name)
-            else:
-                self.model = peft.PeftModel.from_pretrained(self.model, saved.path, name)
+            else:  # on a copy, because PEFT adds the layers before it reads the weights that may be refused
+                self.model = peft.PeftModel.from_pretrained(copy.deepcopy(self.model), saved.path, name)
             self.ghosts[name], self.changes[name] = self._coming_in(saved.ghost), saved.changes
 
     def add(self):
@@ -188,7 +189,7 @@ def test_any_order_is_right_or_refused(folder, tmp_path, monkeypatch, seed):
             done.append("refused")
         with torch.no_grad():
             logits = story.model.eval()(IDS).logits
-            assert error(logits, oracle(plain, story.weights, story.ghosts[story.active])) <= TOLERANCE, done
+            assert error(logits, oracle(plain, story.weights, story.ghosts[story.active])) <= TOLERANCE, " ".join(done)
             with ghostprefix.disabled(story.model):
-                assert error(story.model(IDS).logits, oracle(plain, story.weights, None)) <= TOLERANCE, done
+                assert error(story.model(IDS).logits, oracle(plain, story.weights, None)) <= TOLERANCE, " ".join(done)
     assert Counter(done)["refused"] < 10, done

@@ -2,9 +2,6 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from ...models.loading import LoadOptions
 from ...models.merging import merged
@@ -40,10 +37,7 @@ def write_merged(source: Source, loading: LoadOptions, folder: Path) -> Report:
     written = Source.open(folder, trust_remote_code=loading.trust_remote_code)
     is_same = written.record == record
     checks = [Check("as the source: record", float(not is_same), 0.0, is_same)]
-    checks += expected.checks(_as_saved(written, loading.target), varied_ids(written.tokenizer()), record or Record())
+    checks += expected.checks(
+        written.model(dtype="auto").to(loading.target), varied_ids(written.tokenizer()), record or Record()
+    )
     return Report(source.name, n, tuple(checks), bool(record and record.learn_n))
-
-
-def _as_saved(source: Source, device: torch.device) -> Any:
-    model = source.model(dtype="auto").to(device)
-    return source.wrap(model) if source.record else model

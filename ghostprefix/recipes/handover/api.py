@@ -12,7 +12,7 @@ from ... import defaults
 from ...data.corpus import Corpus
 from ...data.encoding import Encoder
 from ...errors import InputError
-from ...ghost import Asked, Refit, context_of
+from ...ghost import Asked, context_of
 from ...models.evaluation import evaluating
 from ...models.loading import LoadOptions, sequence_length
 from ...models.merging import merged
@@ -153,11 +153,7 @@ def _refit_alone(job: Job) -> dict[str, Any] | None:
     if not _can_refit(job):
         return None
     model = job.model(job.loading)
-    if job.options.data is not None:
-        to_choose, held_out = job.data, job.held_out
-    else:
-        to_choose, held_out = split_for_refit(_real_text(job, choosing.TOKENS))
-        held_out = held_out if job.options.eval_data is None else job.held_out
+    to_choose, held_out = _texts(job)
     with disabled(model):
         before = measure(model, job.tokenizer, held_out, progress=True)
     if not _refit(job, model, to_choose, held_out):
@@ -180,11 +176,11 @@ def _distil(job: Job) -> dict[str, Any]:
         embeddings.requires_grad_(False)  # a short run sees few of the tokens
     _without_dropout(model)
     teacher = Teacher(model, shares_weights=job.options.lora, has_ghost=bool(job.source.saved_n))
-    refit = _refit_and_plan(job, model)
+    if not job.folder.checkpoints.latest():
+        _refit_and_plan(job, model)
     if job.options.data is None:
         job.use(_samples(job, teacher))
     run = job.trainer(model, penalised(teacher.divergence, model, job.options.penalty))
-    on_first_process(lambda: job.folder.keep_refit(refit))
     # A model's own samples flatter it, so without data it is also scored on text that people wrote.
     real_text = _real_text(job) if _has_no_text(job) else None
     with teacher.teaching() as original:
@@ -199,22 +195,24 @@ def _distil(job: Job) -> dict[str, Any]:
     return _publish(job, before, after)
 
 
-def _refit_and_plan(job: Job, model: Any) -> Refit | None:
-    """Refit the student, and choose the steps and the learning rate by what is left to do."""
-    if job.folder.checkpoints.latest():
-        return job.restore_refit(model)
+def _texts(job: Job) -> tuple[Corpus, Corpus]:
+    """Return text to make the refit on, and other text to score it on."""
     if job.options.data is not None:
-        texts = job.data, job.held_out
-    else:
-        texts = split_for_refit(_real_text(job, choosing.TOKENS))
-    if not (refit := _refit(job, model, *texts) if _can_refit(job) else None):
+        return job.data, job.held_out
+    to_choose, held_out = split_for_refit(_real_text(job, choosing.TOKENS))
+    return to_choose, held_out if job.options.eval_data is None else job.held_out
+
+
+def _refit_and_plan(job: Job, model: Any) -> None:
+    """Refit the student, and choose the steps and the learning rate by what is left to do."""
+    is_refitted = _can_refit(job) and _refit(job, model, *_texts(job))
+    if not is_refitted:
         log.info("There is no refit, so training has to move the sink.")
         job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
     elif (largest := _largest_score(model, job.tokenizer)) > _HUGE_SCORE:
         job.plan(defaults.HANDOVER_OF_HUGE_SCORES, _schedule)
         log.info("Attention scores reach %.0f and magnify each step, so --lr is %g.", largest, job.options.lr)
-    job.identity |= {"refit": bool(refit), "lr": job.options.lr, "steps": job.options.steps}
-    return refit
+    job.identity |= {"refit": is_refitted, "lr": job.options.lr, "steps": job.options.steps}
 
 
 def _can_refit(job: Job) -> bool:
@@ -222,10 +220,10 @@ def _can_refit(job: Job) -> bool:
     return bool(job.identity["refit"] and job.identity["n"] and not job.source.saved_n)
 
 
-def _refit(job: Job, model: Any, to_choose: Corpus, held_out: Corpus) -> Refit | None:
+def _refit(job: Job, model: Any, to_choose: Corpus, held_out: Corpus) -> bool:
     """Judge the refit on the start of the held-out text, all of which the closing table scores."""
     count = math.ceil(len(held_out) * defaults.ENOUGH_SCORED_TOKENS / held_out.tokens)
-    return try_refit(model, job.tokenizer, to_choose, held_out.part(None, count))[1]
+    return try_refit(model, job.tokenizer, to_choose, held_out.part(None, count))["kept"]
 
 
 def _has_no_text(job: Job) -> bool:

@@ -31,6 +31,7 @@ from ...wrapping import portable
 from ...wrapping.api import give_refit, remove_ghost, unwrap
 from ...wrapping.folding import fold, is_folded
 from ...wrapping.generation import keep_saveable
+from ...wrapping.state import active_refit
 from ..refit import try_refit
 from . import card, decoder, genai, report, sink, support
 from .calibration import Ranges, calibrate
@@ -194,11 +195,11 @@ class Run:
         except UnsupportedModelError as refusal:
             log.warning("This keeps stock softmax: %s", refusal)
             return model
-        result, self.refit = try_refit(model, self.texts.tokenizer, *self.texts.for_a_refit())
-        if self.refit is None:
+        result = try_refit(model, self.texts.tokenizer, *self.texts.for_a_refit())
+        if not result["kept"]:
             log.warning("Without a refit the ghost gains nothing, so this keeps stock softmax.")
             return unwrap(model)
-        self.n, self.refit_result = 1, result
+        self.n, self.refit, self.refit_result = 1, active_refit(model), result
         return model
 
     def _remedies(self) -> list[str]:

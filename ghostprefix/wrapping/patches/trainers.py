@@ -14,11 +14,11 @@ from ...errors import InputError, UnsupportedModelError
 from ...ghost import BASE, LEARNED, ghost_count, learned_in, transformers_models_in
 from .. import migrations, patches
 from ..admitting import admit, require_place
-from ..api import give_refit, remove_ghost, require_whole, wrap
+from ..api import install, remove_ghost, require_whole
 from ..folding import has_folded_refit
 from ..own_models import STATE_KEY, own_record
 from ..record import KEY, REFITTED
-from ..state import active_ghost, described, record_of
+from ..state import State, active_ghost, described, record_of
 from ..stored import read_ghost
 from . import Method
 from .checkpoints import on_load, setting
@@ -102,15 +102,16 @@ def _match_if_reloaded(trainer: Any, loaded: Any) -> None:
 
 
 def _match(companion: nn.Module, model: nn.Module) -> None:
-    n, learned = ghost_count(model), learned_in(model)
-    if (ghost_count(companion), bool(learned_in(companion))) != (n, bool(learned)):
-        remove_ghost(companion)
-        if n:
-            wrap(companion, n=n, learn_n=bool(learned), allow_untested=True)  # it is of the model's own type
-        for copy, log_n in zip(learned_in(companion).values(), learned.values(), strict=False):
-            copy.requires_grad_(False).copy_(log_n.detach())
-    if record_of(companion) and (ghost := active_ghost(model)) and ghost.record.needs_hooks:
-        give_refit(companion, ghost.refit)
+    """Give a reference the ghost that the model has now, with a learned n frozen."""
+    ghost = active_ghost(model)
+    if described(ghost) == described(active_ghost(companion)):
+        return
+    remove_ghost(companion)
+    if ghost:
+        install(companion, state := State.new(companion, ghost.record, ghost))
+        state.give_parameters_to(companion, state.owner)
+    for log_n in learned_in(companion).values():
+        log_n.requires_grad_(False)
 
 
 def _require_support(trainer: Any) -> None:
