@@ -134,6 +134,7 @@ class Story:
             else:  # on a copy, because PEFT adds the layers before it reads the weights that may be refused
                 self.model = peft.PeftModel.from_pretrained(copy.deepcopy(self.model), saved.path, name)
             self.ghosts[name], self.changes[name] = self._coming_in(saved.ghost), saved.changes
+            self.is_as_loaded = False  # this adapter goes on naming its earlier base
 
     def add(self):
         name, ghost = self.random.choice(NAMES), self.ghosts[self.active]
