@@ -1,6 +1,6 @@
 """Measure what `ghostprefix.refit` costs a model, on texts that it was not chosen on.
 
-python benchmarks/refit.py MODEL TEXT... [--lengths 256 2048] [--tokens 8192] [--bos]
+python benchmarks/refit.py MODEL TEXT... [--lengths 256 2048] [--tokens 8192] [--bos] [--context 131072]
 """
 
 import argparse
@@ -10,13 +10,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix.data.corpus import Corpus
-from ghostprefix.models.evaluation import largest_activations
+from ghostprefix.models.evaluation import largest_activations, scores_of
 from ghostprefix.output.tables import markdown_table
-from ghostprefix.recipes.refit import scores_of
 
 QUESTIONS = [
     "How do vaccines work?",
@@ -28,6 +27,30 @@ QUESTIONS = [
     "I feel tired all the time. What should I do?",
     "Translate 'good morning' into French.",
 ]
+NAMES = "John Mary David Sarah Peter Anna James Tom Paul Michael Robert Jane Mark Alice Jack Emma George Lucy Henry Sam"
+# Each asks for the name that is its second token. Perplexity hides a loss there.
+PROMPTS = [
+    f"{first} {{}}{rest}"
+    for first in ("Then", "When")
+    for rest in (
+        " called me. I said hello to",
+        " went to the shop. The person who went to the shop was",
+        " gave me a book. I got the book from",
+    )
+]
+
+
+def recall(model, tokenizer):
+    """Return how many prompts give their own name the highest score of all the names."""
+    names, right = NAMES.split(), 0
+    answers = [tokenizer(f" {name}", add_special_tokens=False)["input_ids"][0] for name in names]
+    for prompt in PROMPTS:
+        rows = [tokenizer(prompt.format(name))["input_ids"] for name in names]
+        for length in set(map(len, rows)):
+            alike = torch.tensor([index for index, row in enumerate(rows) if len(row) == length])
+            logits = model(torch.tensor([rows[index] for index in alike]), logits_to_keep=1).logits
+            right += int((logits[:, -1, answers].argmax(-1) == alike).sum())
+    return right
 
 
 def own_answers(model, tokenizer):
@@ -69,16 +92,28 @@ def main():
     parser.add_argument("--lengths", nargs="+", type=int, default=[256, 2048])
     parser.add_argument("--tokens", type=int, default=8192, help="Score this many of each text, at each length.")
     parser.add_argument("--bos", action="store_true", help="Have the tokenizer put its end of text first, as a BOS.")
+    parser.add_argument("--context", type=int, help="State this context in the model's config.")
+    parser.add_argument("--scaled", action="store_true", help="Scale its rotations to that context, as Llama 3.1 does.")
+    parser.add_argument("--max-length", type=int, help="Tell the refit that no text is longer.")
     parser.add_argument("--n", type=float, default=1)
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    config = AutoConfig.from_pretrained(options.model)
+    if options.scaled:
+        own = config.max_position_embeddings
+        config.rope_parameters |= {"rope_type": "llama3", "factor": options.context / own, "low_freq_factor": 1.0}
+        config.rope_parameters |= {"high_freq_factor": 4.0, "original_max_position_embeddings": own}
+    if options.context:
+        config.max_position_embeddings = options.context
+    model = AutoModelForCausalLM.from_pretrained(options.model, config=config, dtype=options.dtype)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     end, end_id = tokenizer.eos_token, tokenizer.eos_token_id
     if options.bos:
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{end} $A", special_tokens=[(end, end_id)])
     corpora = {
-        f"{text.name}, {length:,}": Corpus.read(text, tokenizer, length, max_tokens=options.tokens // length * length)
+        f"{text.name}, {length:,}": Corpus.read(
+            text, tokenizer, length, max_tokens=max(options.tokens // length, 1) * length
+        )
         for text in options.texts
         for length in options.lengths
     }
@@ -90,8 +125,9 @@ def main():
         "in chats": [ids for ids, _ in chats],
     }
     stock = measure(model, corpora, special_rows, chats)
+    recalled = recall(model, tokenizer)
     a_pass = min(timed(lambda: model(torch.arange(256)[None], use_cache=False)) for _ in range(2))
-    seconds = timed(lambda: ghostprefix.refit(model, tokenizer, n=options.n))
+    seconds = timed(lambda: ghostprefix.refit(model, tokenizer, n=options.n, max_length=options.max_length))
     refitted = measure(model, corpora, special_rows, chats)
 
     print(f"{options.model}: the refit took {seconds:.0f} s, or {seconds / a_pass:.0f} passes of 256 tokens.\n")
@@ -102,6 +138,8 @@ def main():
     print(markdown_table([["perplexity", "stock", "refitted", "cost"], *rows]), "\n")
     rows = [[name, f"{stock[1][name]:,.0f}", f"{new:,.0f}"] for name, new in refitted[1].items()]
     print(markdown_table([["largest activation", "stock", "refitted"], *rows]), "\n")
+    count = len(PROMPTS) * len(NAMES.split())
+    print(f"Of {count} names that are a second token, it recalls {recall(model, tokenizer)}, and stock {recalled}.")
     if chats:
         new, old = torch.cat(refitted[2]), torch.cat(stock[2])
         divergence = F.kl_div(new, old, reduction="batchmean", log_target=True)

@@ -5,18 +5,23 @@ from transformers import AutoTokenizer
 
 import ghostprefix
 from ghostprefix.ghost import Refit
-from ghostprefix.refitting.anatomy import find_attentions, output_maps
-from ghostprefix.refitting.closed_form import Sink
+from ghostprefix.refitting.anatomy import find_attentions, neurons_by_layer
+from ghostprefix.refitting.closed_form import closed_form
 from ghostprefix.wrapping.api import give_refit
 from tests import zoo
+from tests.oracle import tokens
 
 
 def some_refit(model, token=5):
     """Return a refit with every kind of change that the model can take."""
     with torch.no_grad():
-        attentions = find_attentions(model, 64)
-        refit = Sink(model, attentions, token).refit([8] * len(attentions))
-    return Refit(refit.changes | {f"{part.name}.silenced": torch.tensor([1, token]) for part in output_maps(model)[0]})
+        attentions = find_attentions(model, 8)
+        changes = closed_form(model, attentions, token)
+    for each in attentions:  # as the fit adds
+        name, bias = each.query_maker.output_bias, each.query_maker.as_bias(each.turning[0].cos() * each.is_query)
+        changes[name] = changes.get(name, 0) + bias / 4
+    changes |= {f"{each.name}.silenced": torch.tensor([1, token]) for each in neurons_by_layer(model)[0]}
+    return Refit(changes | {"bos_reads_as": torch.tensor([tokens(1, 1).item(), token])})
 
 
 def refitted(model, token=5):

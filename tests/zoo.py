@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
+from tokenizers.processors import TemplateProcessing
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
@@ -244,3 +245,9 @@ def sentencepiece_tokenizer(folder: Path) -> Any:
     save_sentencepiece(TEXT.splitlines(), 400, folder)
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     return AutoTokenizer.from_pretrained(folder)
+
+
+def with_bos(tokenizer: Any) -> Any:
+    """Make a byte-level tokenizer add its BOS, as Llama 3's does."""
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer

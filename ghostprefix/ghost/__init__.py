@@ -7,7 +7,7 @@ from .counts import LEARNED, Asked, N, by_attention, checked_n, learned_in
 from .custom.attaching import inner_model, is_own, own_counts
 from .custom.borrowing import Inputs, borrowed, call, copy_of
 from .hooks import BASE, hooks_in, paused, unpaused
-from .refit import POSITIONS, Refit, lift_hooks, position_path
+from .refit import BOS, MAX_LENGTH, POSITIONS, Refit, lift_hooks, position_path
 from .sdpa import WIDEST
 from .sdpa import attend as attend_with_ghost
 from .transformers.anatomy import (
@@ -23,6 +23,7 @@ from .transformers.anatomy import (
     towers_of,
     transformers_models_in,
 )
+from .transformers.guard import place_refit
 from .transformers.support import check_n, check_support
 
 vars(slot)["__getattr__"] = moved.gone_class

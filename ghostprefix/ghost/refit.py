@@ -17,7 +17,7 @@ from .hooks import BASE, Hooks
 from .transformers.anatomy import find_backbones, follow, layers_of
 
 _CHANGES = "_ghostprefix_changes"  # on each layer, so that a layer which is moved or copied takes its own along
-POSITIONS = "skips_first_position"
+POSITIONS, BOS, MAX_LENGTH = "skips_first_position", "bos_reads_as", "max_length"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +25,17 @@ class Refit:
     """The changes that move a model's sink to the ghost, by name. A layer's names start with its index.
 
     - `3.self_attn.k_proj.bias` is added to that module's output. A norm has an `output_bias` or an `input_bias`.
-    - `11.mlp.down_proj.silenced` lists the inputs that this linear map ignores.
+    - `11.mlp.down_proj.silenced` lists the inputs of that module which are set to zero.
     - `skips_first_position` gives each learned position the embedding of the next one.
+    - `bos_reads_as` has the id of the BOS, and then that of the plain word whose embedding it gets.
+    - `max_length` is the longest text that the refit was made for. A longer one is an error.
     """
 
     changes: dict[str, Tensor]
+
+    def as_read(self, ids: Tensor) -> Tensor:
+        """Return the ids whose embeddings these get."""
+        return _replaced(ids, self.changes[BOS]) if BOS in self.changes else ids
 
     def to_bytes(self) -> bytes:
         return safetensors.torch.save({name: x.cpu().contiguous().clone() for name, x in self.changes.items()})
@@ -82,9 +88,25 @@ class ChangeOfInput(Change):
         if self.name == POSITIONS:
             last = len(module.weight) - 1 - getattr(module, "offset", 0)  # OPT's table starts with two unused rows
             changed = given + (given != last)
+        elif self.name == BOS:
+            changed = _replaced(given, values)
         else:
             changed = given + values if self.name.endswith("bias") else given.index_fill(-1, values, 0)
         return (args, kwargs | {"position_ids": changed}) if "position_ids" in kwargs else ((changed,), kwargs)
+
+
+class LengthCheck(Change):
+    """Refuses a text that is too long, as its positions go into the rotary embedding."""
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
+        if (limit := self.values(positions.device, torch.long)) is not None:
+            message = "this text is longer than the `max_length` of the model's refit. Refit it with a longer one."
+            compat.require_on_device(positions.max() < limit, message)
+
+
+def _replaced(ids: Tensor, old_and_new: Tensor) -> Tensor:
+    return ids.where(ids != old_and_new[0], old_and_new[1].to(ids.dtype))
 
 
 def set_refits(model: nn.Module, refits: Mapping[str, Refit]) -> None:
@@ -99,8 +121,12 @@ def set_refits(model: nn.Module, refits: Mapping[str, Refit]) -> None:
     owners = _owners(model) if refits else {}
     for name, by_weights in by_name.items():
         index, _, own_name = name.partition(".") if "." in name else ("", "", name)
-        kind = ChangeOfOutput if name.endswith((".bias", ".output_bias")) else ChangeOfInput
-        path = own_name.split(".")[:-1] if index else position_path(model)
+        kind: type[Change] = ChangeOfOutput if name.endswith((".bias", ".output_bias")) else ChangeOfInput
+        path = own_name.split(".")[:-1]
+        if name == MAX_LENGTH:
+            kind, path = LengthCheck, ["rotary_emb"]
+        elif not index:
+            path = position_path(model) if name == POSITIONS else _table_path(model)
         if follow(owners.get(index), path) is None:
             raise UnsupportedModelError(f"the refit has {name}, and this model has no such module.")
         vars(owners[index]).setdefault(_CHANGES, {})[own_name] = kind(own_name, path, by_weights)
@@ -116,14 +142,16 @@ def refits_in(model: nn.Module) -> dict[str, Refit]:
     return refits
 
 
-def place_hooks(owner: nn.Module, guard: Hooks) -> None:
-    """Put the changes of a layer or a backbone on the modules that it holds now, which an adapter may have replaced."""
-    for change in getattr(owner, _CHANGES, {}).values():
+def place_hooks(owner: nn.Module, guard: Hooks) -> int:
+    """Put a layer's or a backbone's changes on its modules, which an adapter may have replaced. Returns their count."""
+    changes = getattr(owner, _CHANGES, {})
+    for change in changes.values():
         change.guard, module, is_of_output = guard, follow(owner, change.path), isinstance(change, ChangeOfOutput)
         if change not in (compat.forward_hooks(module) if is_of_output else compat.pre_hooks(module)).values():
             lift_hooks(module, type(change))  # from the module that it wraps, and from copies of that
             register = module.register_forward_hook if is_of_output else module.register_forward_pre_hook
             register(change, prepend=True, with_kwargs=not is_of_output)
+    return len(changes)
 
 
 def lift_hooks(model: nn.Module, kind: type[Change] = Change) -> None:
@@ -138,6 +166,13 @@ def position_path(model: nn.Module) -> list[str]:
     backbone = find_backbones(model)[0].module
     tables = {name: getattr(backbone, name, None) for name in ("wpe", "embed_positions")}
     return [name for name, table in tables.items() if isinstance(getattr(table, "weight", None), nn.Parameter)]
+
+
+def _table_path(model: nn.Module) -> list[str]:
+    backbone = find_backbones(model)[0].module
+    return next(path for path, module in backbone.named_modules() if module is backbone.get_input_embeddings()).split(
+        "."
+    )
 
 
 def _owners(model: nn.Module) -> dict[str, nn.Module]:

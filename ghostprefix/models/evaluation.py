@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..compat import buffers, tensors_in
-from ..data.corpus import IGNORED, Batch
+from ..data.corpus import IGNORED, Batch, Corpus
+from ..defaults import FINETUNE
 from ..ghost import find_backbones, is_encoder, is_own, transformers_models_in
 from ..randomness import keeping_random_state
 from .activations import watching
@@ -111,3 +112,8 @@ def perplexity_of(run: Callable[[Batch], Tensor], batches: Iterable[Batch]) -> f
             total += F.cross_entropy(logits[:-1].float(), labels[1:].to(logits.device), reduction="sum").item()
             count += int((labels[1:] != IGNORED).sum())
     return torch.tensor(total / count, dtype=torch.float64).exp().item()  # overflows to inf, and does not raise
+
+
+def scores_of(model: nn.Module, corpus: Corpus) -> Scores:
+    with evaluating(model):
+        return Scores.of(model, corpus.batches_to_score(FINETUNE.batch_size))

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import UnsupportedModelError, first_line
-from ..ghost import lift_hooks
+from ..ghost import lift_hooks, place_refit
 
 
 def merged(model: Any, *, may_add_biases: bool = False) -> Any:
@@ -52,11 +52,13 @@ def _untie_if_adapted(model: Any) -> None:
 def merging(model: nn.Module) -> Iterator[nn.Module]:
     """Replace each adapted module with a merged copy, for the block. Yields the model to run."""
     with ExitStack() as undo:
-        lift_hooks(model)  # which come back at the next call. Each copy would take the whole state with it.
+        undo.callback(place_refit, model)
+        lift_hooks(model)  # or each copy would take the whole state with it
         for parent, name, adapted in list(_adapted_modules(model)):
             with suppress(NotImplementedError):  # some adapters are no change of weights
                 setattr(parent, name, _plain(adapted if adapted.disable_adapters else copy.deepcopy(adapted)))
                 undo.callback(setattr, parent, name, adapted)
+        place_refit(model)
         holder: Any = model
         is_in_the_weights = hasattr(holder, "get_base_model") and not holder.active_peft_config.is_prompt_learning
         yield holder.get_base_model() if is_in_the_weights else model

@@ -81,8 +81,3 @@ class Structure:
 
     def _having(self, *names: str) -> list[Any]:
         return [part for part in self.parts if all(hasattr(part, name) for name in names)]
-
-
-def untie(model: Any) -> None:
-    head = model.get_output_embeddings()
-    head.weight, model.config.tie_word_embeddings = nn.Parameter(head.weight.detach().clone(), False), False

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import defaults
 from ..data.corpus import Batch, Corpus
 from ..ghost import Asked
+from ..models.evaluation import Scores, scores_of
 from ..models.loading import LoadOptions, sequence_length
 from ..output.tables import table
 from ..output.text import number
@@ -23,8 +24,10 @@ from ..training.card import write_card
 from ..training.job import Job
 from ..training.options import TrainOptions
 from ..training.penalty import penalised
+from ..wrapping.api import stock_softmax
+from ..wrapping.folding import has_folded_refit
 from .monitor import MonitorCallback
-from .refit import require_quality, scores_before, stock_scores_of, try_refit
+from .refit import require_quality, text_to_score, try_refit
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +103,8 @@ def finetune(
     Returns:
         A dictionary, as `--json` prints it. `perplexity` has the held-out scores `stock`, `before` (only wrapped) and
         `after`. `other_domain_perplexity` and `largest_activation` have `stock` and `after`. `refit` is what `refit`
-        returns, or None. If `source_has_ghost`, then `stock` is that model with its ghost switched off. It also has
+        returns, or None, and `refitted` has that model's held-out `perplexity` and `largest_activation`.
+        If `source_has_ghost`, then `stock` is that model with its ghost switched off. It also has
         `n`, `steps`, `held_out_tokens` and `scored_tokens`.
 
     Raises:
@@ -150,6 +154,7 @@ def _train(job: Job, *, monitors: bool) -> dict[str, Any]:
         "other_domain_perplexity": {"stock": start.get("other_domain"), "after": elsewhere.perplexity},
         "largest_activation": {"stock": start.get("largest_activation"), "after": after.largest_activation},
         "refit": start["refit"],
+        "refitted": start.get("refitted"),
     }
     return job.publish(result, lambda folder: write_card(folder, job, scores_table(result)))
 
@@ -157,24 +162,31 @@ def _train(job: Job, *, monitors: bool) -> dict[str, Any]:
 def _starting_point(job: Job, other_domain: Corpus, loading: LoadOptions) -> tuple[Any, dict[str, Any]]:
     """Return the model to train, refitted if it is new, and its scores from before training."""
     is_resuming = bool(job.folder.checkpoints.latest())
-    if is_resuming and (start := job.folder.state.get("start")):
-        options = earlier_runs.with_doubled_rank(job.options) if start.get("rank_is_doubled") else job.options
-        return job.model(loading, options), start
+    if is_resuming and (stored := job.folder.state.get("start")):
+        options = earlier_runs.with_doubled_rank(job.options) if stored.get("rank_is_doubled") else job.options
+        return job.model(loading, options), stored
     model = job.model(loading)
     log.info("Scoring %s held-out tokens before training", f"{job.held_out.scored_tokens:,}")
     with sharding.streamed(model, job.loading.target):
-        elsewhere = stock_scores_of(model, other_domain).perplexity
-        if refits := job.identity["refit"] and not is_resuming:
-            scores = require_quality(try_refit(model, job.tokenizer, job.data, job.held_out), way_out="--no-refit")
-        else:
-            scores = scores_before(model, job.held_out)
-    return model, {
-        "stock": scores["perplexity_stock"],
-        "before": scores["perplexity_before"],
-        "largest_activation": scores["largest_activation_stock"],
-        "other_domain": elsewhere,
-        "refit": scores if refits else None,
-    }
+        stock, elsewhere = (_stock_scores(model, corpus) for corpus in (job.held_out, other_domain))
+        start: dict[str, Any] = {"stock": stock.perplexity, "largest_activation": stock.largest_activation}
+        start |= {"other_domain": elsewhere.perplexity, "refit": None}
+        start |= {"before": (scores_of(model, job.held_out) if job.identity["n"] else stock).perplexity}
+        if job.identity["refit"] and not is_resuming:
+            options = job.options
+            corpus = text_to_score(
+                model, job.tokenizer, options.eval_data or options.data, job.seq_len, options.reading
+            )
+            report = require_quality(try_refit(model, job.tokenizer, corpus), way_out="--no-refit")
+            start |= {"refit": report, "refitted": vars(scores_of(model, job.held_out)) if report["kept"] else None}
+    return model, start
+
+
+def _stock_scores(model: Any, corpus: Corpus) -> Scores:
+    if has_folded_refit(model):
+        return Scores(math.nan, math.nan)
+    with stock_softmax(model):
+        return scores_of(model, corpus)
 
 
 def scores_table(result: dict[str, Any]) -> str:
@@ -186,9 +198,9 @@ def scores_table(result: dict[str, Any]) -> str:
         label = "ghost off, before" if result.get("source_has_ghost") else "stock"
         rows[label] = [scores["stock"], other.get("stock"), largest.get("stock")]
     rows[f"{kind}, before"] = [scores["before"]]
-    if refit and refit["perplexity"] is not None:
-        label = f"{kind}, refitted{'' if refit['kept'] else ' (undone)'}"
-        rows[label] = [refit["perplexity"], None, refit.get("largest_activation")]
+    if refit and refit["kept"]:
+        refitted = result.get("refitted") or refit  # which an earlier release scored on the held-out tokens
+        rows[f"{kind}, refitted"] = [refitted["perplexity"], None, refitted.get("largest_activation")]
     rows[f"{kind}, after {result['steps']} steps"] = [scores["after"], other.get("after"), largest.get("after")]
     head = [
         ["", f"perplexity on {result.get('scored_tokens', result['held_out_tokens']):,}", "on Python's", "largest"],

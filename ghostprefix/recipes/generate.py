@@ -24,7 +24,7 @@ from ..options import Options, require_finite, require_whole
 from ..randomness import keeping_random_state
 from ..wrapping.api import stock_softmax
 from ..wrapping.token_export import without_ghosts
-from .refit import refit_for_a_command
+from .refit import bound_by_a_window, refit_for_a_command
 
 log = logging.getLogger(__name__)
 _PIECE = 512  # tokens of a prompt that are read at a time, under a window
@@ -139,6 +139,7 @@ class Speaker:
         model = self.loading.model(self.source, n=ghosts, default_dtype=self.loading.fast_dtype)
         if ghosts and self.loading.refit and not self.source.saved_n:
             refit_for_a_command(model, self.tokenizer, self.sampling.window)
+        bound_by_a_window(model, self.sampling.window)
         set_seed(self.sampling.seed)
         return model
 

@@ -1,7 +1,6 @@
 """`refit`: give a model in memory the ghost at its stock quality, and say what that cost."""
 
 import logging
-import math
 from collections.abc import Iterable
 from os import PathLike
 from typing import Any
@@ -13,19 +12,22 @@ from .. import defaults
 from ..data.corpus import Corpus
 from ..data.options import DataOptions
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import Asked, context_of, ghost_count, is_encoder, transformers_models_in
-from ..models.evaluation import Scores, evaluating
+from ..ghost import MAX_LENGTH, Asked, Refit, context_of, ghost_count, is_encoder, transformers_models_in
+from ..models.evaluation import evaluating
 from ..models.loading import sequence_length
+from ..options import require_whole
 from ..output.text import number
 from ..randomness import keeping_random_state
 from ..refitting import choosing
+from ..refitting.scoring import Outputs
 from ..wrapping.api import give_refit, restoring, stock_softmax, wrap
 from ..wrapping.folding import has_folded_refit
-from ..wrapping.state import state_of
+from ..wrapping.state import active_refit, state_of
 
 log = logging.getLogger(__name__)
-_HAS_ONE, _IS_EXPORT = "it has been refitted already", "it is an export, whose ghost is among its weights"
-_TOKENS_READ = choosing.TOKENS + defaults.ENOUGH_SCORED_TOKENS
+_TOKENS_READ = 4 * defaults.ENOUGH_SCORED_TOKENS  # in a chat, only the answers are scored
+_FIGURES = """perplexity perplexity_stock perplexity_before largest_activation largest_activation_stock divergence
+same_top_token cosine cosine_before scored_tokens token reach silenced_neurons""".split()
 
 
 @keeping_random_state()
@@ -35,6 +37,7 @@ def refit(
     data: str | PathLike[str] | Iterable[Any] | None = None,
     *,
     n: Asked = None,
+    max_length: int | None = None,
     seq_len: int | None = None,
     text_column: str | None = None,
     encoding: str | None = None,
@@ -44,15 +47,17 @@ def refit(
 
     The model keeps its quality, which `wrap` alone does not, and loses its massive activations. The ghost gets a few
     biases in each layer, and silences a few neurons. No weight is written, so `disabled` and `unwrap` give the
-    published model back. Two lines on stderr say what it cost. If it would not help, and the ghost alone costs little,
-    the model is only wrapped, and the lines say why.
+    published model back. A few lines on stderr say what it cost. If it would not help, and the ghost alone costs
+    little, the model is only wrapped, and the lines say why.
 
     Args:
-        model: A transformers model that continues text, with or without a PEFT adapter.
+        model: A transformers decoder with any head or none, and with or without a PEFT adapter.
         tokenizer: The model's tokenizer.
-        data: Text to choose the refit on, and to score it on: a file, a folder, a hub data set, or rows in memory.
-            About a thousand tokens are read. By default it is Python's reference text.
+        data: Text to score the refit on: a file, a folder, a hub data set, or rows in memory. About 500 tokens are
+            scored, and of a chat only its answers. The default is Python's reference text.
         n: The n of softmax_n, as in `wrap`.
+        max_length: The most tokens in any text that the model will read. A longer one is then an error. It helps a
+            model whose rotary positions were not scaled for the context that it states. The default is that context.
         seq_len: The most tokens in a sequence of `data`. The default is 256.
         text_column: The column of `data` to read as plain text.
         encoding: The encoding of text files, if it is not UTF-8.
@@ -61,11 +66,14 @@ def refit(
     Returns:
         A dictionary. `kept` says whether the model was refitted, and `reason` why not. `perplexity_stock`,
         `perplexity_before` and `perplexity` are of the stock, the wrapped and the refitted model, on `scored_tokens`
-        tokens. `largest_activation_stock` and `largest_activation` are the largest values in the residual stream.
-        `token`, `reach` and `silenced_neurons` are what was chosen.
+        tokens. `divergence` is the KL divergence from the stock model's predictions, and `same_top_token` the share of
+        its likeliest tokens that stay so. A model that predicts no tokens has in their place `cosine_before` and
+        `cosine`, between its last hidden states and the stock model's. `largest_activation_stock` and
+        `largest_activation` are the largest values in the residual stream. `token`, `reach` and `silenced_neurons` are
+        what was chosen.
 
     Raises:
-        UnsupportedModelError: The model cannot be wrapped, or does not continue text. Or no refit helps, and the ghost
+        UnsupportedModelError: The model cannot be wrapped, or is no decoder. Or no refit helps, and the ghost
             alone raises its perplexity by over 10%. After any error, the model is as it came.
         ValueError: `data` or another argument cannot be used, or the model overflows in float16.
 
@@ -73,138 +81,143 @@ def refit(
         >>> result = ghostprefix.refit(model, tokenizer)
         >>> model.save_pretrained("refitted")
     """
-    reading = DataOptions.among(locals())
     ghost_count(model)  # which refuses a name
     if not can_be_refitted(model):
         raise UnsupportedModelError(
-            f"the refit needs a transformers model that continues text, and {type(model).__name__} is none. Use `wrap`."
+            f"the refit needs a transformers decoder, and {type(model).__name__} is none. Use `wrap`."
         )
-    texts = _texts(model, tokenizer, data, seq_len, reading)
+    require_whole(2, max_length=max_length)
+    seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, max_length) if max_length else seq_len
+    corpus = text_to_score(model, tokenizer, data, seq_len, DataOptions(text_column, encoding))
     with restoring(model) as undo:
-        result = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, *texts)
+        result = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, corpus, max_length)
         require_quality(result, way_out="`wrap`")
+        if max_length and result["kept"] and (made := active_refit(model)):
+            give_refit(model, Refit(made.changes | {MAX_LENGTH: torch.tensor(max_length)}))
         undo.pop_all()
     return result
 
 
 def can_be_refitted(model: nn.Module) -> bool:
-    inner = next(iter(transformers_models_in(model)), None)
-    return inner is not None and not is_encoder(inner.config) and inner.get_output_embeddings() is not None
+    return any(not is_encoder(inner.config) for inner in transformers_models_in(model)[:1])
 
 
 def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -> None:
     """Refit a stock model that a command has just wrapped. Its tokens look back `window` tokens at most."""
     if can_be_refitted(model):
         log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
-        texts = _texts(model, tokenizer, None, None, window=window)
-        require_quality(try_refit(model, tokenizer, *texts, window), way_out="--no-refit")
+        seq_len = sequence_length(None, defaults.FINETUNE.seq_len, context_of(model.config), window)
+        corpus = text_to_score(model, tokenizer, None, seq_len, DataOptions())
+        require_quality(try_refit(model, tokenizer, corpus, window), way_out="--no-refit")
 
 
-def _texts(
-    model: Any, tokenizer: Any, data: Any, seq_len: int | None, reading: DataOptions | None = None, window: Any = None
-) -> tuple[Corpus, Corpus]:
+def bound_by_a_window(model: Any, window: int | None) -> None:
+    """Let a refit with a `max_length` go on past it, under a window that keeps every distance within it."""
+    made = active_refit(model)
+    if window and made and MAX_LENGTH in made.changes:
+        if window > made.changes[MAX_LENGTH]:
+            raise InputError(f"--window {window} is over the `max_length` of this model's refit.")
+        give_refit(model, Refit({name: values for name, values in made.changes.items() if name != MAX_LENGTH}))
+
+
+def text_to_score(model: nn.Module, tokenizer: Any, data: Any, seq_len: int | None, reading: DataOptions) -> Corpus:
+    """Read the start of `data`. Of a chat only the answers count, since nobody has a model predict the questions."""
     config = transformers_models_in(model)[0].config
-    seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(config), window)
+    seq_len = sequence_length(seq_len, defaults.FINETUNE.seq_len, context_of(config))
+    reading = DataOptions(reading.text_column, reading.encoding, assistant_only=tokenizer.is_fast)
     corpus = Corpus.read(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ)
     corpus.require_vocabulary(config.get_text_config().vocab_size)
-    return split_for_refit(corpus)
+    return corpus
+
+
+def try_refit(model: nn.Module, tokenizer: Any, corpus: Corpus, window: int | None = None) -> dict[str, Any]:
+    """Refit a wrapped model if that helps on the start of `corpus`, and return what `refit` does."""
+    result: dict[str, Any] = {"kept": False, "reason": _why_it_has_one(model), **dict.fromkeys(_FIGURES)}
+    if result["reason"]:
+        log.warning("The model stays as it is, because %s.", result["reason"])
+        return result
+    inner = transformers_models_in(model)[0]
+    with evaluating(model), torch.no_grad():
+        with stock_softmax(model):
+            stock = Outputs.of(model, corpus)
+        if inner.dtype == torch.float16 and stock.largest_activation == torch.inf:
+            raise InputError(
+                "this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards."
+            )
+        before = Outputs.of(model, corpus).compared_with(stock)
+        result |= {"scored_tokens": len(stock.values), "largest_activation_stock": stock.largest_activation}
+        result |= {"perplexity_stock": stock.perplexity, "perplexity_before": before["perplexity"]}
+        result |= {"cosine_before": before["cosine"]}
+        try:
+            choice = choosing.choose(inner, tokenizer, window)
+        except UnsupportedModelError as obstacle:
+            return _reported(result | {"reason": str(obstacle)})
+        give_refit(model, choice.refit)
+        result |= Outputs.of(model, corpus).compared_with(stock)
+    silenced = sum(len(neurons) for name, neurons in choice.refit.changes.items() if name.endswith("silenced"))
+    result |= {"token": tokenizer.decode([choice.token]), "reach": choice.reaches, "silenced_neurons": silenced}
+    if not _helps(result):
+        give_refit(model, None)
+        return _reported(result | {"reason": f"with a refit, {_described(result, '')}"})
+    return _reported(result | {"kept": True})
 
 
 def require_quality(result: dict[str, Any], *, way_out: str) -> dict[str, Any]:
     """Return the result of `try_refit`, or raise if that has left a model much worse than the stock one."""
-    stock, now = result["perplexity_stock"], result["perplexity" if result["kept"] else "perplexity_before"]
-    limit = stock * (1 + (defaults.REFIT_LIMIT if result["kept"] else defaults.GHOST_ALONE_LIMIT))
-    if result["reason"] in (_HAS_ONE, _IS_EXPORT) or now <= limit:
+    when, limit = ("", defaults.REFIT_LIMIT) if result["kept"] else ("_before", defaults.GHOST_ALONE_LIMIT)
+    if result["scored_tokens"] is None or _cost(result, when) <= limit:
         return result
-    how = "even after a refit" if result["kept"] else f"and it cannot be refitted, because {result['reason']}"
+    how = "even after a refit" if result["kept"] else f"and it gets no refit, because {result['reason']}"
     raise UnsupportedModelError(
-        f"the ghost takes this model's perplexity from {number(stock)} to {number(now)}, {how}. Use {way_out} if you "
-        "mean to train it, or to try the ghost alone."
+        f"with the ghost, {_described(result, when)}, {how}. Use {way_out} if you mean to train it, or to try the "
+        "ghost alone."
     )
 
 
-def split_for_refit(corpus: Corpus) -> tuple[Corpus, Corpus]:
-    """Return the first sequences, to choose on, and the others. A single sequence has to serve as both."""
-    enough = (count for count in range(1, len(corpus)) if corpus.part(None, count).tokens >= choosing.TOKENS)
-    count = next(enough, len(corpus) - 1)
-    return corpus.part(None, count or 1), corpus.part(count, None)
-
-
-def scores_of(model: nn.Module, corpus: Corpus) -> Scores:
-    with evaluating(model):
-        return Scores.of(model, corpus.batches_to_score(defaults.FINETUNE.batch_size))
-
-
-def stock_scores_of(model: nn.Module, corpus: Corpus) -> Scores:
-    """Return the scores under stock softmax. Weights that hold a refit have none."""
-    if has_folded_refit(model):
-        return Scores(math.nan, math.nan)
-    with stock_softmax(model):
-        return scores_of(model, corpus)
-
-
-def scores_before(model: nn.Module, corpus: Corpus) -> dict[str, Any]:
-    """Return the part of `refit`'s result that scores a model with its ghost off, and as it is."""
-    stock = stock_scores_of(model, corpus)
-    if transformers_models_in(model)[0].dtype == torch.float16 and stock.largest_activation == math.inf:
-        raise InputError("this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards.")
-    return {
-        "scored_tokens": corpus.scored_tokens,
-        "perplexity_stock": stock.perplexity,
-        "perplexity_before": (scores_of(model, corpus) if ghost_count(model) else stock).perplexity,
-        "largest_activation_stock": stock.largest_activation,
-    }
-
-
-def try_refit(
-    model: nn.Module, tokenizer: Any, to_choose: Corpus, to_score: Corpus, window: int | None = None
-) -> dict[str, Any]:
-    """Refit a wrapped model if that helps, and return what `refit` does."""
-    result = {"kept": False, "reason": None, **scores_before(model, to_score)}
-    result |= dict.fromkeys(("perplexity", "largest_activation", "token", "reach", "silenced_neurons"))
-    try:
-        _require_no_refit_yet(model)
-        with evaluating(model), torch.no_grad():
-            choice = choosing.choose(transformers_models_in(model)[0], tokenizer, to_choose, window)
-    except UnsupportedModelError as obstacle:
-        return _reported(result | {"reason": str(obstacle)})
-    give_refit(model, choice.refit)
-    silenced = sum(len(neurons) for name, neurons in choice.refit.changes.items() if name.endswith("silenced"))
-    result |= vars(scores_of(model, to_score))
-    result |= {"token": tokenizer.decode([choice.token]), "reach": choice.reaches, "silenced_neurons": silenced}
-    if not _helps(result):
-        give_refit(model, None)
-        before, after = number(result["perplexity_before"]), number(result["perplexity"])
-        return _reported(result | {"reason": f"a refit would take its perplexity from {before} to {after}"})
-    return _reported(result | {"kept": True})
-
-
-def _require_no_refit_yet(model: nn.Module) -> None:
+def _why_it_has_one(model: nn.Module) -> str | None:
     state = state_of(model)
     assert state is not None
     if not state.record.needs_hooks:
-        raise UnsupportedModelError(_IS_EXPORT)
+        return "it is an export, whose ghost is among its weights"
     if has_folded_refit(model) or any(ghost and ghost.refit for ghost in state.ghosts.values()):
-        raise UnsupportedModelError(_HAS_ONE)
+        return "it has been refitted already"
+    return None
+
+
+def _cost(result: dict[str, Any], when: str) -> float:
+    """Return the rise in perplexity over stock, or else the last hidden states' squared distance from it."""
+    if result["perplexity_stock"] is None:
+        return 2 * (1 - result[f"cosine{when}"])
+    return result[f"perplexity{when}"] / result["perplexity_stock"] - 1
 
 
 def _helps(result: dict[str, Any]) -> bool:
-    """Return whether the refit lowers perplexity, or removes massive activations at a small cost in it."""
+    """Return whether the refit lowers the ghost's cost, or removes massive activations for a little more."""
     removes_sink = result["largest_activation"] < result["largest_activation_stock"] / 2
-    return result["perplexity"] < result["perplexity_before"] * (1 + defaults.QUALITY_LIMIT * removes_sink)
+    return _cost(result, "") < _cost(result, "_before") + (defaults.QUALITY_LIMIT if removes_sink else 0)
+
+
+def _described(result: dict[str, Any], when: str) -> str:
+    if result["perplexity_stock"] is None:
+        return f"its last hidden states have a cosine of {result[f'cosine{when}']:.3f} to those under stock softmax"
+    stock, now = number(result["perplexity_stock"]), number(result[f"perplexity{when}"])
+    return f"perplexity is {_cost(result, when):+.1%} over stock softmax ({stock} to {now})"
 
 
 def _reported(result: dict[str, Any]) -> dict[str, Any]:
     """Log the outcome as a warning, which is the lowest level that a library's user sees."""
-    stock, now = result["perplexity_stock"], result["perplexity" if result["kept"] else "perplexity_before"]
-    cost = f"{now / stock - 1:+.1%} over stock softmax ({number(stock)} to {number(now)})"
-    cost = number(now) if math.isnan(stock) else cost
-    cost += f", on {result['scored_tokens']:,} tokens"
-    if result["kept"]:
-        before, after = number(result["largest_activation_stock"]), number(result["largest_activation"])
-        log.warning("Refitted: perplexity is %s.\nThe largest activation went from %s to %s.", cost, before, after)
+    tokens = f"on {result['scored_tokens']:,} tokens"
+    if not result["kept"]:
+        lines = [f"The model gets no refit, because {result['reason']}."]
+        lines.append(f"With the ghost alone, {_described(result, '_before')}, {tokens}.")
     else:
-        log.warning(
-            "The model gets no new refit, because %s.\nWith the ghost, perplexity is %s.", result["reason"], cost
-        )
+        lines = [f"Refitted: {_described(result, '')}, {tokens}."]
+        if result["divergence"] is not None:
+            lines.append(
+                f"The KL divergence from stock is {result['divergence']:.3f}, and {result['same_top_token']:.0%} of "
+                "the likeliest tokens stay."
+            )
+        before, after = number(result["largest_activation_stock"]), number(result["largest_activation"])
+        lines.append(f"The largest activation went from {before} to {after}.")
+    log.warning("%s", "\n".join(lines))
     return result

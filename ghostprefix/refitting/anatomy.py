@@ -1,4 +1,4 @@
-"""Find the modules that make each attention's keys and values, and how fast rotary positions turn each key channel.
+"""Find the modules that make each attention's queries, keys and values, and how fast positions turn their channels.
 
 Layouts differ without end: fused projections, norms on the keys, partial or interleaved rotation, layers with none.
 So this runs the model once, and reads them all from gradients.
@@ -16,8 +16,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import UnsupportedModelError
-from ..ghost import cache_name_of, layers_of, parameters_of
+from ..ghost import cache_name_of, context_of, layers_of, parameters_of
+from ..models.window import windows_in
 from ..wrapping.api import disabled
+
+_USUAL_SPAN = 4096  # of a model that states no context
 
 
 @dataclass
@@ -35,6 +38,14 @@ class Part:
     def output_bias(self) -> str:
         return f"{self.name}.{'bias' if self.is_linear else 'output_bias'}"
 
+    @property
+    def restoring_bias(self) -> str:
+        """The bias of a reader of the mixed values. A norm must get it before it scales them."""
+        return self.output_bias if self.is_linear else f"{self.name}.input_bias"
+
+    def as_bias(self, values: Tensor) -> Tensor:
+        return values.flatten() if self.is_linear else values
+
     def product(self, inputs: Tensor) -> Tensor:
         """Return a linear map's W x, without its bias or hooks. This serves for quantized weights and adapters too."""
         return self.module.forward(inputs).float() - self.module.forward(torch.zeros_like(inputs[:1])).float()
@@ -42,15 +53,34 @@ class Part:
 
 @dataclass
 class Attention:
-    """Where one attention takes its three biases. Each tensor has the shape of its part's output for one token."""
+    """Where one attention takes its biases. Each tensor has the shape of its part's output for one token."""
 
     module: nn.Module
+    span: int  # how far back its tokens can look
+    projections: list[nn.Module]  # the linear maps that run before it attends
+    query_maker: Part
+    is_query: Tensor
     key_maker: Part
     is_key: Tensor
-    frequencies: Tensor  # radians a position
+    turning: tuple[Tensor, Tensor]  # radians a position, in each channel of the queries and of the keys
     value_maker: Part
     is_value: Tensor
     reader: Part  # of the mixed values: the output projection, or a norm before it
+
+    @property
+    def places(self) -> dict[str, nn.Module]:
+        """The module that takes each of its biases, by that bias's name."""
+        makers = {part.output_bias: part.module for part in (self.query_maker, self.key_maker, self.value_maker)}
+        return makers | {self.reader.restoring_bias: self.reader.module}
+
+
+@dataclass
+class Neurons:
+    """The neurons of one MLP, which are the input of `module`. `writer` gives what they add to the residual stream."""
+
+    name: str
+    module: nn.Module
+    writer: nn.Module
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -77,21 +107,23 @@ def _published_path(path: str) -> str:
     return re.sub(r"\.(original_module|modules_to_save\.[^.]+)", "", path)
 
 
-def output_maps(model: Any) -> list[list[Part]]:
-    """Return, by layer, the linear maps that write an MLP's neurons to the residual stream. Experts are left out."""
+def neurons_by_layer(model: Any) -> list[list[Neurons]]:
+    """Return the neurons of each layer's MLPs.
+
+    Experts whose weights are stacked share one activation function, so there a neuron stands for its like in them all.
+    """
     width, found = model.config.get_text_config().hidden_size, []
     for index, layer in enumerate(layers_of(model)):
-        attentions = tuple(f"{_published_path(path)}." for path in layer.attentions)
-        found.append(
-            [
-                Part(f"{index}.{name}", module)
-                for name, module in _named_parts(layer.module)
-                if is_linear(module)
-                and getattr(module, "nf", getattr(module, "out_features", None)) == width
-                and not name.startswith(attentions)
-                and ".experts." not in f".{name}"
-            ]
-        )
+        attentions, neurons = tuple(f"{_published_path(path)}." for path in layer.attentions), []
+        for name, module in _named_parts(layer.module):
+            outputs = getattr(module, "nf", getattr(module, "out_features", None))
+            if is_linear(module) and outputs == width and not name.startswith(attentions):
+                neurons.append(Neurons(f"{index}.{name}", module, module))
+            elif isinstance(getattr(_unadapted(module), "down_proj", None), Tensor):
+                activation = getattr(_unadapted(module), "act_fn", None)
+                if isinstance(activation, nn.Module):
+                    neurons.append(Neurons(f"{index}.{name}.act_fn", activation, module))
+        found.append(neurons)
     return found
 
 
@@ -135,8 +167,10 @@ class _Probe:
 
 
 @torch.no_grad()
-def find_attentions(model: Any, span: int) -> list[Attention]:
-    """Describe each attention of a transformers model, whose texts are at most `span` tokens long."""
+def find_attentions(model: Any, window: int | None = None) -> list[Attention]:
+    """Describe each attention of a transformers model, whose tokens look back `window` tokens at most."""
+    span = max(2, min(filter(None, (context_of(model.config), window)), default=_USUAL_SPAN))
+    spans = dict(enumerate(windows_in(model.config, span)))
     distances = torch.tensor([0, *(2**power for power in range((span - 1).bit_length()))], device=model.device)
     positions = torch.stack([0 * distances, distances], 1).view(-1, 1)  # pairs of rows, of one token each
     probed = []
@@ -146,14 +180,14 @@ def find_attentions(model: Any, span: int) -> list[Attention]:
                 if hasattr(attention, "kv_b_proj"):
                     raise UnsupportedModelError("its keys and values share one latent vector")
                 probe, parts = _Probe(), _parts_of(attention, f"{index}.{_published_path(path)}")
-                probed.append((attention, probe, parts))
+                probed.append((attention, probe, parts, spans.get(index, span)))
                 hooks.enter_context(attention.register_forward_hook(probe.leave))
                 hooks.enter_context(attention.register_forward_pre_hook(probe.enter, with_kwargs=True))
                 for name, part in parts.items():
                     hooks.enter_context(part.module.register_forward_hook(partial(probe.replace, name)))
         with disabled(model):
             ones = torch.ones_like(positions)
-            model(input_ids=ones, attention_mask=ones, position_ids=positions, use_cache=False)
+            model.base_model(input_ids=ones, attention_mask=ones, position_ids=positions, use_cache=False)
     return [_described(*each, distances) for each in probed if each[1].outputs]  # PEFT keeps copies that do not run
 
 
@@ -165,7 +199,7 @@ def _parts_of(attention: nn.Module, path: str) -> dict[str, Part]:
     }
 
 
-def _described(module: nn.Module, probe: _Probe, parts: dict[str, Part], distances: Tensor) -> Attention:
+def _described(module: nn.Module, probe: _Probe, parts: dict[str, Part], span: int, distances: Tensor) -> Attention:
     if len(probe.cached) != 1 or not probe.ran_later:
         raise UnsupportedModelError("its layers do not each make their own keys and values, once")
     (key_maker, by_key), (value_maker, by_value) = map(probe.gradient, probe.cached[0])
@@ -177,6 +211,24 @@ def _described(module: nn.Module, probe: _Probe, parts: dict[str, Part], distanc
     frequencies = (angles.gather(0, first) / distances.to(first.device)[first])[0]
     norms = [name for name in probe.ran_later if not parts[name].is_linear]
     reader = parts[norms[0] if norms else probe.ran_later[-1]]
+    earlier = [name for name in probe.outputs if name not in probe.ran_later]
+    is_key, is_value = by_key[0] != 0, by_value[0] != 0
+    query_maker = next((name for name in reversed(earlier) if name.startswith("q")), key_maker)
+    is_query = torch.ones_like(probe.outputs[query_maker][0], dtype=torch.bool)
+    for maker, is_taken in ((key_maker, is_key), (value_maker, is_value)):  # in a fused projection
+        is_query = is_query & ~is_taken if maker == query_maker else is_query
+    in_a_head = frequencies[is_key][: probe.cached[0][0].shape[-1]]
+    repeated = in_a_head.repeat(is_query.numel() // len(in_a_head) + 1)
     return Attention(
-        module, parts[key_maker], by_key[0] != 0, frequencies, parts[value_maker], by_value[0] != 0, reader
+        module,
+        span,
+        [parts[name].module for name in earlier if parts[name].is_linear],
+        parts[query_maker],
+        is_query,
+        parts[key_maker],
+        is_key,
+        (torch.zeros_like(is_query, dtype=repeated.dtype).masked_scatter(is_query, repeated), frequencies),
+        parts[value_maker],
+        is_value,
+        reader,
     )

@@ -1,45 +1,24 @@
-"""Choose a refit's token and reach: those that keep a model's predictions nearest to the stock model's."""
+"""Make a refit: start from the closed form, fit its biases, and silence the neurons that still make a sink."""
 
-import math
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.chat import render_chat
-from ..data.corpus import Corpus
-from ..data.encoding import Encoder
-from ..errors import InputError
-from ..ghost import Refit, by_attention, context_of, ghost_count, layers_of
-from ..models.evaluation import largest_activations
+from ..ghost import BOS, Refit, by_attention, ghost_count, layers_of
 from ..output.progress import progress
+from ..reference.swap import implementation
 from ..wrapping.api import disabled, trying
 from .anatomy import find_attentions
-from .closed_form import Sink
-from .neurons import SinkNeurons
-from .reach import choose_reaches, span_of
+from .closed_form import closed_form
+from .fitting import fit
+from .neurons import sink_neurons
+from .texts import Texts, last_token
 
-TOKENS = 192  # of text to choose on
-_WORDS = ("\n", " the", ".")
-_SMALL_LOSS = 1.5  # times the divergence
-_OPENING = 16  # tokens, in which a sink forms
-# Words and marks that often start a piece of text, whatever the data is like.
-_COMMON = """In an old town, a man and his wife (who was a doctor) had to wait for it: "Is that all?" he said.
-The road is not on this map; but we can go by train, or with them, as they do at night from 1 May.
-
-    if x == 0 and y in [a, b]:
-        return self.size - 2  # of the list
-"""
-_QUESTION = "Why does bread go stale, and what can I do about it?"
-_ANSWER = """Bread goes stale because its starch slowly forms crystals and lets go of water. Here are two tips:
-
-1. Keep it at room temperature, in a paper bag or a bread box.
-2. Freeze what you won't eat within a few days."""
-_CHAT = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+_MARK = "~"
+_OPENINGS, _OPENING = 10, 24  # rows, and their tokens, to find sinks on
+_PROBES, _PROBE = 96, 4  # more of them, because without a BOS any token may come first
 
 
 @dataclass
@@ -47,94 +26,52 @@ class Choice:
     refit: Refit
     token: int
     reaches: list[int]
-    divergence: float = 0.0  # from the stock model's predictions
-    largest_activation: float = 0.0
 
 
-def choose(model: Any, tokenizer: Any, corpus: Corpus, window: int | None = None) -> Choice:
-    """Return the best refit of a wrapped transformers model, judged on the start of `corpus` and on a fixed text."""
-    span = span_of(model.config.get_text_config(), window)
-    search = _Search(model, Encoder(tokenizer), corpus, span)
-    with progress("refitting", len(search.tokens), "tokens") as advance:
-        sinks = [Sink(model, search.attentions, token) for token in search.tokens]
-        reaches = choose_reaches(model, sinks[0], search.text, span)
-        trials = []
-        for sink in sinks:
-            refit = Refit(sink.refit(reaches).changes | search.neurons.massive)
-            trials.append(search.judged(Choice(refit, sink.token, reaches)))
-            advance()
-        best = search.best(trials)
-        # A model may need its lesser neurons, so those are silenced only if that helps.
-        calmed = search.judged(replace(best, refit=search.neurons.with_special_tokens_calmed(best.refit)))
-        best = search.best([best, calmed])
-        # The first tokens that do harm are rare, and may not be among the openings. So here a small loss is accepted.
-        calmed = search.judged(replace(best, refit=search.neurons.with_first_tokens_calmed(best.refit)))
-        return search.best([replace(best, divergence=_SMALL_LOSS * best.divergence), calmed])
+def choose(model: Any, tokenizer: Any, window: int | None = None) -> Choice:
+    """Return the refit of a wrapped transformers model, whose tokens look back `window` tokens at most."""
+    texts, counts = Texts(tokenizer), by_attention(layers_of(model), ghost_count(model))
+    attentions = [each for each in find_attentions(model, window) if counts[each.module]]
+    span = max(attention.span for attention in attentions)
+    openings = texts.openings(_OPENINGS, min(_OPENING, span)).to(model.device)
+    with (
+        progress("refitting", len(attentions), "layers") as advance,
+        implementation(model, attn="eager", experts="eager"),
+    ):
+        with disabled(model):
+            found = sink_neurons(model, openings, silences=False)
+        # Which first tokens wake the strongest neurons after a refit is a matter of degree, so those always go.
+        strongest = {name: found[name][0] for name in sorted(found, key=lambda name: found[name][1])[-1:]}
+
+        # The ghost takes a BOS's job. Without one it stands for a mark that says little, and starts few texts.
+        token = texts.start[0] if texts.start else last_token(tokenizer, _MARK)
+        refit = Refit(closed_form(model, attentions, token) | strongest)
+        if texts.start:
+            refit = _with_plain_bos(model, refit, texts, openings)
+        refit = fit(model, attentions, refit, texts, token, advance)
+        for rows in (openings, texts.rows(_PROBES, min(_PROBE, span))):
+            with trying(model, refit):
+                found = sink_neurons(model, rows, silences=True)
+            for name, (neurons, _) in found.items():
+                refit.changes[name] = torch.cat([refit.changes.get(name, neurons), neurons]).unique()
+    return Choice(Refit(refit.changes), token, [attention.span for attention in attentions])
 
 
-def plain_sink_tokens(tokenizer: Any) -> list[int]:
-    """Return the ordinary tokens that are worth trying as a sink, because they say next to nothing."""
-    return [token for word in _WORDS for token in tokenizer(word, add_special_tokens=False)["input_ids"][-1:]]
+def _with_plain_bos(model: Any, refit: Refit, texts: Texts, openings: Tensor) -> Refit:
+    """Return the refit with the plain word that the BOS is best read as.
 
-
-class _Search:
-    """The tokens to try, and the texts to judge them on."""
-
-    def __init__(self, model: Any, encoder: Encoder, corpus: Corpus, span: int) -> None:
-        self.model, counts = model, by_attention(layers_of(model), ghost_count(model))
-        every = find_attentions(model, span)
-        self.attentions = [each for each in every if counts[each.module]]
-        special = [*encoder.tokenizer.all_special_ids, *encoder.tokenizer.added_tokens_decoder]
-        self.text, chat = _plain_text(encoder, corpus, special), _chat(encoder)[: context_of(model.config)]
-        openings = torch.tensor(_openings(encoder, self.text, chat), device=model.device)
-        self.batches = [openings, *([openings.new_tensor([chat])] if chat else [])]
-        with disabled(model), largest_activations(model) as self.stock_peaks:
-            self.expected = [self._log_probabilities(ids) for ids in self.batches]
-        self.neurons = SinkNeurons(model, openings, torch.isin(openings, openings.new_tensor(special)))
-        # A model whose texts or chats all start alike has learned to make that token its sink.
-        self.tokens = [*dict.fromkeys([*encoder.start[:1], *plain_sink_tokens(encoder.tokenizer), *chat[:1]])]
-
-    def judged(self, trial: Choice) -> Choice:
-        with trying(self.model, trial.refit), largest_activations(self.model) as peaks:
-            each = [self._divergence(ids, stock) for ids, stock in zip(self.batches, self.expected, strict=True)]
-        # In a product the chat counts as much as the openings, whose divergence is many times as large.
-        return replace(trial, divergence=math.prod(each), largest_activation=max(peaks))
-
-    def best(self, trials: list[Choice]) -> Choice:
-        """Return the nearest to stock of those that leave no massive activation, which would be nearer still."""
-        limit = max(2 * min(trial.largest_activation for trial in trials), max(self.stock_peaks) / 10)
-        return min(trials, key=lambda trial: (not trial.largest_activation <= limit, trial.divergence))
-
-    def _log_probabilities(self, ids: Tensor) -> Tensor:
-        """Leave out the first predictions, which differ under any refit, and would drown the harm that lasts."""
-        logits = self.model(input_ids=ids, use_cache=False).logits[:, ids.shape[1] // 4 :]
-        return logits.flatten(0, 1).float().log_softmax(-1)
-
-    def _divergence(self, ids: Tensor, stock: Tensor) -> float:
-        return F.kl_div(self._log_probabilities(ids), stock, reduction="batchmean", log_target=True).item()
-
-
-def _plain_text(encoder: Encoder, corpus: Corpus, special: list[int]) -> list[int]:
-    """Return `TOKENS` ids or fewer, with no special one: common words, and then the start of `corpus`."""
-    common = encoder.tokenizer(_COMMON, add_special_tokens=False)["input_ids"][: TOKENS // 2]
-    own = (token for index in range(len(corpus)) for token in corpus[index]["input_ids"].tolist())
-    return [*islice(chain(common, (token for token in own if token not in special)), TOKENS)]
-
-
-def _chat(encoder: Encoder) -> list[int]:
-    """Return the ids of a short chat, or none if the tokenizer has no template that takes it."""
-    with suppress(InputError):
-        return encoder.started(render_chat(encoder.tokenizer, _CHAT))
-    return []
-
-
-def _openings(encoder: Encoder, text: list[int], chat: list[int]) -> list[list[int]]:
-    """Return short rows of one length, which hold each kind of token that may become a sink.
-
-    Without a BOS, that is any token which happens to come first, so the text is cut into many rows.
+    A BOS may also mark a chat's turns or a text's end, so it stays as it is if that is nearer to the stock model.
     """
-    pieces = [text[start : start + _OPENING] for start in range(0, len(text) - _OPENING, _OPENING)]
-    first, last = pieces[0], pieces[-1]
-    special = [encoder.end + first, encoder.start + last[: _OPENING // 2] + encoder.end + encoder.start + first, chat]
-    rows = [*(encoder.start + piece for piece in pieces), *filter(None, special)]
-    return [row[: min(_OPENING, *map(len, rows))] for row in rows]
+
+    def last_states() -> Tensor:
+        # Without the first tokens, which differ under any refit, and would drown the harm that lasts.
+        return model.base_model(input_ids=openings, use_cache=False)[0][:, openings.shape[1] // 4 :].float()
+
+    def distance(candidate: Refit) -> float:
+        with trying(model, candidate):
+            return (last_states() - expected).norm(dim=-1).mean().nan_to_num(torch.inf).item()
+
+    with disabled(model):
+        expected = last_states()
+    readings = [torch.tensor([texts.start[0], last_token(texts.tokenizer, word)]) for word in ("\n", _MARK)]
+    return min([*(Refit(refit.changes | {BOS: reading}) for reading in readings), refit], key=distance)

@@ -1,103 +1,76 @@
-"""Find the few MLP neurons that turn a token into a sink. They fire on a first or special token alone."""
+"""Find the few MLP neurons that give a token massive activations, wherever that token stands."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..ghost import Refit, layers_of
+from ..ghost import layers_of
 from ..models.activations import capturing, watching
-from ..wrapping.api import disabled, trying
-from .anatomy import Part, output_maps
+from .anatomy import Neurons, neurons_by_layer
 
-_SELECTIVE = 4  # times more on a possible sink than on any ordinary token
-_NOTABLE, _MASSIVE = 0.5, 10  # what a neuron writes there, over the usual norm of a token
-_MOST = 32  # neurons of one layer
+_MASSIVE = 10  # what an MLP writes on a sink, over the usual norm of a token
+_NOTABLE = 2  # what one neuron adds to that, in the same unit
+_SELECTIVE = 4  # times more than it fires on any other token
 
 
-class SinkNeurons:
-    """Learns from the stock model how each neuron fires on ordinary tokens, and finds those that stand out from that.
+def sink_neurons(model: Any, ids: Tensor, *, silences: bool) -> dict[str, tuple[Tensor, float]]:
+    """Run a model on `ids`, and return its sink neurons by their name in a refit, with the most that they write.
 
-    Args:
-        model: A wrapped transformers model.
-        rows: Token ids, of shape [rows, tokens].
-        is_special: Which of them are special tokens.
+    With `silences`, each is silenced as soon as it is found, which spares those that only echo it.
     """
+    found: dict[str, tuple[Tensor, float]] = {}
+    layers = [layer.module for layer in layers_of(model)]
+    is_rerunning = False
 
-    def __init__(self, model: Any, rows: Tensor, is_special: Tensor) -> None:
-        self.model = model
-        self.ordinary_peaks: dict[str, Tensor] = {}
-        self.usual_norms: dict[str, float] = {}
-        may_be_sink = is_special.clone()
-        may_be_sink[:, 0] = True
-        is_ordinary, found = ~may_be_sink, {}
-        self.ordinary_tokens = rows[is_ordinary].unique()[:, None]
-        self.special_rows = rows[is_special.any(1)], is_special[is_special.any(1)]
+    def see(layer: nn.Module, neurons: Neurons, writer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Any:
+        nonlocal is_rerunning
+        if is_rerunning:
+            return None
+        written = output.float().norm(dim=-1)
+        usual = streams[layer][0].float().norm(dim=-1).median().item()
+        if written.numel() == ids.numel():  # and not an expert's few tokens, which may all be sinks
+            usual = max(usual, written.median().item())
+        if not (is_massive := written > _MASSIVE * usual).any():
+            return None
+        is_rerunning, rerun = True, partial(writer, *args, **kwargs)
+        culprits = _culprits(neurons, rerun, is_massive, _NOTABLE * usual)
+        if len(culprits):
+            found[f"{neurons.name}.silenced"] = culprits, written.max().item() / usual
+        if silences:
+            with watching([neurons.module], lambda _, values: values.index_fill(-1, culprits, 0), inputs=True):
+                output = rerun()
+        is_rerunning = False
+        return output
 
-        def learn(part: Part, activations: Tensor, stream: Tensor) -> None:
-            written = part.product(activations).norm(dim=-1).view(rows.shape).to(rows.device)
-            self.usual_norms[part.name] = usual = max(x.median().item() for x in (stream.norm(dim=-1), written))
-            is_ordinary[written > _MASSIVE * usual] = False  # a later token can be a sink too, such as a repeated one
-            self.ordinary_peaks[part.name] = _peaks(activations, is_ordinary)
-            found[part.name] = self._selective(part, _peaks(activations, may_be_sink))
-
-        with disabled(model):
-            self._run(rows, learn)
-        # Which first tokens wake the strongest neurons after a refit is a matter of degree, so those always go.
-        strongest = sorted(found, key=lambda name: found[name][1].max().item())[-1:]
-        massive = {name: found[name][0][found[name][1] > _MASSIVE] for name in strongest}
-        self.massive = {f"{name}.silenced": neurons for name, neurons in massive.items() if len(neurons)}
-
-    def with_first_tokens_calmed(self, refit: Refit) -> Refit:
-        """Add the neurons that an ordinary token still wakes under `refit` when it comes first."""
-        return self._calmed(refit, self.ordinary_tokens, self.ordinary_tokens >= 0)
-
-    def with_special_tokens_calmed(self, refit: Refit) -> Refit:
-        """Add the neurons that a special token still wakes under `refit`."""
-        return self._calmed(refit, *self.special_rows)
-
-    def _calmed(self, refit: Refit, ids: Tensor, may_be_sink: Tensor) -> Refit:
-        refit = Refit(dict(refit.changes))
-
-        def silence(part: Part, activations: Tensor, stream: Tensor) -> Tensor | None:
-            """Silence each neuron as soon as it is found, so that those which only echo it are spared."""
-            neurons, writes = self._selective(part, _peaks(activations, may_be_sink))
-            if not len(neurons := neurons[writes > _NOTABLE]):
-                return None
-            name = f"{part.name}.silenced"
-            refit.changes[name] = torch.cat([refit.changes.get(name, neurons), neurons]).unique()
-            return activations.index_fill(-1, neurons, 0)
-
-        if len(ids):
-            with trying(self.model, refit):
-                self._run(ids, silence)
-        return refit
-
-    def _selective(self, part: Part, peaks: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the neurons whose peaks are far above their ordinary ones, and the size of what each writes."""
-        is_selective = peaks > _SELECTIVE * self.ordinary_peaks[part.name]
-        sizes, neurons = (peaks * is_selective).topk(min(_MOST, len(peaks)))
-        each_alone = peaks.new_zeros(len(neurons), len(peaks)).scatter(1, neurons[:, None], sizes[:, None])
-        return neurons, part.product(each_alone).norm(dim=1) / self.usual_norms[part.name]
-
-    def _run(self, ids: Tensor, see: Callable[[Part, Tensor, Tensor], Tensor | None]) -> None:
-        """Call `see` with each MLP's neurons and its layer's input. What it returns replaces the neurons."""
-        layers = [layer.module for layer in layers_of(self.model)]
-
-        def on_input(part: Part, layer: Any, module: Any, activations: Tensor) -> Tensor | None:
-            return see(part, activations, streams[layer][0].float())
-
-        with ExitStack() as hooks:
-            streams = hooks.enter_context(capturing(layers, inputs=True))
-            for layer, parts in zip(layers[:-1], output_maps(self.model), strict=False):  # the last feeds no attention
-                for part in parts:
-                    hooks.enter_context(watching([part.module], partial(on_input, part, layer), inputs=True))
-            self.model.base_model(input_ids=ids, use_cache=False)
+    with ExitStack() as hooks:
+        streams = hooks.enter_context(capturing(layers, inputs=True))
+        for layer, every in zip(layers[:-1], neurons_by_layer(model), strict=False):  # the last feeds no attention
+            for neurons in every:
+                hook = partial(see, layer, neurons)
+                hooks.enter_context(neurons.writer.register_forward_hook(hook, with_kwargs=True))
+        model.base_model(input_ids=ids.to(model.device), use_cache=False)
+    return found
 
 
-def _peaks(activations: Tensor, among: Tensor) -> Tensor:
-    """Return each neuron's largest magnitude on the tokens where `among` is true."""
-    return (activations.abs().reshape(among.numel(), -1) * among.to(activations.device).view(-1, 1)).amax(0)
+@torch.enable_grad()
+def _culprits(neurons: Neurons, run: Any, is_massive: Tensor, notable: float) -> Tensor:
+    """Return the neurons that write much of the massive outputs, and are nearly silent on all other tokens.
+
+    A neuron's part in an output is its value times the gradient of that output's norm, which serves in an expert too.
+    """
+    calls: list[Tensor] = []
+
+    def keep(module: nn.Module, values: Tensor) -> Tensor:
+        calls.append(values.detach().requires_grad_())
+        return calls[-1]
+
+    with watching([neurons.module], keep, inputs=True):
+        size = run()[is_massive].float().norm(dim=-1).sum()
+    gradients = torch.cat([each.flatten(0, -2) for each in torch.autograd.grad(size, calls)]).float()
+    values = torch.cat([each.detach().flatten(0, -2) for each in calls]).float()
+    on_sinks = gradients.any(-1, keepdim=True)
+    is_selective = (values * on_sinks).abs().amax(0) > _SELECTIVE * (values * ~on_sinks).abs().amax(0)
+    return (is_selective & ((values * gradients).amax(0) > notable)).nonzero().flatten()

@@ -13,7 +13,7 @@ from .. import moved
 from ..errors import UnsupportedModelError
 from ..ghost import find_backbones, layers_of, transformers_models_in
 from ..ghost.hooks import BASE
-from ..ghost.refit import POSITIONS, position_path
+from ..ghost.refit import BOS, MAX_LENGTH, POSITIONS, position_path
 from .record import REFITTED
 from .state import snapshot
 
@@ -54,12 +54,26 @@ def fold(model: Any) -> Any:
         elif name == POSITIONS:
             table = find_backbones(model)[0].module.get_submodule(*position_path(model)).weight
             table[:-1] = table[1:].clone()
+        elif name == MAX_LENGTH:
+            model.config.max_position_embeddings = int(values)
+        elif name == BOS:
+            untie(model)
+            table = model.get_input_embeddings().weight
+            table[int(values[0])] = table[int(values[1])]
+        elif name.endswith(".act_fn.silenced"):  # of stacked experts
+            layers.get_parameter(name.replace("act_fn.silenced", "down_proj"))[..., values.tolist()] = 0
         else:
             linear: Any = layers.get_submodule(name.removesuffix(".silenced"))
             by_input = linear.weight.T if isinstance(linear, nn.Linear) else linear.weight
             by_input[values.tolist()] = 0
     replace(state, ghosts={BASE: replace(ghost, refit=None)}).keep_on(model)
     return model
+
+
+def untie(model: Any) -> None:
+    """Give a model's head a weight of its own, so that a change of the embeddings does not reach it."""
+    head = model.get_output_embeddings()
+    head.weight, model.config.tie_word_embeddings = nn.Parameter(head.weight.detach().clone(), False), False
 
 
 def add_biases(model: Any, shapes: dict[str, list[int]]) -> None:

@@ -22,7 +22,7 @@ from ..errors import InputError, UnsupportedModelError
 from ..ghost import LEARNED, Refit, find_backbones, hooks_in, transformers_models_in
 from ..ghost.hooks import BASE
 from ..ghost.refit import refits_in, set_refits
-from ..ghost.transformers.guard import guard_refit
+from ..ghost.transformers.guard import place_refit
 from .record import KEY, Record, drop_record, record_in
 from .weights import Sample
 
@@ -108,7 +108,7 @@ class State:
                 self.ghosts[name] = replace(ghost, log_n=_learned_values(model))
         refits = {name: ghost.refit for name, ghost in self.ghosts.items() if ghost and ghost.refit}
         set_refits(model, refits)
-        guard_refit(model, has_refit=bool(refits))
+        place_refit(model)
         self.descriptions = {name: described(ghost) for name, ghost in self.ghosts.items()}
         self.formulas = {name: ghost.record.formula if ghost else "" for name, ghost in self.ghosts.items()}
         self.running = self.record.formula

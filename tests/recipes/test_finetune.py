@@ -177,7 +177,7 @@ def test_training_starts_from_a_refit_that_helps(finetune, sunk, tmp_path, optio
     if "--load-in-4bit" in options:
         pytest.importorskip("bitsandbytes")
     output = finetune(*options, "--refit", "--lr", 1e-9, "--steps", 1, "--seq-len", 16, "--n", 2, model=sunk)
-    scores, refit = (json.loads(output.stdout)[key] for key in ("perplexity", "refit"))
+    scores, refit = (json.loads(output.stdout)[key] for key in ("perplexity", "refitted"))
     assert "Refitted: perplexity is" in output.stderr and refit["perplexity"] < scores["before"]
     assert scores["after"] == pytest.approx(refit["perplexity"], rel=1e-4)
     assert ghostprefix.verify(tmp_path / "out").passed

@@ -68,7 +68,7 @@ def test_where_no_refit_is_possible_a_costly_ghost_is_refused(cli, sunk, text_fi
 
     monkeypatch.setattr("ghostprefix.refitting.choosing.choose", impossible)
     model, tokenizer = opened(sunk)
-    with pytest.raises(UnsupportedModelError, match=r"cannot be refitted, because of its layout\. Use `wrap`"):
+    with pytest.raises(UnsupportedModelError, match=r"gets no refit, because of its layout\. Use `wrap`"):
         ghostprefix.refit(model, tokenizer, [zoo.TEXT], seq_len=16)
     assert not ghostprefix.is_wrapped(model)
     commands = [("generate", sunk, PROMPT, "--ghost"), ("export", sunk, "-o", tmp_path / "out")]
@@ -77,7 +77,7 @@ def test_where_no_refit_is_possible_a_costly_ghost_is_refused(cli, sunk, text_fi
 
 
 @pytest.mark.parametrize("ghost", [None, {"n": 2, "learn_n": True}])
-@pytest.mark.parametrize("calls", [3, 12])
+@pytest.mark.parametrize("calls", [3, 22])
 def test_an_interrupted_refit_leaves_the_model_as_it_came(sunk, ghost, calls):
     model, tokenizer = opened(sunk)
     model = ghostprefix.wrap(model, **ghost) if ghost else model
@@ -88,7 +88,7 @@ def test_an_interrupted_refit_leaves_the_model_as_it_came(sunk, ghost, calls):
             raise KeyboardInterrupt
 
     with model.get_input_embeddings().register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        ghostprefix.refit(model, tokenizer, [zoo.TEXT[:900]], seq_len=64)
+        ghostprefix.refit(model, tokenizer, [zoo.TEXT[:1000]], seq_len=64)
     assert model(tokens(1, 9)).logits.equal(expected) and torch.is_grad_enabled()
     assert all(now is then for now, then in zip(model.parameters(), weights, strict=True))
 

@@ -80,8 +80,8 @@ def test_a_chat_goes_on_from_its_cache_or_reads_again_what_its_template_rewrote(
 
 
 def test_a_stock_model_is_refitted_for_the_window_with_a_line_that_says_so(cli, sunk, monkeypatch):
-    spans, choose = [], choosing.choose_reaches
-    monkeypatch.setattr(choosing, "choose_reaches", lambda *given: spans.append(given[-1]) or choose(*given))
+    spans, choose = [], choosing.choose
+    monkeypatch.setattr(choosing, "choose", lambda *given: spans.append(given[-1]) or choose(*given))
     said = cli("generate", sunk, PROMPT, "--window", 16, "--max-new-tokens", 4).stderr
     assert "it is refitted first" in said and "Refitted:" in said and spans == [16]
 

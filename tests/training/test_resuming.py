@@ -12,7 +12,9 @@ from tests import zoo
 from tests.oracle import error
 
 pytest.importorskip("peft")
-WITH_TOWERS = sorted(tested.tested_types() & set(zoo.LISTS["image-text-to-text"]) - {*zoo.EXACT_DECODERS, "shieldgemma2"})
+WITH_TOWERS = sorted(
+    tested.tested_types() & set(zoo.LISTS["image-text-to-text"]) - {*zoo.EXACT_DECODERS, "shieldgemma2"}
+)
 SHORT = {"steps": 3, "seq_len": 16, "batch_size": 1, "lr": 1e-2, "eval_tokens": 16, "refit": False}
 
 

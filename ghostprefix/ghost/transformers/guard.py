@@ -88,21 +88,18 @@ class Guard(Hooks):
         return super()._after(module, args, kwargs, output)
 
 
-def guard_refit(model: nn.Module, *, has_refit: bool) -> None:
-    """Tell a model's guards whether it has a refit, and put that one's hooks in place."""
+def place_refit(model: nn.Module) -> None:
+    """Put the hooks of a model's refit in place, and tell its guards whether it has one."""
     for module in model.modules():
         for guard in (hooks for hooks in vars(module).get(ATTRIBUTE, ()) if isinstance(hooks, Guard)):
-            guard.has_refit = has_refit
-            _place_refit(module)
+            guard.has_refit = _place_refit(module)
 
 
 @run_while_tracing
-def _place_refit(backbone: nn.Module) -> None:
+def _place_refit(backbone: nn.Module) -> bool:
     guard = _hooks_on(backbone, Guard)
-    place_hooks(backbone, guard)
-    for stack in guard.stacks:
-        for layer in children(follow(backbone, stack)).values():
-            place_hooks(layer, guard)
+    layers = [layer for stack in guard.stacks for layer in children(follow(backbone, stack)).values()]
+    return sum(place_hooks(owner, guard) for owner in (backbone, *layers)) > 0
 
 
 def _trimmed(recorded: Any) -> Any:

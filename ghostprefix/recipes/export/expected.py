@@ -21,7 +21,7 @@ from ...wrapping.generation import end_tokens
 from ...wrapping.record import Record
 from ...wrapping.sink_export import sinks_at
 from ...wrapping.token_export import without_ghosts
-from ..refit import refit_for_a_command
+from ..refit import bound_by_a_window, refit_for_a_command
 from ..verify import Check, runs
 from ..verify.checks import relative_error
 from ..verify.float64 import in_float64
@@ -101,6 +101,7 @@ class Expected:
             raise UnsupportedModelError(f"{source.name} is quantized. Export the original, and quantize the export.")
         if n and loading.refit and not source.saved_n:
             refit_for_a_command(model, tokenizer, window)
+        bound_by_a_window(model, window)
         ids, tolerance = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist()), TOLERANCE
         require_room(model, len(ids), model.device)
         with sinks_at(model, None if loading.learns(source) else n):

@@ -1,7 +1,6 @@
 """`handover`: refit a model and save it. If that is asked for or needed, also distil it from the stock model."""
 
 import logging
-import math
 from os import PathLike
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import nn
 from ... import defaults
 from ...data.corpus import Corpus
 from ...data.encoding import Encoder
+from ...data.options import DataOptions
 from ...errors import InputError
 from ...ghost import Asked, context_of
-from ...models.evaluation import evaluating
+from ...models.evaluation import evaluating, scores_of
 from ...models.loading import LoadOptions, sequence_length
 from ...models.merging import merged
 from ...output.files import writing
@@ -23,7 +23,6 @@ from ...output.text import number
 from ...processes import on_first_process
 from ...randomness import keeping_random_state
 from ...reference.swap import explicit_softmax
-from ...refitting import choosing
 from ...training.arguments import sequences_a_step
 from ...training.card import write_card
 from ...training.job import Job
@@ -31,7 +30,7 @@ from ...training.options import TrainOptions
 from ...training.penalty import penalised
 from ...wrapping.api import disabled
 from ..outliers import measure
-from ..refit import scores_of, split_for_refit, try_refit
+from ..refit import text_to_score, try_refit
 from .samples import SAMPLES_FILE, write_samples
 from .teacher import Teacher
 
@@ -80,7 +79,7 @@ def handover(
     Args:
         name_or_path: A hub name, a checkpoint folder or an adapter folder.
         output_dir: A new or empty folder for the result.
-        data: Text to choose the refit on, and to train on. By default those are Python's reference text, and the
+        data: Text to score on, and to train on. By default those are Python's reference text, and the
             model's own samples.
         lora: Save an adapter, and leave the model's weights as published.
         ghost: False makes a control with stock softmax.
@@ -153,10 +152,10 @@ def _refit_alone(job: Job) -> dict[str, Any] | None:
     if not _can_refit(job):
         return None
     model = job.model(job.loading)
-    to_choose, held_out = _texts(job)
+    held_out = _real_text(job) if _has_no_text(job) else job.held_out
     with disabled(model):
         before = measure(model, job.tokenizer, held_out, progress=True)
-    if not _refit(job, model, to_choose, held_out):
+    if not _refit(job, model):
         return None
     after = measure(model, job.tokenizer, held_out, progress=True)
     if warnings := warnings_for(before, after):
@@ -195,17 +194,9 @@ def _distil(job: Job) -> dict[str, Any]:
     return _publish(job, before, after)
 
 
-def _texts(job: Job) -> tuple[Corpus, Corpus]:
-    """Return text to make the refit on, and other text to score it on."""
-    if job.options.data is not None:
-        return job.data, job.held_out
-    to_choose, held_out = split_for_refit(_real_text(job, choosing.TOKENS))
-    return to_choose, held_out if job.options.eval_data is None else job.held_out
-
-
 def _refit_and_plan(job: Job, model: Any) -> None:
     """Refit the student, and choose the steps and the learning rate by what is left to do."""
-    is_refitted = _can_refit(job) and _refit(job, model, *_texts(job))
+    is_refitted = _can_refit(job) and _refit(job, model)
     if not is_refitted:
         log.info("There is no refit, so training has to move the sink.")
         job.plan(defaults.HANDOVER_WITHOUT_REFIT, _schedule)
@@ -220,18 +211,18 @@ def _can_refit(job: Job) -> bool:
     return bool(job.identity["refit"] and job.identity["n"] and not job.source.saved_n)
 
 
-def _refit(job: Job, model: Any, to_choose: Corpus, held_out: Corpus) -> bool:
-    """Judge the refit on the start of the held-out text, all of which the closing table scores."""
-    count = math.ceil(len(held_out) * defaults.ENOUGH_SCORED_TOKENS / held_out.tokens)
-    return try_refit(model, job.tokenizer, to_choose, held_out.part(None, count))["kept"]
+def _refit(job: Job, model: Any) -> bool:
+    data = job.options.eval_data or job.options.data
+    corpus = text_to_score(model, job.tokenizer, data, job.seq_len, job.options.reading if data else DataOptions())
+    return try_refit(model, job.tokenizer, corpus)["kept"]
 
 
 def _has_no_text(job: Job) -> bool:
     return job.options.data is None and job.options.eval_data is None
 
 
-def _real_text(job: Job, more_tokens: int = 0) -> Corpus:
-    return job.read(None, job.options.eval_tokens + more_tokens, as_given=False)
+def _real_text(job: Job) -> Corpus:
+    return job.read(None, job.options.eval_tokens, as_given=False)
 
 
 def _save(model: Any, job: Job) -> None:

@@ -21,7 +21,6 @@ from ...models.evaluation import evaluating, perplexity
 from ...models.loading import LoadOptions
 from ...models.merging import merged
 from ...models.source import Source
-from ...models.structure import untie
 from ...options import Options
 from ...output.files import json_ready, write_json, writing
 from ...output.folders import drafted, require_free
@@ -29,7 +28,7 @@ from ...output.progress import progress
 from ...randomness import keeping_random_state
 from ...wrapping import portable
 from ...wrapping.api import give_refit, remove_ghost, unwrap
-from ...wrapping.folding import fold, is_folded
+from ...wrapping.folding import fold, is_folded, untie
 from ...wrapping.generation import keep_saveable
 from ...wrapping.state import active_refit
 from ..refit import try_refit
@@ -195,7 +194,7 @@ class Run:
         except UnsupportedModelError as refusal:
             log.warning("This keeps stock softmax: %s", refusal)
             return model
-        result = try_refit(model, self.texts.tokenizer, *self.texts.for_a_refit())
+        result = try_refit(model, self.texts.tokenizer, self.texts.corpus)
         if not result["kept"]:
             log.warning("Without a refit the ghost gains nothing, so this keeps stock softmax.")
             return unwrap(model)

@@ -40,7 +40,7 @@ class Block:
     has_rotary: bool
     window: int | None
     log_n: Tensor | None  # by head; None for stock softmax
-    key_bias: Tensor | None = None  # a refit's, added after the keys' norm, [key heads * head_dim]
+    norm_biases: dict[str, Tensor]  # a refit's, added after the norms q and k, [heads * head_dim]
     key_shift: Tensor | None = None  # taken off each key after its rotation, [key heads * head_dim]
 
 
@@ -91,13 +91,13 @@ def run_block(ops: Ops, block: Block, x: Any) -> Any:
         return states if linear.float_bias is None else ops.add(states, linear.float_bias)
 
     def normed(name: str, states: Any) -> Any:
-        return ops.norm(states, block.gains[name]) if name in block.gains else states
+        states = ops.norm(states, block.gains[name]) if name in block.gains else states
+        return ops.add(states, block.norm_biases[name]) if name in block.norm_biases else states
 
     queries, keys = (heads * ops.decoder.head_dim for heads in ops.decoder.heads)
     states = ops.by_row(through("qkv", normed("attention", ops.stretched(x))))
     query, key, value = ops.split(states, [queries, keys, keys])
     query, key = normed("q", query), normed("k", key)
-    key = key if block.key_bias is None else ops.add(key, block.key_bias)
     x = ops.rounded(ops.add(x, through("o", ops.attend(block, query, key, value))), f"{block.index}.attention.sum")
     states = through("gate_up", normed("mlp", ops.stretched(x)))
     states = ops.gated(*ops.split(states, [block.linears["down"].weight.shape[1]] * 2))
@@ -145,10 +145,11 @@ def _block(index: int, weights: Weights, attention: Any, config: Any, n: float) 
         linear.bias, linear.float_bias = None, linear.bias
     gains = {name: own[f"{path}.weight"] for name, path in _NORMS.items() if f"{path}.weight" in own}
     log_n = own.get(f"self_attn.{LEARNED}", torch.full([config.num_attention_heads], sink_logit(n))) if n else None
-    block = Block(index, linears, gains, bool(getattr(attention, "use_rope", True)), windows_of(config)[index], log_n)
-    if (key_bias := own.get("self_attn.k_norm.output_bias")) is not None:
-        block.key_bias = key_bias.flatten()
-    return block
+    biases = {
+        name: own[f"{path}.output_bias"].flatten() for name, path in _NORMS.items() if f"{path}.output_bias" in own
+    }
+    has_rotary = bool(getattr(attention, "use_rope", True))
+    return Block(index, linears, gains, has_rotary, windows_of(config)[index], log_n, biases)
 
 
 def _linear(weights: Weights, paths: tuple[str, ...], multiplier: float) -> Linear:

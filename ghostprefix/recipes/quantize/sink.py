@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...ghost import layers_of
 from ...models.activations import capturing
-from ...refitting.choosing import plain_sink_tokens
+from ...refitting.texts import last_token
 from .decoder import Block, Decoder
 from .simulation import Simulation
 
@@ -27,7 +27,8 @@ def candidates(tokenizer: Any, first_of_all_texts: list[int], first_of_chats: li
 
     A model that always starts with one token has made that its sink.
     """
-    return first_of_all_texts[:1] or [*dict.fromkeys([*first_of_chats[:1], *plain_sink_tokens(tokenizer)])]
+    plain = [last_token(tokenizer, word) for word in ("\n", " the", ".")]
+    return first_of_all_texts[:1] or [*dict.fromkeys([*first_of_chats[:1], *plain])]
 
 
 def without_leading(token: int | None, ids: Tensor) -> Tensor:

@@ -22,12 +22,10 @@ from ...models.source import Source
 from ...options import Options, require_whole
 from ...wrapping import portable
 from ..handover.samples import SAMPLES_FILE, write_samples
-from ..refit import split_for_refit
 
 log = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 128
 _SAMPLES_A_CHAT = 3
-_TO_JUDGE = 1024  # tokens
 _MOST_TOKENS_READ = 2**23  # in search of the end, which a hub data set may not reach in days
 _LEAST_DISTINCT_TOKENS = 16
 
@@ -78,11 +76,6 @@ class Texts:
         rows = self._drawn()
         rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
         return rows
-
-    def for_a_refit(self) -> tuple[Corpus, Corpus]:
-        """Return calibration text to choose a refit on, and other calibration text to judge it on."""
-        to_choose, rest = split_for_refit(self.corpus)
-        return to_choose, rest.part(None, len(first_tokens((x["input_ids"][0] for x in rest.batches(1)), _TO_JUDGE)))
 
     def as_a_chat(self, row: Tensor) -> Tensor:
         """Return a row recast as a question and its answer, or unchanged if no chat template takes those."""
