@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from ghostprefix.cli import main
 from ghostprefix.output import figures
+from ghostprefix.refitting import fitting
 from tests import zoo
 
 FAMILIES = {
@@ -18,6 +19,9 @@ FAMILIES = {
 }
 # Tiny models lose more to threads than they gain.
 torch.set_num_threads(1)
+_SHORT_FIT = {"_FIRST_STEPS": 4, "_LAST_STEPS": 4, "_LONG": 24}
+_WHOLE_FIT = {name: vars(fitting)[name] for name in _SHORT_FIT}
+vars(fitting).update(_SHORT_FIT)
 CORE = ["llama_biased-sdpa", "gpt2-eager", "gpt_neox-sdpa"]
 
 
@@ -115,6 +119,14 @@ def hub():
 def _no_rendering(request, monkeypatch):
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr(figures, "save", lambda figure, path: path.touch())
+
+
+@pytest.fixture(autouse=True)
+def _short_fits(request):
+    """Fit in a few steps, except in slow tests, which may have real weights or compare with another process."""
+    vars(fitting).update(_WHOLE_FIT if request.node.get_closest_marker("slow") else _SHORT_FIT)
+    yield
+    vars(fitting).update(_SHORT_FIT)
 
 
 @pytest.fixture

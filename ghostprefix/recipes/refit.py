@@ -99,7 +99,8 @@ def refit(
 
 
 def can_be_refitted(model: nn.Module) -> bool:
-    return any(not is_encoder(inner.config) for inner in transformers_models_in(model)[:1])
+    outermost = transformers_models_in(model)[:1]
+    return any(inner.main_input_name == "input_ids" and not is_encoder(inner.config) for inner in outermost)
 
 
 def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -> None:

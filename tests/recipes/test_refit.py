@@ -44,7 +44,9 @@ def test_it_wins_back_what_wrapping_costs_and_reports_true_figures(sunk, caplog,
     with torch.no_grad():
         then, now = (each(ids).logits[:, :-1].float().log_softmax(-1) for each in (stock, model))
     assert result["divergence"] == pytest.approx((then.exp() * (then - now)).sum(-1).mean().item(), rel=0.1)
-    assert result["same_top_token"] == pytest.approx((then.argmax(-1) == now.argmax(-1)).float().mean().item(), abs=0.03)
+    assert result["same_top_token"] == pytest.approx(
+        (then.argmax(-1) == now.argmax(-1)).float().mean().item(), abs=0.03
+    )
     cost, divergence, largest = caplog.records[-1].getMessage().splitlines()
     assert f"{result['divergence']:.3f}, and {result['same_top_token']:.0%}" in divergence
     assert f"{result['perplexity'] / result['perplexity_stock'] - 1:+.1%}" in cost

@@ -35,7 +35,7 @@ def marked(model, tokens_by_channel):
 
 def plant(gate, up, down, neuron, gain):
     """Make a neuron fire on the channel of its own number."""
-    gate[neuron], up[neuron] = 0, 0
+    gate[neuron], up[neuron], down[:, neuron] = 0, 0, 0
     gate[neuron, neuron], up[neuron, neuron], down[9, neuron] = 2, 2, gain
 
 
@@ -68,7 +68,7 @@ def test_a_sink_on_the_bos_and_a_second_one_on_a_full_stop_both_go(folder):
 def test_a_neuron_that_also_serves_other_tokens_is_spared_and_a_model_without_sinks_has_none():
     ids = tokens(4, 16).clamp(min=3)
     ids[1, 5], ids[2, 7] = 1, 2
-    model = dense(marked(zoo.tiny("llama"), [1, [1, 2]]), 50, 0.04)
+    model = dense(marked(zoo.tiny("llama"), [1, [1, 2]]), 50, 0.25)
     found = sink_neurons(model, ids, silences=True)
     assert {name: neurons.tolist() for name, (neurons, _) in found.items()} == {"0.mlp.down_proj.silenced": [0]}
     assert sink_neurons(zoo.tiny("llama"), ids, silences=True) == {}

@@ -14,7 +14,7 @@ from ghostprefix.errors import InputError
 from ghostprefix.models.evaluation import keep_4_bit_weights_trainable
 from ghostprefix.wrapping.api import give_refit
 from ghostprefix.wrapping.folding import fold
-from tests import refits
+from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 from tests.wrapping.test_softmaxes import lora, resume
 
@@ -167,7 +167,7 @@ def test_a_model_that_shares_the_config_is_not_refitted(folder):
     assert_gives(twin, logits(ghostprefix.load(folder)))
 
 
-@pytest.mark.parametrize("with_adapters", [False, True])
+@pytest.mark.parametrize("with_adapters", zoo.few(1, [True, False]))
 def test_it_compiles_without_a_graph_break(adapters, folder, with_adapters):
     torch.compiler.reset()
     model = ghostprefix.load(adapters[0] / "five" if with_adapters else folder)

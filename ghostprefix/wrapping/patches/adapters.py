@@ -66,8 +66,8 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
     elif not transformers_models_in(model):
         fields = adapter_fields(model)
     original(config, save_directory, **kwargs)
-    if model is not None:
-        write_refit(ghost.refit if ghost else None, path.parent)
+    if ghost and ghost.refit:
+        write_refit(ghost.refit, path.parent)
     if fields:
         written = mark.marked_adapter(json.loads(path.read_text(encoding="utf-8")), fields)
         path.write_text(json.dumps(written, indent=2, sort_keys=True), encoding="utf-8")
