@@ -18,7 +18,7 @@ from .texts import Texts, last_token
 
 _MARK = "~"
 _OPENINGS, _OPENING = 10, 24  # rows, and their tokens, to find sinks on
-_PROBES, _PROBE = 96, 4  # more of them, because without a BOS any token may come first
+_PROBES, _PROBE = 96, 3  # more of them, because without a BOS any token may come first
 
 
 @dataclass
@@ -49,7 +49,7 @@ def choose(model: Any, tokenizer: Any, window: int | None = None) -> Choice:
         if texts.start:
             refit = _with_plain_bos(model, refit, texts, openings)
         refit = fit(model, attentions, refit, texts, token, advance)
-        for rows in (openings, texts.rows(_PROBES, min(_PROBE, span))):
+        for rows in (openings, texts.beginnings(_PROBES, _PROBE)[:, :span]):
             with trying(model, refit):
                 found = sink_neurons(model, rows, silences=True)
             for name, (neurons, _) in found.items():

@@ -22,10 +22,10 @@ from .anatomy import Attention
 from .closed_form import slowness
 from .texts import Texts
 
-_LONG_ROWS, _LONG = 8, 96
-_SHORT_ROWS, _SHORT, _SHORT_WEIGHT = 32, 8, 0.3  # because a text's first tokens lose the most
+_LONG_ROWS, _LONG = 8, 72
+_SHORT_ROWS, _SHORT, _SHORT_WEIGHT = 96, 2, 0.3  # a first token that is fitted badly becomes a sink again
 _ROWS_WITH_GAPS, _PIECES = 5, 4
-_FIRST_STEPS, _LAST_STEPS = 40, 8  # in the first and the last layer. Later layers magnify an early one's error.
+_FIRST_STEPS, _LAST_STEPS = 40, 6  # in the first and the last layer. Later layers magnify an early one's error.
 _FREE_REACH = 256  # channels that turn faster than this allows are left alone
 _PENALTY = 1e-4  # times the squared change
 _EXACT = 1e-4  # an error below this share of the output is rounding
@@ -72,12 +72,12 @@ def fit(
     """Return a refit whose biases are fitted, given the closed form for the sink `token`."""
     span, changes = max(attention.span for attention in attentions), dict(start.changes)
 
-    def behind_the_sink(count: int, length: int) -> Tensor:
-        return F.pad(start.as_read(texts.rows(count, min(length, span - 1))), (1, 0), value=token).to(model.device)
+    def behind_the_sink(ids: Tensor) -> Tensor:
+        return F.pad(start.as_read(ids[:, : span - 1]), (1, 0), value=token).to(model.device)
 
     batches = [
-        _Batch.of(behind_the_sink(_SHORT_ROWS, _SHORT), _SHORT_WEIGHT),
-        _Batch.of(behind_the_sink(_LONG_ROWS, _LONG), 1.0, longest=span),
+        _Batch.of(behind_the_sink(texts.beginnings(_SHORT_ROWS, _SHORT)), _SHORT_WEIGHT),
+        _Batch.of(behind_the_sink(texts.rows(_LONG_ROWS, _LONG)), 1.0, longest=span),
     ]
     calls: dict[nn.Module, list[_Call]] = {attention.module: [] for attention in attentions}
 
@@ -137,9 +137,10 @@ def _fitted_biases(
     is_free = (attention.is_query, attention.is_key)
     masks = [(slowness(x, _FREE_REACH) * free).to(device) for x, free in zip(attention.turning, is_free, strict=True)]
     steps = [torch.zeros_like(mask, requires_grad=True) for mask in masks]
+    fixed = {name: start[name].to(device) for name in attention.places if name in start}
 
     def biases() -> dict[str, Tensor]:
-        made = {name: bias.to(device) for name, bias in start.items() if name in attention.places}
+        made = dict(fixed)
         for part, mask, step in zip(parts, masks, steps, strict=True):
             made[part.output_bias] = made.get(part.output_bias, 0) + part.as_bias(mask * step)
         return made

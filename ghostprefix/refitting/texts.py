@@ -23,12 +23,13 @@ class Texts:
     """Cuts rows from the text. Each starts with the tokenizer's BOS, if it adds one."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, encoder = tokenizer, Encoder(tokenizer)
-        self.start, self.end = encoder.start, encoder.end
-        self.plain = encoder.started(files(__package__).joinpath("text.txt").read_text("utf-8"))[len(self.start) :]
+        self.tokenizer, self.encoder = tokenizer, Encoder(tokenizer)
+        self.start, self.end = self.encoder.start, self.encoder.end
+        self.text = files(__package__).joinpath("text.txt").read_text("utf-8")
+        self.plain = self.encoder.started(self.text)[len(self.start) :]
         self.chat: list[int] = []
         with suppress(InputError):  # there may be no template that takes it
-            self.chat = encoder.started(render_chat(tokenizer, _CHAT))
+            self.chat = self.encoder.started(render_chat(tokenizer, _CHAT))
 
     def rows(self, count: int, length: int) -> Tensor:
         """Return rows from all over the text. The last one starts with a chat, if there is one."""
@@ -36,6 +37,16 @@ class Texts:
         rows = [self.start + self.plain[offset : offset + length] for offset in offsets]
         rows[-1] = self.chat + rows[-1]
         return torch.tensor([row[:length] for row in rows])
+
+    def beginnings(self, count: int, length: int) -> Tensor:
+        """Return the first `length` tokens of texts. Half start with a capital, as a prompt does, and half anywhere."""
+        length += len(self.start)
+        words = self.text.split()
+        firsts = [*{word.capitalize(): index for index, word in enumerate(words[:-length]) if word.isalpha()}.items()]
+        chosen = firsts[:: len(firsts) // (count // 2)][: count // 2]
+        prompts = (" ".join([first, *words[index + 1 : index + length]]) for first, index in chosen)
+        capitalised = torch.tensor([self.encoder.started(prompt)[:length] for prompt in prompts])
+        return torch.cat([capitalised, self.rows(count - len(chosen), length)])
 
     def openings(self, count: int, length: int) -> Tensor:
         """Return `rows`, and more in which one text ends and another begins."""

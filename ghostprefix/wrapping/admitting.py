@@ -50,7 +50,8 @@ def admit(model: Any, name: str, ghost: Ghost | None, *, trains: bool = False) -
     if ghost is None and state.origin is Origin.WRAP:
         ghost = state.ghosts[BASE]
     if an_adapted_layer(model) is None:  # prompt tuning leaves no layer to ask, so there is one ghost for all
-        if len(getattr(model, "peft_config", ())) > 1 and described(ghost) != described(state.ghosts[BASE]):
+        is_beside_others = name != BASE and len(getattr(model, "peft_config", ())) > 1
+        if is_beside_others and described(ghost) != described(state.ghosts[BASE]):
             raise InputError(f"{[*model.peft_config]} differ in their ghost. Use them one at a time.")
         if ghost is None:
             return remove_ghost(model)

@@ -23,7 +23,7 @@ ROTARY = [kind for kind in ("llama", "gpt_neox", "qwen3") if kind in zoo.EXACT_D
 
 @pytest.fixture(autouse=True)
 def _little_work(monkeypatch):
-    monkeypatch.setattr(fitting, "_FIRST_STEPS", 10)
+    monkeypatch.setattr(fitting, "_FIRST_STEPS", 30)
     monkeypatch.setattr(fitting, "_FREE_REACH", 1)  # a tiny model's context is short
     with torch.no_grad():
         yield

@@ -100,6 +100,8 @@ COPIES = {
 @pytest.mark.parametrize("copied", COPIES)
 @pytest.mark.parametrize("is_refitted_first", [False, True])
 def test_it_counts_once_in_pefts_copies_of_modules(copied, is_refitted_first, tmp_path):
+    if copied == "blocks" and zoo.IS_TRANSFORMERS_4:
+        pytest.skip("the PEFT of that time cannot copy a module that is called by keywords")
     base, _ = refits.saved(tmp_path / "base", "qwen3")
     model = refits.refitted(ghostprefix.load(base)) if is_refitted_first else load(base)
     expected, config = logits(refits.refitted(ghostprefix.load(base))), COPIES[copied]()
@@ -167,7 +169,7 @@ def test_a_model_that_shares_the_config_is_not_refitted(folder):
     assert_gives(twin, logits(ghostprefix.load(folder)))
 
 
-@pytest.mark.parametrize("with_adapters", zoo.few(1, [True, False]))
+@pytest.mark.parametrize("with_adapters", zoo.few(1, [False] if zoo.IS_TRANSFORMERS_4 else [True, False]))
 def test_it_compiles_without_a_graph_break(adapters, folder, with_adapters):
     torch.compiler.reset()
     model = ghostprefix.load(adapters[0] / "five" if with_adapters else folder)
