@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ghostprefix
+from tests import zoo
 
 pytest.importorskip("matplotlib")
 shell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
@@ -31,7 +32,7 @@ def displayed(tmp_path, monkeypatch):
 
 
 @pytest.mark.draws
-@pytest.mark.parametrize("name", ["outliers", "attention", "experiment"])
+@pytest.mark.parametrize("name", zoo.few(2, ["outliers", "attention", "experiment"]))
 def test_a_dictionary_shows_its_commands_table_and_a_figure(displayed, cli, folder, text_file, tmp_path, name):
     short = {"steps": 1, "seeds": 1, "layers": 1, "width": 32, "seq_len": 16, "eval_tokens": 32, "resume": True}
     arguments, options = {

@@ -120,7 +120,7 @@ def test_load_verify_generate_and_outliers_add_no_second_ghost(cli, folder, expo
     assert ghostprefix.is_wrapped(model) and torch.equal(model(IDS).logits, opened(exported)(IDS).logits)
     assert "sinks are ln 2" in cli("verify", exported).stdout
     short = {"prompt": "Names", "max_new_tokens": 12}
-    assert ghostprefix.generate(exported, **short) == ghostprefix.generate(folder, n=2, **short)
+    assert ghostprefix.generate(exported, **short) == ghostprefix.generate(folder, n=2, refit=False, **short)
     assert ghostprefix.generate(exported, ghost=False, **short) == ghostprefix.generate(folder, **short)
 
     def measured(*arguments):

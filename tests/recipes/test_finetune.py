@@ -202,7 +202,7 @@ def test_the_table_has_another_domain_and_the_largest_activation(cli, sunk, text
         assert f"{expected:.2f}" in printed and f"{largest:.2f}" in printed
 
 
-@pytest.mark.parametrize("options", zoo.few(1, [("--lora",), ()]))
+@pytest.mark.parametrize("options", zoo.few(0, [("--lora",), ()]))
 def test_a_resumed_run_has_the_refit_that_it_began_with(finetune, sunk, tmp_path, monkeypatch, options):
     options, step = (*options, "--refit", "--n", 2, "--seq-len", 16), Trainer.training_step
     expected = finetune(*options, into="whole", model=sunk).stdout

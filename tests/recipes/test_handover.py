@@ -64,7 +64,7 @@ def test_on_its_own_text_it_resumes_verifies_and_exports(spiky, cli, tmp_path, m
     assert error(*(load_file(next((tmp_path / name).glob("*model.safetensors"))) for name in ("cut", "whole"))) == 0
 
 
-@pytest.mark.parametrize("command", zoo.few(1, ["handover", "finetune"]))
+@pytest.mark.parametrize("command", zoo.few(0, ["handover", "finetune"]))
 def test_the_penalty_shrinks_massive_activations(cli, spiky, text_file, tmp_path, command):
     norms = []
     for weight in (0, 5):

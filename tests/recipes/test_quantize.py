@@ -15,10 +15,11 @@ from ghostprefix.models import engine_model
 from ghostprefix.models.engine import Engine, feed_for
 from ghostprefix.models.loading import LoadOptions
 from ghostprefix.models.source import Source
-from ghostprefix.models.structure import Structure, untie
+from ghostprefix.models.structure import Structure
 from ghostprefix.recipes.quantize import calibration, decoder, evening, gptq, rotation, sink, smoothing, support, texts
 from ghostprefix.recipes.quantize.simulation import Simulation
 from ghostprefix.reference.swap import explicit_softmax
+from ghostprefix.wrapping.folding import untie
 from tests import zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
 

@@ -54,7 +54,7 @@ def test_it_wins_back_what_wrapping_costs_and_reports_true_figures(sunk, caplog,
     assert ghostprefix.verify(model).passed
 
 
-@pytest.mark.parametrize("n", [0.5, 3, [0, 1]])
+@pytest.mark.parametrize("n", zoo.few(1, [[0, 1], 0.5, 3], pytest.mark.sweep))
 def test_any_n_and_no_bias_in_a_layer_that_stays_stock(sunk, n):
     model, tokenizer = opened(sunk)
     assert ghostprefix.refit(model, tokenizer, [zoo.TEXT], n=n, seq_len=16)["kept"] and ghostprefix.verify(model).passed

@@ -173,7 +173,7 @@ switch switch merge unload resume""".split()
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", zoo.first([0, 1], range(100)))
+@pytest.mark.parametrize("seed", zoo.first([0], range(100)))
 def test_any_order_is_right_or_refused(folder, tmp_path, monkeypatch, seed):
     torch.manual_seed(seed)
     plain = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, attention_bias=True))

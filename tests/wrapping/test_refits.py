@@ -97,7 +97,7 @@ COPIES = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("copied", COPIES)
+@pytest.mark.parametrize("copied", zoo.few(1, COPIES))
 @pytest.mark.parametrize("is_refitted_first", [False, True])
 def test_it_counts_once_in_pefts_copies_of_modules(copied, is_refitted_first, tmp_path):
     if copied == "blocks" and zoo.IS_TRANSFORMERS_4:
@@ -169,7 +169,9 @@ def test_a_model_that_shares_the_config_is_not_refitted(folder):
     assert_gives(twin, logits(ghostprefix.load(folder)))
 
 
-@pytest.mark.parametrize("with_adapters", zoo.few(1, [False] if zoo.IS_TRANSFORMERS_4 else [True, False]))
+@pytest.mark.parametrize(
+    "with_adapters", zoo.few(1, [False] if zoo.IS_TRANSFORMERS_4 else [False, True], pytest.mark.sweep)
+)
 def test_it_compiles_without_a_graph_break(adapters, folder, with_adapters):
     torch.compiler.reset()
     model = ghostprefix.load(adapters[0] / "five" if with_adapters else folder)
@@ -213,7 +215,8 @@ def test_each_adapter_keeps_its_own_through_switching_swapping_and_resuming(adap
     for name in expected:
         model.set_adapter(name)
         assert_gives(model, expected[name])
-        assert_gives(copy.deepcopy(model).merge_and_unload(), expected[name])
+        wide = copy.deepcopy(model).double()  # in which merging rounds nothing
+        assert error(logits(wide), logits(wide.merge_and_unload())) <= TOLERANCE
     with model.disable_adapter():
         assert_gives(model, logits(load(folder)))
     with pytest.raises(InputError, match=r"and refit .* one at a time"):
