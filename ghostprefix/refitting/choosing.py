@@ -1,12 +1,13 @@
 """Make a refit: start from the closed form, fit its biases, and silence the neurons that still make a sink."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ghost import BOS, Refit, by_attention, ghost_count, layers_of
+from ..models.evaluation import largest_activations
 from ..output.progress import progress
 from ..reference.swap import implementation
 from ..wrapping.api import disabled, trying
@@ -19,6 +20,8 @@ from .texts import Texts, last_token
 _MARK = "~"
 _OPENINGS, _OPENING = 10, 24  # rows, and their tokens, to find sinks on
 _PROBES, _PROBE = 96, 3  # more of them, because without a BOS any token may come first
+_STILL_MASSIVE = 0.2  # of the stock model's largest activation
+_HARMLESS = 1.05  # times the distance from the stock model
 
 
 @dataclass
@@ -46,32 +49,50 @@ def choose(model: Any, tokenizer: Any, window: int | None = None) -> Choice:
         # The ghost takes a BOS's job. Without one it stands for a mark that says little, and starts few texts.
         token = texts.start[0] if texts.start else last_token(tokenizer, _MARK)
         refit = Refit(closed_form(model, attentions, token) | strongest)
+        trial = _Trial(model, openings)
         if texts.start:
-            refit = _with_plain_bos(model, refit, texts, openings)
+            # A BOS may also mark a chat's turns or a text's end, so it stays as it is if that is nearer to stock.
+            words = [last_token(tokenizer, word) for word in ("\n", _MARK)]
+            candidates = [Refit(refit.changes | {BOS: torch.tensor([token, word])}) for word in words]
+            refit = min([*candidates, refit], key=lambda candidate: trial.of(candidate).distance)
         refit = fit(model, attentions, refit, texts, token, advance)
         for rows in (openings, texts.beginnings(_PROBES, _PROBE)[:, :span]):
             with trying(model, refit):
                 found = sink_neurons(model, rows, silences=True)
             for name, (neurons, _) in found.items():
-                refit.changes[name] = torch.cat([refit.changes.get(name, neurons), neurons]).unique()
+                silenced = torch.cat([refit.changes.get(name, neurons), neurons]).unique()
+                if trial.favours(quieter := Refit(refit.changes | {name: silenced}), over=refit):
+                    refit = quieter
     return Choice(Refit(refit.changes), token, [attention.span for attention in attentions])
 
 
-def _with_plain_bos(model: Any, refit: Refit, texts: Texts, openings: Tensor) -> Refit:
-    """Return the refit with the plain word that the BOS is best read as.
+class _Outcome(NamedTuple):
+    distance: float  # of the last hidden states from the stock model's
+    peak: float  # the largest activation, as a share of the stock model's
 
-    A BOS may also mark a chat's turns or a text's end, so it stays as it is if that is nearer to the stock model.
-    """
 
-    def last_states() -> Tensor:
+class _Trial:
+    """Compares refits of a model with the stock model, on a few rows."""
+
+    def __init__(self, model: Any, ids: Tensor) -> None:
+        self.model, self.ids = model, ids
+        with disabled(model):
+            self.stock_states, self.stock_peak = self._run()
+
+    def of(self, refit: Refit) -> _Outcome:
+        with trying(self.model, refit):
+            states, peak = self._run()
+        distance = (states - self.stock_states).norm(dim=-1).mean().nan_to_num(torch.inf).item()
+        return _Outcome(distance, peak / self.stock_peak)
+
+    def favours(self, quieter: Refit, *, over: Refit) -> bool:
+        """Say whether to silence more neurons: if that does no harm, or removes a sink of nearly the stock size."""
+        before, after = self.of(over), self.of(quieter)
+        removes_a_sink = before.peak > _STILL_MASSIVE and after.peak < before.peak / 2
+        return removes_a_sink or after.distance <= _HARMLESS * before.distance
+
+    def _run(self) -> tuple[Tensor, float]:
+        with largest_activations(self.model) as peaks:
+            states = self.model.base_model(input_ids=self.ids, use_cache=False)[0]
         # Without the first tokens, which differ under any refit, and would drown the harm that lasts.
-        return model.base_model(input_ids=openings, use_cache=False)[0][:, openings.shape[1] // 4 :].float()
-
-    def distance(candidate: Refit) -> float:
-        with trying(model, candidate):
-            return (last_states() - expected).norm(dim=-1).mean().nan_to_num(torch.inf).item()
-
-    with disabled(model):
-        expected = last_states()
-    readings = [torch.tensor([texts.start[0], last_token(texts.tokenizer, word)]) for word in ("\n", _MARK)]
-    return min([*(Refit(refit.changes | {BOS: reading}) for reading in readings), refit], key=distance)
+        return states[:, self.ids.shape[1] // 4 :].float(), max(peaks)

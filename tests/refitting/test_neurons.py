@@ -65,6 +65,15 @@ def test_a_sink_on_the_bos_and_a_second_one_on_a_full_stop_both_go(folder):
     assert peak(model, ids) < before / 20
 
 
+def test_more_neurons_go_only_if_that_removes_a_sink_or_does_no_harm():
+    ids = tokens(4, 16).clamp(min=3)
+    ids[:, 0], ids[:, 7] = 1, 2
+    model = dense(marked(zoo.tiny("llama"), [1, 2, []]), 2000, 20, 20)
+    trial = choosing._Trial(ghostprefix.wrap(model, n=1e-6), ids)  # so small that only the silencing counts
+    sink, needed, idle = (Refit({"0.mlp.down_proj.silenced": torch.tensor([neuron])}) for neuron in range(3))
+    assert [trial.favours(each, over=idle) for each in (sink, needed, idle)] == [True, False, True]
+
+
 def test_a_neuron_that_also_serves_other_tokens_is_spared_and_a_model_without_sinks_has_none():
     ids = tokens(4, 16).clamp(min=3)
     ids[1, 5], ids[2, 7] = 1, 2
