@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from tests import refits, zoo
-from tests.oracle import explicit
 
 pytestmark = [pytest.mark.download, pytest.mark.slow]
 TEXT = "The capital of France is Paris, and the capital of Italy is"
@@ -42,18 +41,19 @@ def case(request, hub, tmp_path_factory):
     tokenizer = AutoTokenizer.from_pretrained(name)
     if request.param == "real and refitted":
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        assert ghostprefix.refit(model, tokenizer)["kept"]
+        with torch.no_grad():
+            refits.refitted(ghostprefix.wrap(model), tokenizer.convert_tokens_to_ids("~"))
     else:
         model = ghostprefix.wrap(zoo.tiny("llama", vocab_size=len(tokenizer), max_position_embeddings=256).float())
     model.save_pretrained(root / "source")
     tokenizer.save_pretrained(root / "source")
     refits.export_as_it_is(root / "source", root / "export")
-    stock = ghostprefix.unwrap(model)
+    inputs = [torch.tensor([ids]) for ids in prompts(tokenizer)]
     with torch.no_grad():
-        return root / "export", [
-            (ids, *(each(torch.tensor([ids])).logits[0].log_softmax(-1) for each in (explicit(stock), stock)))
-            for ids in prompts(tokenizer)
-        ]
+        expected = [model(ids).logits[0].log_softmax(-1) for ids in inputs]
+        ghostprefix.unwrap(model)
+        stock = [model(ids).logits[0].log_softmax(-1) for ids in inputs]
+    return root / "export", list(zip(prompts(tokenizer), expected, stock, strict=True))
 
 
 def test_stock_transformers(case, tmp_path):

@@ -215,7 +215,7 @@ def test_a_resumed_run_has_the_refit_that_it_began_with(finetune, sunk, tmp_path
     kept.rename(tmp_path / "out/checkpoints/ghostprefix_refit.safetensors")
     assert finetune(*options, "--resume", model=sunk).stdout == expected and json.loads(expected)["refit"]["kept"]
     assert error(weights(tmp_path / "out"), weights(tmp_path / "whole")) == 0
-    assert (tmp_path / "out/ghostprefix_refit.safetensors").exists() == ("--lora" in options)
+    assert (tmp_path / "out/ghostprefix_refit.safetensors").exists()
 
 
 def test_no_refit_a_control_and_a_model_that_has_the_ghost_are_not_refitted(finetune, sunk, tmp_path):
@@ -279,9 +279,9 @@ from transformers import Trainer
 from ghostprefix.cli import main
 from ghostprefix.models.source import Source
 
-load, step = Source.model_to_wrap, Trainer.training_step
+load, step = Source._with_weights, Trainer.training_step
 
-def model_to_wrap(*args, **kwargs):
+def with_weights(*args, **kwargs):
     assert os.environ["RANK"] == "0"
     return load(*args, **kwargs)
 
@@ -293,7 +293,7 @@ def training_step(trainer, *args):
         assert isinstance(weight, DTensor) and 2 * weight.to_local().numel() == weight.numel()
     return step(trainer, *args)
 
-Source.model_to_wrap, Trainer.training_step = model_to_wrap, training_step
+Source._with_weights, Trainer.training_step = with_weights, training_step
 main()
 """
 
