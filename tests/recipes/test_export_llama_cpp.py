@@ -15,6 +15,8 @@ import torch
 from transformers import AutoTokenizer
 
 import ghostprefix
+from ghostprefix.wrapping.api import remove_ghost
+from ghostprefix.wrapping.folding import fold
 from tests import refits, zoo
 from tests.oracle import explicit
 
@@ -79,7 +81,8 @@ def source(kind, path, hub):
         refits.refitted(ghostprefix.wrap(model))
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
-    return ghostprefix.unwrap(model), AutoTokenizer.from_pretrained(path)
+    remove_ghost(fold(model))  # so that the formula on these weights is the right answer
+    return model, AutoTokenizer.from_pretrained(path)
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "sentencepiece, padded, with a BOS", "byte-level, refitted"])
