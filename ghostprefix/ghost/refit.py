@@ -33,6 +33,10 @@ class Refit:
 
     changes: dict[str, Tensor]
 
+    def changed(self, changes: dict[str, Tensor]) -> "Refit":
+        """Return a copy with these changes added, or in place of those of the same names."""
+        return Refit(self.changes | changes)
+
     def as_read(self, ids: Tensor) -> Tensor:
         """Return the ids whose embeddings these get."""
         return _replaced(ids, self.changes[BOS]) if BOS in self.changes else ids

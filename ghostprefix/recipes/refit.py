@@ -93,7 +93,7 @@ def refit(
         result = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, corpus, max_length)
         require_quality(result, way_out="`wrap`")
         if max_length and result["kept"] and (made := active_refit(model)):
-            give_refit(model, Refit(made.changes | {MAX_LENGTH: torch.tensor(max_length)}))
+            give_refit(model, made.changed({MAX_LENGTH: torch.tensor(max_length)}))
         undo.pop_all()
     return result
 

@@ -53,17 +53,30 @@ def choose(model: Any, tokenizer: Any, window: int | None = None) -> Choice:
         if texts.start:
             # A BOS may also mark a chat's turns or a text's end, so it stays as it is if that is nearer to stock.
             words = [last_token(tokenizer, word) for word in ("\n", _MARK)]
-            candidates = [Refit(refit.changes | {BOS: torch.tensor([token, word])}) for word in words]
+            candidates = [refit.changed({BOS: torch.tensor([token, word])}) for word in words]
             refit = min([*candidates, refit], key=lambda candidate: trial.of(candidate).distance)
         refit = fit(model, attentions, refit, texts, token, advance)
         for rows in (openings, texts.beginnings(_PROBES, _PROBE)[:, :span]):
             with trying(model, refit):
                 found = sink_neurons(model, rows, silences=True)
             for name, (neurons, _) in found.items():
-                silenced = torch.cat([refit.changes.get(name, neurons), neurons]).unique()
-                if trial.favours(quieter := Refit(refit.changes | {name: silenced}), over=refit):
+                quieter = refit.changed({name: torch.cat([refit.changes.get(name, neurons), neurons]).unique()})
+                if trial.favours(quieter, over=refit):
                     refit = quieter
-    return Choice(Refit(refit.changes), token, [attention.span for attention in attentions])
+        refit = _sparing_useful_neurons(refit, trial)
+    return Choice(refit, token, [attention.span for attention in attentions])
+
+
+def _sparing_useful_neurons(refit: Refit, trial: "_Trial") -> Refit:
+    """Wake each silenced neuron that also does other work, unless that would bring a sink back."""
+    for name in [name for name in refit.changes if name.endswith("silenced")]:
+        neurons = refit.changes[name]
+        if not trial.is_harmless(refit, beside=refit.changed({name: neurons[:0]})):
+            for neuron in neurons:
+                spared = refit.changed({name: refit.changes[name][refit.changes[name] != neuron]})
+                if not trial.favours(refit, over=spared):
+                    refit = spared
+    return Refit({name: values for name, values in refit.changes.items() if values.numel()})
 
 
 class _Outcome(NamedTuple):
@@ -76,20 +89,26 @@ class _Trial:
 
     def __init__(self, model: Any, ids: Tensor) -> None:
         self.model, self.ids = model, ids
+        self.outcomes: dict[str, _Outcome] = {}
         with disabled(model):
             self.stock_states, self.stock_peak = self._run()
 
     def of(self, refit: Refit) -> _Outcome:
-        with trying(self.model, refit):
-            states, peak = self._run()
-        distance = (states - self.stock_states).norm(dim=-1).mean().nan_to_num(torch.inf).item()
-        return _Outcome(distance, peak / self.stock_peak)
+        if refit.digest not in self.outcomes:
+            with trying(self.model, refit):
+                states, peak = self._run()
+            distance = (states - self.stock_states).norm(dim=-1).mean().nan_to_num(torch.inf).item()
+            self.outcomes[refit.digest] = _Outcome(distance, peak / self.stock_peak)
+        return self.outcomes[refit.digest]
+
+    def is_harmless(self, refit: Refit, *, beside: Refit) -> bool:
+        return self.of(refit).distance <= _HARMLESS * self.of(beside).distance
 
     def favours(self, quieter: Refit, *, over: Refit) -> bool:
         """Say whether to silence more neurons: if that does no harm, or removes a sink of nearly the stock size."""
         before, after = self.of(over), self.of(quieter)
         removes_a_sink = before.peak > _STILL_MASSIVE and after.peak < before.peak / 2
-        return removes_a_sink or after.distance <= _HARMLESS * before.distance
+        return removes_a_sink or self.is_harmless(quieter, beside=over)
 
     def _run(self) -> tuple[Tensor, float]:
         with largest_activations(self.model) as peaks:

@@ -101,3 +101,12 @@ def test_a_sink_that_experts_make_goes_and_folds_alike(experts):
         model.set_experts_implementation(experts)
     assert peak(model, ids) < before / 20
     assert error(model(ids).logits, fold(model)(ids).logits) <= TOLERANCE
+
+
+def test_of_a_layers_silenced_neurons_one_that_does_other_work_is_woken():
+    ids = tokens(4, 16).clamp(min=3)
+    ids[:, 0], ids[:, 7] = 1, 2
+    model = dense(marked(zoo.tiny("llama"), [1, 2, []]), 2000, 20, 20)
+    trial = choosing._Trial(ghostprefix.wrap(model, n=1e-6), ids)
+    pruned = choosing._sparing_useful_neurons(Refit({"0.mlp.down_proj.silenced": torch.arange(3)}), trial)
+    assert pruned.changes["0.mlp.down_proj.silenced"].tolist() == [0, 2]
