@@ -4,7 +4,7 @@ import os
 import resource
 import sys
 
-from ghostprefix.cli import main
+from ghostprefix.cli.terminal import main
 
 if __name__ == "__main__":
     main(standalone_mode=False)

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix.data.corpus import Corpus
-from ghostprefix.models.evaluation import largest_activations, scores_of
-from ghostprefix.output.tables import markdown_table
+from ghostprefix.output.text import markdown_table
+from ghostprefix.running import largest_activations, scores_of
 
 QUESTIONS = [
     "How do vaccines work?",
@@ -111,7 +111,7 @@ def main():
     if options.bos:
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{end} $A", special_tokens=[(end, end_id)])
     corpora = {
-        f"{text.name}, {length:,}": Corpus.read(
+        f"{text.name}, {length:,}": Corpus(
             text, tokenizer, length, max_tokens=max(options.tokens // length, 1) * length
         )
         for text in options.texts

@@ -1,6 +1,5 @@
 """`quantize` beside its control and its rivals, for quality and speed. docs/quantize.md has the method."""
 
-import inspect
 import json
 import shutil
 from functools import partial
@@ -11,16 +10,16 @@ import engines
 import torch
 from transformers import AutoModelForCausalLM
 
-import ghostprefix
 from ghostprefix.data.corpus import IGNORED, Corpus
-from ghostprefix.models.engine import CHUNK, Engine
-from ghostprefix.models.evaluation import perplexity_of
-from ghostprefix.models.loading import LoadOptions
-from ghostprefix.output.tables import markdown_table
-from ghostprefix.recipes.quantize import api, calibration, decoder, fused, simulation, sink, texts
+from ghostprefix.loading.loader import Loader
+from ghostprefix.options import Loading, Quantize
+from ghostprefix.output.text import markdown_table
+from ghostprefix.quantizing import calibration, decoder, fused, simulation, sink
+from ghostprefix.quantizing import quantize as api
+from ghostprefix.quantizing.engine import CHUNK, Engine
+from ghostprefix.running import perplexity_of
 
-DEFAULTS = {name: x.default for name, x in inspect.signature(ghostprefix.quantize).parameters.items()}
-LOADING = LoadOptions(device="cpu", dtype="float32")
+LOADING = Loader.of(Loading(device="cpu", dtype="float32"))
 VARIANTS = {"--activations linear": {"activations": "linear"}, "--no-ghost": {"ghost": False}}
 PREFIX, BUILDER, LLAMA_CPP = "a float prefix", "onnxruntime-genai's builder", "llama.cpp Q8_0"
 LENGTH = 1024
@@ -42,8 +41,7 @@ def quantize(source, folder, *, with_a_prefix=False, **options):
     if (folder / "float/genai_config.json").exists():
         return folder
     (scratch := folder / "float").mkdir(parents=True, exist_ok=True)
-    given = texts.Texts(source, texts.TextOptions.among(DEFAULTS))
-    run = api.Run(source, LOADING, api.Scheme.among(DEFAULTS | options), given, scratch)
+    run = api.Quantizer(source, LOADING, Quantize(source.name, scratch, **options), scratch)
     run.write(folder)
     if with_a_prefix:  # the same sink token, weights, samples and steps, with the sink in a cache of its own
         weights, ranges = decoder.read(run.model, 0), calibration.Ranges(everything=True, symmetric=False)
@@ -81,7 +79,7 @@ class Contest:
         kept = self.folder / f"{file.name}-{tokens}.json"
         if kept.exists():
             return json.loads(kept.read_text())
-        batches = [*Corpus.read(file, self.source.tokenizer(), LENGTH, max_tokens=tokens).batches(1)]
+        batches = [*Corpus(file, self.source.tokenizer(), LENGTH, max_tokens=tokens).batches(1)]
         stock = AutoModelForCausalLM.from_pretrained(self.source.name, dtype=torch.float32)
         logits = [stock(batch["input_ids"]).logits for batch in batches]
         found = {"stock": score(logits, batches)}

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, Llam
 
 import ghostprefix
 from ghostprefix.ghost import cache_name_of
-from ghostprefix.models.blocks import blocks_of
+from ghostprefix.measuring.blocks import blocks_of
 from ghostprefix.output import figures
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/own_gpt.py"))

@@ -11,11 +11,11 @@ from transformers.pytorch_utils import Conv1D
 
 import ghostprefix
 from ghostprefix.ghost import layers_of, zero_tokens_in
-from ghostprefix.recipes.verify import runs
-from ghostprefix.recipes.verify.as_run import worst_token
-from ghostprefix.recipes.verify.checks import Checker
-from ghostprefix.recipes.verify.inputs import TEXT
-from ghostprefix.wrapping.record import Record
+from ghostprefix.saving.record import Record
+from ghostprefix.verification import runs
+from ghostprefix.verification.as_run import worst_token
+from ghostprefix.verification.checks import Checker
+from ghostprefix.verification.inputs import TEXT
 
 TEXTS = [
     TEXT,

@@ -14,9 +14,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import repeat_kv, rotate_half
 
 import ghostprefix
-from ghostprefix.models.window import sliding, sliding_cache
-from ghostprefix.output.tables import markdown_table
-from ghostprefix.recipes.refit import refit_for_a_command
+from ghostprefix.generating.window import sliding, sliding_cache
+from ghostprefix.output.text import markdown_table
+from ghostprefix.refitting.refit import refit_for_a_command
 
 KEPT, PIECE, NEW_TOKENS, ROUNDS, POINTS = 4, 256, 24, 5, 40
 FAR_POSITIONS, FAR_TOKENS = (0, 2**20, 2**22, 2**24), 2048

@@ -1,46 +1,68 @@
 """Give a model softmax_1 attention with one all-zero prefix token."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import moved
 from .errors import UnsupportedModelError
-from .wrapping import patches
+from .saving import patches
 
 if TYPE_CHECKING:
-    from .models.source import load as load
-    from .recipes.attention import attention as attention
-    from .recipes.experiment import experiment as experiment
-    from .recipes.export import export as export
-    from .recipes.finetune import finetune as finetune
-    from .recipes.generate import generate as generate
-    from .recipes.handover import handover as handover
-    from .recipes.monitor import Monitor as Monitor
-    from .recipes.monitor import MonitorCallback as MonitorCallback
-    from .recipes.outliers import outliers as outliers
-    from .recipes.quantize import quantize as quantize
-    from .recipes.refit import refit as refit
-    from .recipes.verify import verify as verify
-    from .reference import QuietAttention as QuietAttention
-    from .reference import softmax_one as softmax_one
-    from .wrapping.api import disabled as disabled
-    from .wrapping.api import is_wrapped as is_wrapped
-    from .wrapping.api import unwrap as unwrap
-    from .wrapping.api import wrap as wrap
+    from .api import disabled as disabled
+    from .api import is_wrapped as is_wrapped
+    from .api import load as load
+    from .api import unwrap as unwrap
+    from .api import wrap as wrap
+    from .exporting.export import export as export
+    from .generating.generate import generate as generate
+    from .measuring.attention import attention as attention
+    from .measuring.monitor import Monitor as Monitor
+    from .measuring.monitor import MonitorCallback as MonitorCallback
+    from .measuring.outliers import outliers as outliers
+    from .quantizing.quantize import quantize as quantize
+    from .refitting.refit import refit as refit
+    from .training.experiment.arms import experiment as experiment
+    from .training.finetune import finetune as finetune
+    from .training.handover import handover as handover
+    from .verification.reference.attention import QuietAttention as QuietAttention
+    from .verification.reference.softmax import softmax_one as softmax_one
+    from .verification.verify import verify as verify
 
 # Imported on first use, so that `ghostprefix --help` does not wait for torch.
-_RECIPES = "attention experiment export finetune generate handover outliers quantize refit verify".split()
 _HOMES = {
-    **{name: f"recipes.{name}" for name in _RECIPES},
-    **dict.fromkeys(("disabled", "is_wrapped", "unwrap", "wrap"), "wrapping.api"),
-    **dict.fromkeys(("QuietAttention", "softmax_one"), "reference"),
-    **dict.fromkeys(("Monitor", "MonitorCallback"), "recipes.monitor"),
-    "load": "models.source",
+    "load": "api",
+    "wrap": "api",
+    "unwrap": "api",
+    "disabled": "api",
+    "is_wrapped": "api",
+    "refit": "refitting.refit",
+    "verify": "verification.verify",
+    "QuietAttention": "verification.reference.attention",
+    "softmax_one": "verification.reference.softmax",
+    "finetune": "training.finetune",
+    "handover": "training.handover",
+    "experiment": "training.experiment.arms",
+    "outliers": "measuring.outliers",
+    "attention": "measuring.attention",
+    "Monitor": "measuring.monitor",
+    "MonitorCallback": "measuring.monitor",
+    "export": "exporting.export",
+    "quantize": "quantizing.quantize",
+    "generate": "generating.generate",
 }
 __all__ = ["UnsupportedModelError", *_HOMES]
 
+
+class _NamesInOldPickles:
+    """Hears of each of our modules that does not exist, since a pickle of an earlier release may name it."""
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        if name.startswith(f"{__name__}."):
+            return import_module(".saving.migrations", __name__).GoneModule.find_spec(name)
+
+
 patches.install()
-moved.install()
+sys.meta_path.append(_NamesInOldPickles())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,3 +1,3 @@
-from .cli import main
+from .cli.terminal import main
 
 main(prog_name="ghostprefix")

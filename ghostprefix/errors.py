@@ -1,8 +1,12 @@
 """The errors that commands report as one message, without a traceback."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike, fspath
+from typing import Any
 
 
 class UnsupportedModelError(ValueError):
@@ -29,9 +33,12 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def require_extra(package: str, extra: str, purpose: str) -> None:
+def imported(module: str, extra: str, purpose: str) -> Any:
+    """Import a module that one of our extras installs, or say how to install it."""
+    package = module.partition(".")[0]
     if find_spec(package) is None:
         raise InputError(f'{purpose} needs {package}. In the ghostprefix folder, run: pip install ".[{extra}]"')
+    return import_module(module)
 
 
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:
@@ -59,3 +66,19 @@ def require_name(name: object) -> str:
             advice = "A model of your own reaches ONNX and int8 by `torch.onnx.export`. See docs/own-models.md."
         raise InputError(f"this takes a hub name or a folder, not a {kind}. {advice}")
     return fspath(name)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, list(known), 1))
+
+
+@contextmanager
+def blaming(cause: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn a library's error into an `InputError` that starts with `cause`. By default that goes for every kind."""
+    caught = kinds or Exception
+    try:
+        yield
+    except (InputError, UnsupportedModelError):
+        raise
+    except caught as error:
+        raise InputError(f"{cause}: {first_line(error)}") from error

@@ -1,12 +1,13 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from click.testing import CliRunner
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from ghostprefix.cli import main
+from ghostprefix.cli.terminal import main
 from ghostprefix.output import figures
 from ghostprefix.refitting import fitting
 from tests import zoo
@@ -118,7 +119,7 @@ def hub():
 @pytest.fixture(autouse=True)
 def _no_rendering(request, monkeypatch):
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr(figures, "save", lambda figure, path: path.touch())
+        monkeypatch.setattr(figures, "save", lambda figure, path: Path(path).touch())
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ from accelerate import PartialState, dispatch_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, Trainer, TrainingArguments
 
 import ghostprefix
-from ghostprefix import compat
-from ghostprefix.models import precision
-from ghostprefix.recipes.verify import inputs
+from ghostprefix import running as precision
+from ghostprefix.training.arguments import use_one_gpu
+from ghostprefix.verification import inputs
 from tests import own
 from tests.accelerator import Remote, backend
 from tests.ghost import test_by_hand as by_hand
@@ -137,7 +137,7 @@ def test_the_functions_that_take_a_name(kind, sunk, text_file, tmp_path):
 def test_the_monitors_callback(kind, folder, tmp_path):
     arguments = TrainingArguments(tmp_path, max_steps=1, logging_steps=1, report_to=[], optim="adamw_torch")
     arguments.dataloader_pin_memory = False
-    compat.use_one_gpu(arguments, FIRST)
+    use_one_gpu(arguments, FIRST)
     rows, callbacks = [{"input_ids": ids, "labels": ids} for ids in IDS], [ghostprefix.MonitorCallback()]
     (trainer := Trainer(ghostprefix.load(folder), arguments, train_dataset=rows, callbacks=callbacks)).train()
     assert trainer.model.device == FIRST and trainer.state.log_history[0]["block_kurtosis"] > 1

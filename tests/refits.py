@@ -7,7 +7,7 @@ import ghostprefix
 from ghostprefix.ghost import Refit
 from ghostprefix.refitting.anatomy import find_attentions, neurons_by_layer
 from ghostprefix.refitting.closed_form import closed_form
-from ghostprefix.wrapping.api import give_refit
+from ghostprefix.saving.installing import give_refit
 from tests import zoo
 from tests.oracle import tokens
 

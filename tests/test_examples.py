@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ghostprefix.models.source import Source
+from ghostprefix.loading.source import Source
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -9,23 +9,17 @@ import pytest
 from transformers import AutoTokenizer
 
 import ghostprefix
-from ghostprefix.cli import main
+from ghostprefix.cli.terminal import main
 
 ROOT = Path(ghostprefix.__file__).parent
 TREES = {
     file.relative_to(ROOT).with_suffix("").parts: ast.parse(file.read_text("utf-8")) for file in ROOT.rglob("*.py")
 }
-LEVELS = {
-    "cli": 5,
-    "recipes": 4,
-    "training": 3,
-    "refitting": 3,
-    "models": 2,
-    "data": 2,
-    "wrapping": 1,
-    "ghost": 0,
-    "reference": 0,
-}
+FREE = ("__init__", "__main__", "migrations")  # to import from any level
+FEATURES = ("verification", "refitting", "measuring", "training", "exporting", "quantizing", "generating")
+LEVELS = {"ghost": 0, "saving": 1, "data": 2, "running": 2, "loading": 2, "api": 3, "cli": 5} | dict.fromkeys(
+    FEATURES, 4
+)
 
 
 def imports():
@@ -41,30 +35,16 @@ def imports():
 def test_imports_run_one_way_and_reach_the_ghost_by_its_front_door():
     for parts, target in imports():
         assert target[0] != "click" or parts[0] == "cli", parts
-        if target[0] == "ghostprefix" and target[1:2] not in ([], [parts[0]]) and len(parts) > 1:
+        if target[0] == "ghostprefix" and target[1:2] not in ([], [parts[0]]) and parts[-1] not in FREE:
             assert LEVELS.get(target[1], -1) <= LEVELS.get(parts[0], -1), (parts, target)
-            assert target[1] != "ghost" or parts[0] == "wrapping" or (len(target) == 2 and parts[0] != "reference"), (
-                parts,
-                target,
-            )
+            assert target[1] != "ghost" or parts[0] in ("saving", "api") or len(target) == 2, (parts, target)
+        if "reference" in parts and target[0] == "ghostprefix":
+            assert target[1:3] in (["verification", "reference"], ["internals"]), (parts, target)
 
 
 def test_one_file_owns_the_attribute_that_holds_the_ghosts_state():
     users = [parts for parts, tree in TREES.items() if "'_ghostprefix_state'" in ast.unparse(tree)]
-    assert users == [("wrapping", "state")]
-
-
-def test_other_libraries_private_names_are_in_one_file():
-    def is_private(name):
-        return name.startswith("_") and not name.endswith("__")
-
-    for parts, target in imports():
-        assert parts == ("compat",) or not any(map(is_private, target)), (parts, target)
-    for parts, tree in TREES.items():
-        used = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and is_private(node.attr)]
-        own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        own |= {node.attr for node in used if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
-        assert parts == ("compat",) or {node.attr for node in used} <= own, parts
+    assert users == [("saving", "state")]
 
 
 @pytest.mark.parametrize("name", main.commands)

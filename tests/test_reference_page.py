@@ -10,7 +10,7 @@ import click
 import pytest
 
 import ghostprefix
-from ghostprefix.cli import main
+from ghostprefix.cli.terminal import main
 
 pytest.importorskip("accelerate")
 PAGE = Path(__file__).parents[1] / "docs/reference.md"

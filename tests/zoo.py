@@ -26,7 +26,7 @@ from transformers import (
 from transformers.models.auto import modeling_auto as names
 
 from ghostprefix.ghost.transformers import tested
-from ghostprefix.training.tokenizer import save_sentencepiece
+from ghostprefix.training.experiment.start import save_sentencepiece
 
 _MAPPINGS = {
     "image-text-to-text": (AutoModelForImageTextToText, names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),

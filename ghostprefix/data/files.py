@@ -1,17 +1,15 @@
 """Open text as people save it: any Unicode encoding, any line ending, compressed or not."""
 
-import codecs
 import gzip
 import io
 import json
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, first_line, require_extra
+from ..errors import InputError, blaming, imported
 
 MAX_RECORD = 4_000_000  # characters
 _ADVICE = "Save the file as UTF-8, or name its encoding, such as --encoding cp1252 for a file from Excel."
@@ -42,7 +40,8 @@ class TextFile:
         return f"{self.path}, line {line}"
 
     def read(self, size: int) -> str:
-        return self._checked(self.stream.read(size))
+        with blaming(f"cannot read {self.path}"):  # a plain text's pieces are read outside `open_text`
+            return self._checked(self.stream.read(size))
 
     def lines(self) -> Iterator[str]:
         while line := self.stream.readline(MAX_RECORD + 1):
@@ -65,27 +64,17 @@ class TextFile:
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextFile]:
-    opener, errors = _opener(path)
-    try:
-        with opener(path, "rb") as raw:
-            start = raw.read(4096)
-            encoding = codecs.lookup(encoding or json.detect_encoding(start)).name
-            if _is_binary(start, encoding):
-                raise BinaryFileError(f"{path} is not text, or needs --encoding. Give text, JSON, a table or Parquet.")
-            raw.seek(0)
-            stream = io.TextIOWrapper(raw, "utf-8-sig" if encoding == "utf-8" else encoding, errors="surrogateescape")
-            yield TextFile(path, stream)
-    except (OSError, EOFError, UnicodeError, errors) as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}") from error
-
-
-def _opener(path: Path) -> tuple[Any, type[Exception]]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     if path.suffix.lower() == ".zst":
-        require_extra("pyzstd", "train", "a .zst file")
-        import pyzstd
-
-        return pyzstd.open, pyzstd.ZstdError
-    return gzip.open if path.suffix.lower() == ".gz" else open, zlib.error
+        opener = imported("pyzstd", "train", "a .zst file").open
+    with blaming(f"cannot read {path}"), opener(path, "rb") as raw:
+        start = raw.read(4096)
+        encoding = encoding or json.detect_encoding(start)
+        if _is_binary(start, encoding):
+            raise BinaryFileError(f"{path} is not text, or needs --encoding. Give text, JSON, a table or Parquet.")
+        raw.seek(0)
+        stream = io.TextIOWrapper(raw, "utf-8-sig" if encoding == "utf-8" else encoding, errors="surrogateescape")
+        yield TextFile(path, stream)
 
 
 def _is_binary(start: bytes, encoding: str) -> bool:
@@ -95,3 +84,14 @@ def _is_binary(start: bytes, encoding: str) -> bool:
     """
     characters = start.decode(encoding, "ignore").replace("\0", "")
     return start.count(0) > 1 and len(start.decode(encoding, "replace")) - len(characters) > 1
+
+
+def pieces(read: Callable[[int], str], size: int) -> Iterator[str]:
+    """Yield a text in pieces. Each ends before a word where there is one, because tokenizers cut there too."""
+    rest = read(size)
+    while more := read(size):
+        boundary = re.search(r"(?<=\w) (?=\w)", more) or re.search(r"(?<=\w)\n", more)
+        cut = boundary.start() if boundary else 0
+        yield rest + more[:cut]
+        rest = more[cut:]
+    yield rest

@@ -1,12 +1,14 @@
-"""Bring chat messages and tools, in OpenAI's and ShareGPT's forms, into the one form that chat templates take."""
+"""Check the values in a row, and bring its messages and tools into the one form that chat templates take."""
 
+import json
 import re
 from typing import Any
 
-from ..errors import InputError
-from .fields import fields_of, is_empty, key_of, structure_of, switch_of, text_of
+from ..errors import InputError, blaming, require_text
+from ..options import Json
+from .files import MAX_RECORD, too_long
 
-Messages = list[dict[str, Any]]
+Messages = list[Json]
 LEARNED = "learned by ghostprefix"  # False on a message that the data marks as not to be learned
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CALL = "function_call"
@@ -22,13 +24,52 @@ _SWITCHES["masked"] = False
 _LIKE_A_SWITCH = re.compile("loss|weight|mask|train|learn|ignore|skip")
 
 
-def messages_in(place: str, column: str, value: Any, *, as_written: bool = False) -> Messages:
-    """Return a column's messages with standard roles and plain text content.
+def key_of(name: str) -> str:
+    return name.strip().strip('"\ufeff').casefold()
 
-    `as_written` leaves tool calls and marks alone.
-    """
+
+def fields_of(place: str, row: Any) -> Json:
+    """Return a row's values by lower-case column name. A row is a dict, or a list of (column, value) pairs."""
+    if not isinstance(row, dict) and not (isinstance(row, list) and row and isinstance(row[0], tuple)):
+        raise InputError(f"{place}: a row must be an object or a string, not {str(row)[:40]!r}.")
+    fields: Json = {}
+    for name, value in row.items() if isinstance(row, dict) else row:
+        if (key := key_of(name)) and fields.setdefault(key, value) is not value and fields[key] != value:
+            raise InputError(f"{place}: two columns are named {key!r}. Rename one.")
+    return fields
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and not value) or (isinstance(value, str) and not value.strip())
+
+
+def text_of(place: str, column: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{place}: {column!r} must be text, not {str(value)[:40]!r}.")
+    if len(value) > MAX_RECORD:
+        raise too_long(place)
+    require_text(value, f"{place}: {column!r}")
+    return value
+
+
+def structure_of(value: Any, error: str) -> Any:
+    """Parse a value if it is a JSON string, which is how a table's cell holds a list or an object."""
+    with blaming(error.removesuffix(".")):
+        return json.loads(value) if isinstance(value, str) else value
+
+
+def switch_of(place: str, column: str, value: Any) -> bool:
+    """Read a flag or a weight that says whether to learn something."""
+    word = str(value).strip().casefold()
+    if word not in ("true", "1", "1.0", "false", "0", "0.0"):
+        raise InputError(f"{place}: {column!r} is {word[:20]}, and only 0 and 1, or true and false, can be honoured.")
+    return word in ("true", "1", "1.0")
+
+
+def messages_in(place: str, column: str, value: Any) -> Messages:
+    """Return a column's messages with standard roles and plain text content."""
     malformed = f"{place}: {column!r} must be a list of messages, each with role and content, or from and value."
-    turns = structure_of(value, malformed)
+    turns = [value] if isinstance(value, dict) else structure_of(value, malformed)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise InputError(malformed)
     messages = []
@@ -36,13 +77,13 @@ def messages_in(place: str, column: str, value: Any, *, as_written: bool = False
         role, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
         if not isinstance(role, str) or (content is None and not (turn.get("tool_calls") or turn.get(_CALL))):
             raise InputError(malformed)
-        role = _ROLE_NAMES.get(key_of(role).replace("-", "_"), key_of(role).replace("-", "_"))
+        role = key_of(role).replace("-", "_")
+        role = _ROLE_NAMES.get(role, role)
         if role == _CALL:
             role, content, turn["tool_calls"] = "assistant", None, content
         if role not in _ROLES:  # many chat templates would skip the message without a word
             raise InputError(f"{place}: the role {role!r} is not one of {', '.join(_ROLES)}.")
-        message = {**turn, "role": role, "content": _content(place, content)}
-        messages.append(message if as_written else _interpreted(place, message))
+        messages.append(_interpreted(place, {**turn, "role": role, "content": _content(place, content)}))
     return messages
 
 
@@ -58,7 +99,7 @@ def history_in(place: str, value: Any) -> Messages:
     return messages_in(place, "history", turns)
 
 
-def tools_in(place: str, column: str, value: Any) -> list[dict[str, Any]]:
+def tools_in(place: str, column: str, value: Any) -> list[Json]:
     return [_as_function(tool) for tool in _named_objects(place, column, value)]
 
 
@@ -72,7 +113,7 @@ def _content(place: str, content: Any) -> str:
     return "".join(text_of(place, name, part.get(name)) for name, part in zip(names, content, strict=True))
 
 
-def _interpreted(place: str, message: dict[str, Any]) -> dict[str, Any]:
+def _interpreted(place: str, message: Json) -> Json:
     for name in _SWITCHES.keys() & message.keys():
         if switch_of(place, name, message.pop(name)) != _SWITCHES[name]:
             message[LEARNED] = False
@@ -88,7 +129,7 @@ def _interpreted(place: str, message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _named_objects(place: str, column: str, value: Any) -> list[dict[str, Any]]:
+def _named_objects(place: str, column: str, value: Any) -> list[Json]:
     malformed = f"{place}: {column!r} must hold JSON objects that each name a function."
     found = structure_of(value, malformed)
     objects = [structure_of(item, malformed) for item in (found if isinstance(found, list) else [found])]
@@ -98,14 +139,14 @@ def _named_objects(place: str, column: str, value: Any) -> list[dict[str, Any]]:
     return objects
 
 
-def _as_function(item: dict[str, Any]) -> dict[str, Any]:
+def _as_function(item: Json) -> Json:
     if "function" in item:
         return item
-    outer: dict[str, Any] = {name: item[name] for name in ("id", "type") if name in item}
+    outer: Json = {name: item[name] for name in ("id", "type") if name in item}
     return {"type": "function", **outer, "function": {name: v for name, v in item.items() if name not in outer}}
 
 
-def _with_parsed_arguments(place: str, call: dict[str, Any]) -> dict[str, Any]:
+def _with_parsed_arguments(place: str, call: Json) -> Json:
     """Parse a tool call's arguments. OpenAI writes them as a string, which a template would escape once more."""
     function = call["function"]
     written = function.get("arguments", function.get("parameters")) or {}

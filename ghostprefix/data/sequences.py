@@ -1,5 +1,6 @@
 """Cut documents into sequences. Each starts with the tokenizer's BOS, and no answer is parted from its question."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -14,8 +15,7 @@ _LENGTH_STEP = 64
 class Cutter:
     def __init__(self, encoder: Encoder, seq_len: int) -> None:
         self.encoder, self.seq_len, self.notes = encoder, seq_len, encoder.notes
-        self.is_format_1 = encoder.options.as_format_1
-        self.start = [] if self.is_format_1 else encoder.start[: seq_len - 1]
+        self.start = encoder.start[: seq_len - 1]
         self.layouts: Counter[str] = Counter()
         self._lengths: Counter[int] = Counter()  # of dialogues
         self._cut = 0
@@ -34,7 +34,7 @@ class Cutter:
                         done += self.seq_len - (len(sequence) - len(pending[done : done + self.seq_len]))
                     del pending[:done]
             else:
-                yield from self._fitted(self.encoder.dialogue(document))
+                yield from self.fitted(self.encoder.dialogue(document))
         yield from [self._started(pending)] if pending else ()
 
     @property
@@ -44,18 +44,20 @@ class Cutter:
             return None
         shorter = 0
         for length, count in sorted(self._lengths.items()):
-            if (shorter := shorter + count) >= _ENOUGH * self._lengths.total() and length > self.seq_len:
+            shorter += count
+            if shorter >= _ENOUGH * self._lengths.total() and length > self.seq_len:
                 break
-        return -(-length // _LENGTH_STEP) * _LENGTH_STEP
+        return math.ceil(length / _LENGTH_STEP) * _LENGTH_STEP
 
     def _started(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
-    def _fitted(self, dialogue: Dialogue) -> Iterator[list[int]]:
+    def fitted(self, dialogue: Dialogue) -> Iterator[list[int]]:
+        """Yield the sequences of one dialogue."""
         ids = dialogue.ids
         self._lengths[len(ids)] += 1
-        if len(ids) <= self.seq_len or self.is_format_1:
-            yield from (ids[start : start + self.seq_len] for start in range(0, len(ids), self.seq_len))
+        if len(ids) <= self.seq_len:
+            yield ids
             return
         head, answers = len(self.start), dialogue.answers()
         if answers == [range(head, len(ids))]:  # it has no question to be parted from

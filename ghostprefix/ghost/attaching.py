@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from .. import compat
 from . import subclass
 from .counts import N, add_learned, by_attention
 from .custom.hooks import OwnHooks
@@ -110,8 +109,8 @@ def _attach_to_layer(layer: Layer, counts: dict[nn.Module, float], *, learns: bo
 
 def _resize_causal_buffer(attention: nn.Module, change: int) -> None:
     """Resize the causal triangle that some attention keeps, which the ghost would overflow in a full context."""
-    for name in compat.unsaved_buffers(attention):
-        buffer = compat.buffers(attention)[name]
+    for name in attention._non_persistent_buffers_set:
+        buffer = attention._buffers[name]
         if buffer is not None and buffer.dtype == torch.bool and buffer.ndim == 4:
             size = buffer.shape[-1] + change
-            compat.buffers(attention)[name] = buffer.new_ones((1, 1, size, size)).tril()
+            attention._buffers[name] = buffer.new_ones((1, 1, size, size)).tril()

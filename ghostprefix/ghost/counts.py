@@ -1,7 +1,6 @@
 """The n of softmax_n: one number, one for each layer, or learned for each head."""
 
 import math
-from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,7 +13,6 @@ from .learned import learned_in as learned_in
 from .transformers.anatomy import Layer
 
 N = int | float | tuple[int | float, ...]
-Asked = float | Sequence[float] | None
 MOST_TOKENS = 1024  # a larger whole n is one token that scores ln n
 
 

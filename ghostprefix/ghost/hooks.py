@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..compat import holds, mark_for_compiler, uncompiled_if_hooks_go_unnoticed
 from ..errors import InputError, UnsupportedModelError
+from .compiler import mark_for_compiler, uncompiled_if_hooks_go_unnoticed
 from .slot import Args, Kwargs
 
 ATTRIBUTE = "_ghostprefix_hooks"
@@ -62,7 +62,8 @@ class Hooks:
         self.handles.append(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
 
     def is_on(self, module: nn.Module) -> bool:
-        return holds(module, self.handles[0].id, self.handles[1].id)
+        """Return whether both hooks are still registered. Tools clear these dictionaries, and a handle cannot tell."""
+        return self.handles[0].id in module._forward_pre_hooks and self.handles[1].id in module._forward_hooks
 
     def ask(self, state: Any) -> None:
         """Have each call ask the model's state which ghost the active weights need. None stops that."""

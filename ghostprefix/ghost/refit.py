@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .. import compat
 from ..errors import UnsupportedModelError
+from .compiler import is_transforming, require_on_device
 from .hooks import BASE, Hooks
 from .transformers.anatomy import find_backbones, follow, layers_of
 
@@ -70,7 +70,7 @@ class Change:
         values = self.converted.get(weights)
         if values is None or (values.dtype == dtype and values.device == device):
             return values
-        if compat.is_transforming():
+        if is_transforming():
             return self.by_weights[weights].to(device, dtype)
         with torch.inference_mode(False):
             values = self.converted[weights] = self.by_weights[weights].to(device, dtype)
@@ -106,7 +106,7 @@ class LengthCheck(Change):
         positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
         if (limit := self.values(positions.device, torch.long)) is not None:
             message = "this text is longer than the `max_length` of the model's refit. Refit it with a longer one."
-            compat.require_on_device(positions.max() < limit, message)
+            require_on_device(positions.max() < limit, message)
 
 
 def _replaced(ids: Tensor, old_and_new: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def place_hooks(owner: nn.Module, guard: Hooks) -> int:
     changes = getattr(owner, _CHANGES, {})
     for change in changes.values():
         change.guard, module, is_of_output = guard, follow(owner, change.path), isinstance(change, ChangeOfOutput)
-        if change not in (compat.forward_hooks(module) if is_of_output else compat.pre_hooks(module)).values():
+        if change not in (module._forward_hooks if is_of_output else module._forward_pre_hooks).values():
             lift_hooks(module, type(change))  # from the module that it wraps, and from copies of that
             register = module.register_forward_hook if is_of_output else module.register_forward_pre_hook
             register(change, prepend=True, with_kwargs=not is_of_output)
@@ -160,7 +160,7 @@ def place_hooks(owner: nn.Module, guard: Hooks) -> int:
 
 def lift_hooks(model: nn.Module, kind: type[Change] = Change) -> None:
     for module in model.modules():
-        for hooks in (compat.pre_hooks(module), compat.forward_hooks(module)):
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
                 del hooks[key]
 

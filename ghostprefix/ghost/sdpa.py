@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant, causal_lower_right
 
-from .. import compat
 from ..errors import UnsupportedModelError
+from ..internals import SDPA
 
 SPARE = 8  # channels; a GPU's kernels need a head's width to be a multiple of 8
 WIDEST = 256  # of the heads that a GPU's flash kernel takes
@@ -77,7 +77,7 @@ def kernel(*args: Any, **kwargs: Any) -> Tensor:
     """
     if torch.compiler.is_dynamo_compiling() and not isinstance(kwargs.get("attn_mask"), CausalBias):
         return torch.ops.aten.scaled_dot_product_attention.default(*args, **kwargs)
-    return compat.SDPA(*args, **kwargs)
+    return SDPA(*args, **kwargs)
 
 
 def _laid_out_like(query: Tensor, output: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import compat
+from .compiler import is_transforming
 from .sdpa import by_head, zero_column
 
 _CACHE = 2**18  # scores that a CPU takes at a time, so that their copy with the ghost stays in its cache
@@ -23,7 +23,7 @@ def attend(count: int, log_n: Tensor | float | None, scores: Tensor, dim: int, d
     # Half precision would round ln n, so the scores then go in as float32, in which the kernel adds them up anyway.
     ghost = ghost.to(scores.dtype) if log_n is None and count == 1 else ghost
     dtype = kernel(scores.detach().narrow(dim, 0, 1), dim, dtype).dtype  # which autocast may choose
-    if compat.is_transforming():
+    if is_transforming():
         return _weights(ghost, scores, dim, dtype).to(dtype).contiguous()
     return _AtStockCost.apply(ghost, scores, dim, dtype)
 
@@ -48,7 +48,8 @@ class _AtStockCost(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
-        of_scores = compat.softmax_backward(gradient, ctx.saved_tensors[0], ctx.dim)
+        (weights,) = ctx.saved_tensors
+        of_scores = torch._softmax_backward_data(gradient, weights, ctx.dim, weights.dtype)
         # Raising every score alike changes nothing, so the gradients of a row's scores add up to zero.
         of_ghost = -of_scores.sum(ctx.dim, keepdim=True, dtype=ctx.ghost_dtype) if ctx.needs_input_grad[0] else None
         return of_ghost, of_scores, None, None

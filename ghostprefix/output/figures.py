@@ -1,9 +1,14 @@
 """What the figures share. matplotlib is an extra, so nothing imports it until a figure is wanted."""
 
+import io
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, require_extra
+from ..errors import InputError, imported
+from ..options import Json, Name
 from .files import require_writable, writing
 from .text import printable
 
@@ -12,8 +17,12 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _FORMATS = (".png", ".svg", ".pdf")
 
 
-def require_figure_path(path: Path) -> None:
-    require_extra("matplotlib", "plot", "a figure")
+def require_figure_path(name: Name | None) -> None:
+    """Raise now, and not after the work is done, if a figure is wanted and could not be written."""
+    if name is None:
+        return
+    path = Path(name)
+    imported("matplotlib", "plot", "a figure")
     if path.suffix.lower() not in _FORMATS or path.is_dir():
         raise InputError(f"cannot draw to {path}: name a file that ends in {', '.join(_FORMATS)}.")
     require_writable(path.parent)
@@ -42,7 +51,37 @@ def tidy(axes: Any, title: str, xlabel: str) -> None:
     axes.grid(alpha=0.25)
 
 
-def save(figure: Any, path: Path) -> None:
+def save(figure: Any, name: Name) -> None:
+    path = Path(name)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path)
+
+
+def shown_in_notebooks(result: Json, text: Callable[[Json], str], figure: Callable[[Json], Any]) -> Json:
+    """Return `result`, which under IPython displays as `text` and `figure` make it.
+
+    Elsewhere it stays a plain `dict`, because some writers, such as `yaml.safe_dump`, take no subclass. `figure`
+    returns a matplotlib figure, the bytes of a PNG, or None.
+    """
+    ipython: Any = sys.modules.get("IPython")
+    if ipython is None or ipython.get_ipython() is None:
+        return result
+
+    class Shown(Json):
+        def _ipython_display_(self) -> None:
+            ipython.display.display({"text/plain": text(self)}, raw=True)
+            if find_spec("matplotlib") and (drawn := figure(self)) is not None:
+                ipython.display.display(ipython.display.Image(_as_png(drawn)))
+
+        def __reduce__(self) -> Any:
+            return dict, (dict(self),)
+
+    return Shown(result)
+
+
+def _as_png(figure: Any) -> bytes:
+    if isinstance(figure, bytes):
+        return figure
+    figure.savefig(buffer := io.BytesIO(), format="png")
+    return buffer.getvalue()

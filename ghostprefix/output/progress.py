@@ -1,17 +1,35 @@
-"""Show that a long step is under way: as a bar on a terminal, and elsewhere as a line now and then."""
+"""Under torchrun, one process writes and speaks for all."""
 
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm.auto import tqdm
-
-from ..processes import is_first_process
 
 log = logging.getLogger(__name__)
 QUIET_SECONDS = 2.0
 SECONDS_A_LINE = 10.0
+
+
+def is_first_process() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"
+
+
+def on_first_process(action: Callable[[], Any]) -> None:
+    """Run `action` on the first process, while the others wait for it."""
+    from accelerate import PartialState
+
+    PartialState().wait_for_everyone()
+    if is_first_process():
+        action()
+    PartialState().wait_for_everyone()
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Move a pretrained model's attention sink to the ghost. closed_form.py has the method."""
+"""`refit`: move a pretrained model's attention sink to the ghost. Start with refit.py; choosing.py has the steps."""

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..api import disabled
 from ..errors import UnsupportedModelError
-from ..ghost import cache_name_of, context_of, layers_of, parameters_of
-from ..models.window import windows_in
-from ..wrapping.api import disabled
+from ..ghost import cache_name_of, context_of, layers_of, parameters_of, windows_in
 
 _USUAL_SPAN = 4096  # of a model that states no context
 

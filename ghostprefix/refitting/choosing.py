@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..api import disabled
 from ..ghost import BOS, Refit, by_attention, ghost_count, layers_of
-from ..models.evaluation import largest_activations
 from ..output.progress import progress
-from ..reference.swap import implementation
-from ..wrapping.api import disabled, trying
+from ..running import largest_activations
+from ..saving.installing import trying
+from ..verification.reference.swap import implementation
 from .anatomy import find_attentions
 from .closed_form import closed_form
 from .fitting import fit

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..api import disabled
 from ..ghost import POSITIONS, position_path
-from ..models.activations import capturing, watching
-from ..wrapping.api import disabled
+from ..running import capturing, watching
 from .anatomy import Attention
 
 

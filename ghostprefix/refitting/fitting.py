@@ -15,9 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..api import disabled
 from ..errors import UnsupportedModelError
 from ..ghost import Refit, parameters_of, unpaused
-from ..wrapping.api import disabled
+from ..options import Json
 from .anatomy import Attention
 from .closed_form import slowness
 from .texts import Texts
@@ -36,7 +37,7 @@ _LOSS_SCALE = 1024  # keeps gradients within float16's range
 class _Call:
     """One call of an attention by the teacher, changed so that no token sees the sink's."""
 
-    arguments: dict[str, Any]
+    arguments: Json
     expected: Tensor
     weights: Tensor  # of each token's error, [B, T]
     projected: dict[nn.Module, Tensor] = field(default_factory=dict)  # the outputs that no bias can change

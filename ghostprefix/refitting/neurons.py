@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ghost import layers_of
-from ..models.activations import capturing, watching
+from ..running import capturing, watching
 from .anatomy import Neurons, neurons_by_layer
 
 _MASSIVE = 10  # what an MLP writes on a sink, over the usual norm of a token

@@ -1,1 +1,1 @@
-"""Training on transformers' Trainer, in a folder that survives being killed. Start with job.py."""
+"""`finetune`, `handover` and `experiment`, which all train through one job. Start with job.py."""

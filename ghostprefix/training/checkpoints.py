@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from ..wrapping.stored import REFIT_FILE
+from ..saving.stored import REFIT_FILE
 
 _COMPLETE = "complete"  # written into a checkpoint after all else
 # The Trainer would go on without these, with a new optimizer or other random numbers.

@@ -3,14 +3,18 @@
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, first_line
+from ..errors import InputError, blaming
 from ..ghost import Refit
-from ..output.files import write_json, writing
-from ..output.folders import LOCK_FILE, RUN_FILE
-from ..wrapping.stored import read_refit, write_refit
+from ..options import Json
+from ..output.files import LOCK_FILE, RUN_FILE, claimed, write_json, writing
+from ..output.progress import is_first_process
+from ..saving.migrations import migrated_run
+from ..saving.stored import read_refit, write_refit
 from .checkpoints import Checkpoints
 
 FORMAT = 4
@@ -24,26 +28,32 @@ class RunFolder:
     def __init__(self, path: Path, *, resume: bool) -> None:
         self.path, self.staging = path, path / ".saving"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.state: dict[str, Any] = {}
+        self.state: Json = {}
         has_run = (path / RUN_FILE).is_file()
         if has_run and resume:
-            self.state = self._read_state()
+            with blaming(f"{path / RUN_FILE} is damaged"):
+                state = json.loads((path / RUN_FILE).read_bytes())
+                if state["format"] > FORMAT:
+                    raise InputError(f"{path} has format {state['format']}, from a later release. Upgrade ghostprefix.")
+                self.state = migrated_run(state, path, has_checkpoint=bool(self.checkpoints.complete()))
+            if self.result is None:
+                self.checkpoints.require_whole()
         elif has_run:
             raise InputError(f"{path} already holds a run. Pass --resume to continue it, or choose another folder.")
         elif self._contents() - {self.checkpoints.path.name} or any(self.checkpoints.path.glob("*")):
             raise InputError(f"{path} is not empty, and holds no run to resume. Choose another folder.")
 
     @property
-    def begun(self) -> dict[str, Any]:
+    def begun(self) -> Json:
         """The settings that the run began with. Empty for a new one."""
         return self.state.get("settings", {})
 
     @property
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> Json | None:
         """What the run returned, or None until it has finished."""
         return self.state.get("result")
 
-    def start(self, settings: dict[str, Any], schedule: dict[str, Any]) -> None:
+    def start(self, settings: Json, schedule: Json) -> None:
         self.state.pop("diverged", None)
         self.note(format=FORMAT, settings=settings, schedule=schedule)
         self.checkpoints.remove_incomplete()
@@ -59,7 +69,7 @@ class RunFolder:
             with writing(self.checkpoints.path):
                 self.checkpoints.path.mkdir(exist_ok=True)
                 write_refit(refit, self.checkpoints.path)
-        self.note(refit_digest=refit and refit.digest, refit_is_in_the_weights=False)
+        self.note(refit_digest=refit and refit.digest)
 
     def kept_refit(self) -> Refit | None:
         digest = self.state.get("refit_digest")
@@ -70,7 +80,7 @@ class RunFolder:
         self.checkpoints.mark_bad(step)
         self.note(diverged=True)
 
-    def finish(self, result: dict[str, Any]) -> None:
+    def finish(self, result: Json) -> None:
         """Move what was saved in `staging` into place, and only then let the checkpoints go."""
         files = sorted(self.staging.glob("*"), key=lambda file: (file.name in _LAST_TO_MOVE, file.name))
         sizes = {file.name: file.stat().st_size for file in files}
@@ -90,13 +100,10 @@ class RunFolder:
 
         People edit cards and configs, so those may change.
         """
-        essential = ("*.safetensors", "results.json")
-        # Format 1 lists no files.
-        sizes = self.state.get("files") or {f.name: f.stat().st_size for p in essential for f in self.path.glob(p)}
-        for name, size in (sizes or {"its weights file": 0}).items():
-            file = self.path / name
-            is_lost = not file.is_file() or (file.suffix == ".safetensors" and file.stat().st_size != size)
-            if is_lost and (not sizes or name in _LAST_TO_MOVE or any(map(file.match, essential))):
+        for name, size in self.state["files"].items():
+            file, is_weights = self.path / name, name.endswith(".safetensors")
+            is_lost = not file.is_file() or (is_weights and file.stat().st_size != size)
+            if is_lost and (is_weights or name in (*_LAST_TO_MOVE, "results.json")):
                 raise InputError(
                     f"the run in {self.path} has finished, but {name} is missing or changed. Train it again in "
                     "another folder."
@@ -115,42 +122,18 @@ class RunFolder:
         names = {file.name for file in self.path.glob("*")}
         return {name for name in names if name != LOCK_FILE and not name.startswith(f".{RUN_FILE}")}
 
-    def _read_state(self) -> dict[str, Any]:
-        file = self.path / RUN_FILE
+
+@contextmanager
+def opened(path: Path, *, resume: bool) -> Iterator[RunFolder]:
+    """Lock and open a run's folder. A new run that fails before it has anything to keep leaves nothing behind."""
+    with ExitStack() as stack:
+        if is_first_process():  # the others write only when it does
+            stack.enter_context(claimed(path))
+        folder = RunFolder(path, resume=resume)
+        is_new = not folder.begun
         try:
-            state = json.loads(file.read_text(encoding="utf-8"))
-            if state["format"] > FORMAT:
-                raise InputError(f"{file} has format {state['format']}, from a later release. Upgrade ghostprefix.")
-            return {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}.get(state["format"], dict)(state)
-        except InputError:
+            yield folder
+        except Exception:
+            if is_new and is_first_process():
+                folder.withdraw_if_empty()
             raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{file} is damaged: {first_line(error)}") from error
-
-
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Convert a run's state from format 1, adding the schedule that its runs followed and did not store."""
-    settings = {"reader": 1, "load_in_4bit": False, **state["settings"]}
-    if settings.get("command") in ("finetune", "handover"):
-        settings.setdefault("refit", False)
-    if isinstance(settings.get("data"), list):  # handover kept both digests there
-        settings["data"], settings["held-out data"] = settings["data"]
-    steps = settings.get("steps") or -(-settings.get("sequences", 0) // settings.get("batch_size", 1))
-    schedule = {"warmup_steps": min(steps // 20, 100)}
-    if settings.get("command") == "handover":
-        keys = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
-        schedule = {key: settings["overrides"][key] for key in keys}
-    return state | {"settings": settings, "schedule": schedule}
-
-
-def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
-    """Note whether a refit doubled the adapter's rank, which the first runs of format 2 did not."""
-    settings, start = state["settings"], state.get("start")
-    if start and settings.get("lora") and start["refit"] and start["refit"]["kept"]:
-        start.setdefault("rank_is_doubled", "embed" not in str(settings["overrides"].get("lora.target_modules")))
-    return state
-
-
-def _from_format_3(state: dict[str, Any]) -> dict[str, Any]:
-    """Note that the checkpoints of a run without LoRA have its refit among their weights, where it has trained."""
-    return state | {"refit_is_in_the_weights": not state["settings"].get("lora")}

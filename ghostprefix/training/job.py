@@ -3,76 +3,85 @@
 import copy
 import json
 import logging
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from .. import defaults
 from ..data.corpus import Corpus
-from ..data.options import DataOptions
-from ..errors import InputError, require_extra
-from ..models.loading import LoadOptions, sequence_length
-from ..models.source import Source
+from ..errors import InputError, imported
+from ..loading.loader import Loader, sequence_length
+from ..loading.source import Source
+from ..options import Data, Json, Plan, Reading, Training
 from ..output.files import writing
-from ..output.folders import claimed
-from ..output.progress import progress
-from ..processes import is_first_process, on_first_process
-from ..wrapping import migrations, portable, weights
-from ..wrapping.api import give_refit
-from ..wrapping.state import active_refit
-from .arguments import rehearse, sequences_a_step, step_count, training_arguments, usual_schedule
-from .folder import RunFolder
+from ..output.progress import on_first_process, progress
+from ..refitting.refit import text_to_score, try_refit
+from ..saving import migrations, weights
+from ..saving.installing import give_refit
+from ..saving.portable import require_saveable
+from ..saving.state import active_refit
+from .arguments import (
+    lora_config,
+    rehearse,
+    require_no_clash,
+    sequences_a_step,
+    step_count,
+    training_arguments,
+    usual_schedule,
+)
+from .folder import RunFolder, opened
 from .models import require_full_precision, trainable_model, training_dtype
-from .options import TrainOptions
 from .sharding import is_sharded, on_the_cpu
-from .trainer import Objective, Run
+from .trainer import Objective, RunTrainer, penalised
 
 log = logging.getLogger(__name__)
-Schedule = Callable[[int], dict[str, Any]]  # TrainingArguments' defaults, from the number of steps
+
+Schedule = Callable[[int], Json]  # TrainingArguments' defaults, from the number of steps
+_READER = 3  # the version of how data is cut and split
+_LEAST_TOKENS_READ, _TOKENS_READ_FOR_EACH_USED = 2**19, 16  # under --steps
+_AS_GIVEN = "lr batch_size steps seed lora penalty assistant_only eval_tokens".split()
+_OTHER = {
+    "data": "other data",
+    "held-out data": "other data",
+    "weights": "other weights: the files of the model that it started from have changed",
+}
 
 
 class Job:
     """One run of a command that trains.
 
-    A recipe calls `prepare` and `earlier_result`, and if there is none, `trainer` and `publish`.
+    The command calls `prepare` and `earlier_result`, and if there is none, `train` and `publish`.
     """
 
     source: Source
     tokenizer: Any
     seq_len: int
-    options: TrainOptions  # as asked, and then as settled by `plan`
     data: Corpus  # set if there is data; see `use`
     held_out: Corpus
     arguments: Any
-    identity: dict[str, Any]
+    identity: Json  # the settings that `--resume` must match
 
-    def __init__(self, command: str, folder: RunFolder, options: TrainOptions, loading: LoadOptions) -> None:
-        self.command, self.folder, self.loading = command, folder, loading
-        self.asked = self.options = options
+    def __init__(self, folder: RunFolder, options: Training) -> None:
+        self.command, self.folder, self.loading = type(options).__name__.lower(), folder, Loader.of(options)
+        self.asked = self.options = options  # the second has its defaults filled in by `plan`
         self.advice = "Pass --resume with a lower --lr."
         self.description = ""  # of all the data that was read
         self._read: dict[str, Corpus] = {}
-        self._reader = folder.begun.get("reader", 3)  # the version of reading and splitting that the run began with
 
     @classmethod
     @contextmanager
-    def open(
-        cls, command: str, output_dir: str | PathLike[str] | None, options: TrainOptions, loading: LoadOptions
-    ) -> Iterator["Job"]:
-        require_extra("accelerate", "train", command)
-        if not output_dir:
-            raise InputError(f"{command} needs a folder for its result: -o / --output-dir.")
-        with _opened(Path(output_dir), resume=options.resume) as folder:
-            yield cls(command, folder, options, loading)
+    def open(cls, options: Training) -> Iterator["Job"]:
+        imported("accelerate", "train", "training")
+        if not options.output_dir:
+            raise InputError("training needs a folder for its result: -o / --output-dir.")
+        with opened(Path(options.output_dir), resume=options.resume) as folder:
+            yield cls(folder, options)
 
     @contextmanager
     def part(self, name: str, *, seed: int, **identity: Any) -> Iterator["Job"]:
         """Yield a run of its own in a subfolder, on the same data and settings."""
-        with _opened(self.folder.path / name, resume=True) as folder:
+        with opened(self.folder.path / name, resume=True) as folder:
             part = copy.copy(self)
             part.folder, part.options = folder, replace(self.options, seed=seed)
             part.identity = self.identity | {"seed": seed, **identity}
@@ -80,40 +89,37 @@ class Job:
             part.advice = "Start again with a lower --lr, in another folder."  # the other parts must match
             yield part
 
-    def prepare(
-        self,
-        source: Source,
-        tokenizer: Any,
-        usual: defaults.Training,
-        schedule: Schedule = usual_schedule,
-        *,
-        reads_built_in_text: bool = False,  # if no data was given
-    ) -> None:
+    def prepare(self, source: Source, tokenizer: Any, usual: Plan, schedule: Schedule = usual_schedule) -> None:
         """Check the settings, and then read the data, which may take long."""
         source.require_decoder(self.command)
-        portable.require_saveable(tokenizer)
-        self.source, self.tokenizer, self.description = source, tokenizer, ""
-        usual_length = self.folder.begun.get("seq_len", usual.seq_len)
-        self.seq_len = sequence_length(self.asked.seq_len, usual_length, source.context)
+        require_saveable(tokenizer)
+        self.source, self.tokenizer, self.description, asked = source, tokenizer, "", self.asked
+        length = self.folder.begun.get("seq_len", usual.seq_len)
+        self.seq_len = sequence_length(asked.seq_len, source.context, default=length)
         self.plan(usual, schedule)
         if is_sharded(self.arguments) and self.command != "finetune":
             raise InputError(f"{self.command} cannot shard its model. Leave out FSDP, and each process holds a copy.")
-        if not self.folder.begun:  # a run that an earlier release began goes on as it did
-            self.asked.require_no_clash()
-            require_full_precision(self.loading, self.options, self.arguments)
-        if self.asked.eval_data is not None:
-            self.held_out = self._read["held-out data"] = self.read(self.asked.eval_data, self.asked.eval_tokens)
-        if self.asked.data is not None or reads_built_in_text:
-            self.use(self.read(self.asked.data, self._tokens_to_read()))
+        if not self.folder.begun:
+            require_no_clash(asked)
+            require_full_precision(self.loading, asked, self.arguments)
+        if asked.eval_data is not None:
+            self.held_out = self._read["held-out data"] = self.read(asked.eval_data, asked, asked.eval_tokens)
+        if asked.data is not None or self.command == "experiment":  # whose default is the built-in text
+            self.use(self.read(asked.data, asked, self._tokens_to_read()))
             self._read = {"data": self.data, "held-out data": self.held_out}
             self.plan(usual, schedule)
 
-    def plan(self, usual: defaults.Training, schedule: Schedule = usual_schedule) -> None:
-        self.options = self.asked.settled(usual, self.folder.begun)
+    def plan(self, usual: Plan, schedule: Schedule = usual_schedule) -> None:
+        """Fill in the options that were left out, and make the Trainer's arguments. A run that began keeps its own."""
+        defaults: Json = {"steps": usual.steps, "batch_size": usual.batch_size}
+        defaults["lr"] = usual.lora_lr if self.asked.lora else usual.lr
+        settled: Json = {
+            name: getattr(self.asked, name) or self.folder.begun.get(name, x) for name, x in defaults.items()
+        }
+        self.options = replace(self.asked, **settled)
         steps = step_count(self._arguments({}), len(self._read.get("data", ())))
-        begun = self.folder.state.get("schedule", {})
+        begun, overrides = self.folder.state.get("schedule", {}), self.options.overrides or {}
         self._schedule = usual_schedule(steps) | (begun or schedule(steps))
-        overrides = self.options.overrides or {}
         if overrides.get("lr_scheduler_type") not in (None, self._schedule.get("lr_scheduler_type")):
             self._schedule.pop("lr_scheduler_kwargs", None)  # they belong to the type that was replaced
         if "warmup_ratio" in overrides and "warmup_steps" not in begun:
@@ -121,14 +127,10 @@ class Job:
         self.arguments = self._arguments(self._schedule)
         rehearse(self.arguments, self.options, self.source.skeleton())
 
-    def read(self, data: str | PathLike[str] | None, max_tokens: int | None = None, *, as_given: bool = True) -> Corpus:
-        """Read data as this run's sequences.
-
-        `as_given` is false for data that the recipe brings, which the user's way of reading must not touch.
-        """
-        options = self.asked.reading if as_given else DataOptions()
-        options = replace(options, as_format_1=self._reader == 1)
-        corpus = Corpus.read(data, self.tokenizer, self.seq_len, options, max_tokens=max_tokens)
+    def read(self, data: Data, reading: Reading | None = None, max_tokens: int | None = None) -> Corpus:
+        """Read data as this run's sequences."""
+        limits: Json = {"max_tokens": max_tokens, "assistant_only": self.asked.assistant_only}
+        corpus = migrations.corpus_to_resume(self.folder.begun)(data, self.tokenizer, self.seq_len, reading, **limits)
         corpus.require_vocabulary(self.source.vocab_size)
         log.info("%s", corpus.describe())
         self.description = f"{corpus.describe()}\n{self.description}".strip()
@@ -137,69 +139,71 @@ class Job:
     def use(self, corpus: Corpus) -> None:
         """Set the training data, and hold out its end unless there is other text to score on."""
         if self.asked.eval_data is None:
-            enough = min(defaults.ENOUGH_SCORED_TOKENS, self.asked.eval_tokens // 2) if self._reader >= 3 else 0
-            corpus, self.held_out = corpus.split(self.asked.eval_tokens, scored=enough)
+            corpus, self.held_out = corpus.split(self.asked.eval_tokens)
         self.data = corpus
 
-    def earlier_result(self, **own_settings: Any) -> dict[str, Any] | None:
+    def earlier_result(self, **own_settings: Any) -> Json | None:
         """Return the result if this run has finished. Raises if the folder holds a run with other settings.
 
         Settings that only one side knows are left alone, so that a later release can resume this run.
         """
         with progress("hashing the weights"):
             self.identity = json.loads(json.dumps(self._settings() | own_settings))
-        before, now = ({**s, **self._in_effect(s)} for s in (self.folder.begun, self.identity))
-        if self.folder.state.get("diverged"):
-            del before["lr"]
-        for name in (name for name in now if before.get(name, now[name]) != now[name]):
-            change = _OTHER.get(name, f"{name}={before[name]!r}, and this has {now[name]!r}")
-            raise InputError(f"cannot resume: the run in {self.folder.path} had {change}.")
-        if self.folder.result is not None:
+        before, now = (
+            settings | {"overrides": self._schedule | settings["overrides"]}
+            for settings in (self.identity | self.folder.begun, self.identity)
+        )
+        for name in now:
+            if before[name] != now[name] and not (name == "lr" and self.folder.state.get("diverged")):
+                change = _OTHER.get(name, f"{name}={before[name]!r}, and this has {now[name]!r}")
+                raise InputError(f"cannot resume: the run in {self.folder.path} had {change}.")
+        if self.folder.result:
             self.folder.require_published()
             log.info("This run has already finished.")
-        return self.own_result()
-
-    def own_result(self) -> dict[str, Any] | None:
-        """Return the run's result, or None if there is training left, whose checkpoint is then known to be whole."""
-        if self.folder.result is None:
-            self.folder.checkpoints.require_whole()
         return self.folder.result
 
     def start(self) -> None:
         on_first_process(lambda: self.folder.start(self.identity, self._schedule))
 
-    def model(self, loading: LoadOptions, options: TrainOptions | None = None) -> Any:
+    def model(self, loading: Loader | None = None) -> Any:
         """Load the model to train. A sharded one needs no room for training where it is loaded."""
         batch = 0 if is_sharded(self.arguments) else self.arguments.per_device_train_batch_size
-        return trainable_model(self.source, loading, options or self.options, batch * self._mean_length)
+        length = self.data.tokens // len(self.data) if "data" in self._read else self.seq_len
+        lora = lora_config(self.options)
+        migrations.adapter_to_resume(lora, self.folder.state)
+        return trainable_model(self.source, loading or self.loading, self.options, lora, batch * length)
 
-    @property
-    def _mean_length(self) -> int:
-        return self.data.tokens // len(self.data) if self._read.get("data") else self.seq_len
+    def refit(self, model: Any) -> Json:
+        """Refit the model if that helps on this run's text, and return what `refit` does."""
+        data = self.asked.eval_data or self.asked.data
+        return try_refit(model, self.tokenizer, text_to_score(model, self.tokenizer, data, self.asked, self.seq_len))
 
-    def trainer(self, model: Any, objective: Objective | None = None) -> Run:
+    def train(self, model: Any, objective: Objective | None = None, *callbacks: Any) -> RunTrainer:
+        """Train a model, or go on from the last checkpoint. The default objective is the loss on the next token."""
         self.start()
         checkpoint = self.folder.checkpoints.latest()
-        if checkpoint and (refit := self.folder.kept_refit()):
-            if self.folder.state.get("refit_is_in_the_weights"):
-                migrations.add_biases_of(model, checkpoint)
-            else:
+        if checkpoint:
+            log.info("Resuming from %s", checkpoint)
+            callbacks += tuple(migrations.model_to_resume(model, self.folder.state, checkpoint))
+            if refit := self.folder.kept_refit():
                 give_refit(model, refit)
-        elif not checkpoint:
+        else:
             on_first_process(lambda: self.folder.keep_refit(active_refit(model)))
-        parts = {"tokenizer": self.tokenizer, "data": self.data, "held_out": self.held_out}
-        return Run(model, self.arguments, self.folder, objective=objective, advice=self.advice, **parts)
+        if self.options.penalty:
+            objective = penalised(objective, model, self.options.penalty)
+        trainer = RunTrainer(self, model, objective, callbacks)
+        trainer.train_from(checkpoint)
+        return trainer
 
-    def publish(self, result: dict[str, Any], write: Callable[[Path], Any] = lambda folder: None) -> dict[str, Any]:
+    def publish(self, result: Json, write: Callable[[Path], Any] = lambda folder: None) -> Json:
         """Move the staged model into place, with the files that `write` adds, and record the result."""
 
         def finish() -> None:
             with writing(self.folder.path):
                 self.folder.staging.mkdir(exist_ok=True)
-                if (self.folder.staging / "tokenizer_config.json").exists() and self.source.is_saved:
-                    for file in self.source.processor_files():
-                        shutil.copyfile(file, self.folder.staging / file.name)
                 write(self.folder.staging)
+                if (self.folder.staging / "tokenizer_config.json").exists() and self.source.is_saved:
+                    self.source.copy_processor(self.folder.staging)
             self.folder.finish(result)
 
         on_first_process(finish)
@@ -210,57 +214,29 @@ class Job:
         if self.folder.begun or self.arguments.max_steps <= 0:
             return self.folder.begun.get("tokens_to_read")
         needed = self.arguments.max_steps * sequences_a_step(self.arguments) * self.seq_len + self.asked.eval_tokens
-        return max(defaults.LEAST_TOKENS_READ, defaults.TOKENS_READ_FOR_EACH_USED * needed)
+        return max(_LEAST_TOKENS_READ, _TOKENS_READ_FOR_EACH_USED * needed)
 
-    def _arguments(self, schedule: dict[str, Any]) -> Any:
+    def _arguments(self, schedule: Json) -> Any:
         return training_arguments(self.options, self.folder.checkpoints.path, self.loading.target, schedule)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Json:
         source, options = self.source, self.options
         dtype = training_dtype(on_the_cpu(self.loading) if is_sharded(self.arguments) else self.loading, options)
-        configs = filter(None, map(source.file, ("config.json", "adapter_config.json"))) if source.is_saved else ()
+        configs = filter(None, map(source.file, ("config.json", "adapter_config.json")))
         return {
             "command": self.command,
             "model": source.location,
-            "revision": self.loading.revision,
+            "revision": options.revision,
             "weights": weights.digest([*configs, *source.weight_files()]) if source.is_saved else None,
             "dtype": str(dtype).removeprefix("torch."),
-            **{name: getattr(options, name) for name in ("lr", "batch_size", "steps", "seed", "lora", "penalty")},
+            **{name: getattr(options, name) for name in _AS_GIVEN},
             "overrides": options.overrides or {},
             "learn_n": self.loading.learns(source),
             "load_in_4bit": self.loading.load_in_4bit,
-            "reader": self._reader,
-            "assistant_only": options.assistant_only,
+            "reader": self.folder.begun.get("reader", _READER),
             "seq_len": self.seq_len,
-            "eval_tokens": options.eval_tokens,
             **{name: self._read[name].digest if name in self._read else None for name in ("data", "held-out data")},
             "tokens_to_read": self._tokens_to_read(),
             "sequences": len(self._read.get("data", ())),
             "processes": self.arguments.world_size,
         }
-
-    def _in_effect(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Return the overrides with the schedule's defaults filled in."""
-        return {"overrides": self._schedule | settings["overrides"]} if "overrides" in settings else {}
-
-
-_OTHER = {
-    "data": "other data",
-    "held-out data": "other data",
-    "weights": "other weights: the files of the model that it started from have changed",
-}
-
-
-@contextmanager
-def _opened(path: Path, *, resume: bool) -> Iterator[RunFolder]:
-    with ExitStack() as stack:
-        if is_first_process():  # the others write only when it does
-            stack.enter_context(claimed(path))
-        folder = RunFolder(path, resume=resume)
-        is_new = not folder.begun
-        try:
-            yield folder
-        except Exception:
-            if is_new and is_first_process():
-                folder.withdraw_if_empty()
-            raise

@@ -6,21 +6,20 @@ import torch
 from torch import nn
 from transformers import set_seed
 
-from ..errors import InputError, first_line
+from ..errors import InputError, blaming
 from ..ghost import find_backbones, towers_of
-from ..models.loading import LoadOptions
-from ..models.memory import require_memory
-from ..models.merging import merged
-from ..models.source import Source
-from ..wrapping.api import unwrap
-from ..wrapping.token_export import UNTRAINABLE
-from .arguments import has_bfloat16, lora_config
-from .options import TrainOptions
+from ..loading.loader import Loader, require_memory
+from ..loading.merging import merged
+from ..loading.source import Source
+from ..options import Training
+from ..saving.exports import UNTRAINABLE
+from ..saving.installing import remove_ghost
+from .arguments import has_bfloat16
 
 _OUTSIDE_THE_ADAPTER = ("lora.modules_to_save", "lora.bias", "lora.trainable_token_indices")
 
 
-def _trains_own_weights(options: TrainOptions) -> bool:
+def _trains_own_weights(options: Training) -> bool:
     """Return whether any of the model's own weights train.
 
     PEFT keeps an adapter's matrices in float32, and any other weight as it was loaded.
@@ -29,12 +28,12 @@ def _trains_own_weights(options: TrainOptions) -> bool:
     return not options.lora or any(overrides.get(key) not in (None, "none") for key in _OUTSIDE_THE_ADAPTER)
 
 
-def training_dtype(loading: LoadOptions, options: TrainOptions) -> torch.dtype:
+def training_dtype(loading: Loader, options: Training) -> torch.dtype:
     may_be_half = has_bfloat16(loading.target) and not _trains_own_weights(options)
     return loading.dtype_or(torch.bfloat16 if may_be_half else torch.float32)
 
 
-def require_full_precision(loading: LoadOptions, options: TrainOptions, arguments: Any) -> None:
+def require_full_precision(loading: Loader, options: Training, arguments: Any) -> None:
     """Raise if weights would train in half precision.
 
     A bfloat16 weight has 8 bits, and ignores an update of under 0.2% of it. Most updates are far smaller.
@@ -48,14 +47,13 @@ def require_full_precision(loading: LoadOptions, options: TrainOptions, argument
         )
 
 
-def _require_room(source: Source, loading: LoadOptions, options: TrainOptions, tokens: int) -> None:
+def _require_room(source: Source, loading: Loader, options: Training, tokens: int) -> None:
     """Raise unless memory can hold the weights, gradients, Adam's moments, and the activations that backward needs."""
     config, size = source.config.get_text_config(), training_dtype(loading, options).itemsize
     count, layers = source.skeleton().num_parameters(), config.num_hidden_layers
-    keeps_moments = "adam" in str((options.overrides or {}).get("optim", "adam")) and "8bit" not in str(
-        options.overrides
-    )
-    weights = loading.weight_bytes(source, size) + (0 if options.lora else count * size * (1 + 2 * keeps_moments))
+    optimizer = str((options.overrides or {}).get("optim", "adam"))
+    copies = 0 if options.lora else 3 if "adam" in optimizer and "8bit" not in optimizer else 1  # gradients and moments
+    weights = loading.weight_bytes(source, size) + copies * count * size
     kept_layers = layers / 16 + 1 if options.gradient_checkpointing else layers  # a layer keeps about 16 of its inputs
     activations = tokens * (size * 16 * kept_layers * config.hidden_size + 8 * config.vocab_size)
     remedies = {
@@ -68,12 +66,12 @@ def _require_room(source: Source, loading: LoadOptions, options: TrainOptions, t
     require_memory(int(weights + activations), loading.target, advice=advice)
 
 
-def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions, step_tokens: int = 0) -> Any:
+def trainable_model(source: Source, loading: Loader, options: Training, lora: Any, step_tokens: int) -> Any:
     """Load the model to train, if there is room for it and for steps of `step_tokens`.
 
     An adapter that came with the model goes on training under LoRA, and is merged otherwise.
     """
-    lora, n = lora_config(options), loading.ghosts(source)
+    n = loading.ghosts(source)
     if not n and (source.is_export or (lora and source.record)):
         raise InputError(f"{source.name} needs the ghost, so this cannot be a --no-ghost control.")
     if source.record and source.record.marker_channel is not None:
@@ -87,7 +85,8 @@ def trainable_model(source: Source, loading: LoadOptions, options: TrainOptions,
     elif source.adapter is not None:
         model = merged(model).requires_grad_()
         if source.is_export:  # which freezes its sinks again
-            model = source.wrap(unwrap(model), by_hooks=True)
+            remove_ghost(model)
+            source.wrap(model, by_hooks=True)
     elif lora:
         if (unreached := _beside_the_decoder(model)) and lora.exclude_modules is None:
             lora.exclude_modules = [name for name, module in unreached.items() if isinstance(module, nn.Linear)]
@@ -110,9 +109,7 @@ def _beside_the_decoder(model: Any) -> dict[str, nn.Module]:
 def _with_lora(model: Any, source: Source, lora: Any) -> Any:
     from peft import get_peft_model
 
-    try:
+    with blaming("cannot add LoRA", ValueError):
         model = get_peft_model(model, lora, revision=source.options.get("revision"))
-    except ValueError as error:
-        raise InputError(f"cannot add LoRA: {first_line(error)}") from error
     model.peft_config["default"].base_model_name_or_path = source.location
     return model

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from .. import compat
 from ..errors import InputError
 from ..ghost import layers_of
-from ..models.loading import LoadOptions
-from ..processes import is_first_process
+from ..loading.loader import Loader
+from ..output.progress import is_first_process
 
 
 def is_sharded(arguments: Any) -> bool:
@@ -23,16 +22,18 @@ def is_sharded(arguments: Any) -> bool:
     return arguments.world_size > 1 and (bool(arguments.fsdp) or by_accelerate)
 
 
-def on_the_cpu(loading: LoadOptions) -> LoadOptions:
+def on_the_cpu(loading: Loader) -> Loader:
     return replace(loading, device="cpu")
 
 
-def load_once(load: Callable[[LoadOptions], tuple[Any, Any]], loading: LoadOptions, arguments: Any) -> tuple[Any, Any]:
+def load_once(load: Callable[[Loader], tuple[Any, Any]], loading: Loader, arguments: Any) -> tuple[Any, Any]:
     """Return the model and the facts that `load` gives.
 
     Under FSDP2 only the first process loads, on the CPU. The others get the facts and a model without weights, and
     accelerate sends each its shard.
     """
+    from accelerate import DistributedType, PartialState
+
     if not is_sharded(arguments):
         return load(loading)
     if str((arguments.fsdp_config or {}).get("version") or os.environ.get("FSDP_VERSION")) != "2":
@@ -40,7 +41,9 @@ def load_once(load: Callable[[LoadOptions], tuple[Any, Any]], loading: LoadOptio
     if loading.load_in_4bit:
         raise InputError("--load-in-4bit weights cannot be sharded. Leave out FSDP, and each process holds a copy.")
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"
-    compat.let_accelerate_shard_on_the_cpu()
+    if PartialState().distributed_type == DistributedType.MULTI_CPU:
+        # accelerate turns FSDP on for accelerators alone, though torch shards on CPUs too.
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
     loaded = load(on_the_cpu(loading)) if is_first_process() else None
     shared = [loaded and (_without_weights(loaded[0]), loaded[1])]
     distributed.broadcast_object_list(shared)

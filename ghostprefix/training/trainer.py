@@ -2,63 +2,50 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from ..data.corpus import Batch, Corpus, collate
-from ..errors import InputError, TrainingError
-from ..models.evaluation import Scores
-from ..output.files import write_error, writing
-from ..output.progress import progress
-from ..processes import is_first_process, on_first_process
+from ..errors import TrainingError
+from ..ghost import layers_of
+from ..output.files import writing
+from ..output.progress import is_first_process, on_first_process, progress
+from ..running import Scores, capturing
 from .checkpoints import Checkpoints, load_weights
-from .folder import RunFolder
-from .history import MONITORED, write_history
+from .report import MONITORED, write_history
 
 log = logging.getLogger(__name__)
 # Gets the model as wrapped for training, and returns the batch's mean loss.
 Objective = Callable[[Any, Batch], Tensor]
 
 
-class Run(Trainer):
-    def __init__(
-        self,
-        model: Any,
-        arguments: Any,
-        folder: RunFolder,
-        *,
-        tokenizer: Any,
-        data: Corpus,
-        held_out: Corpus,
-        objective: Objective | None,
-        advice: str,  # after a loss that is not finite
-    ) -> None:
-        super().__init__(
-            model, arguments, collate, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer
-        )
-        self.folder, self.held_out, self.objective, self.advice = folder, held_out, objective, advice
+ALLOWANCE = 3  # times the median token's peak
+
+
+class RunTrainer(Trainer):
+    """The Trainer of a `Job`. `objective` replaces the model's own loss."""
+
+    def __init__(self, job: Any, model: Any, objective: Objective | None, callbacks: Iterable[Any]) -> None:
+        self.job, self.objective, self.keeper = job, objective, _Keeper(job.folder.checkpoints)
+        data = {"train_dataset": job.data, "eval_dataset": job.held_out, "processing_class": job.tokenizer}
+        super().__init__(model, job.arguments, collate, callbacks=[self.keeper, *callbacks], **data)
         if objective is not None:
             self.model_accepts_loss_kwargs = False  # so that the Trainer averages over accumulated batches
         self.remove_callback(PrinterCallback)
-        self.keeper = _Keeper(folder.checkpoints)
-        self.add_callback(self.keeper)
-        self.progress = _Progress()
-        self.add_callback(self.progress)
 
-    def train_or_resume(self) -> None:
-        if checkpoint := self.folder.checkpoints.latest():
-            log.info("Resuming from %s", checkpoint)
+    def train_from(self, checkpoint: Path | None) -> None:
         try:
-            with self.progress.shown:
+            with self.keeper.bar:
                 self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        except Exception as error:
-            if self.keeper.is_saving and not isinstance(error, InputError):
-                raise write_error(self.folder.checkpoints.path, error) from error
-            raise
+        except Exception:
+            with writing(self.keeper.checkpoints.path) if self.keeper.is_saving else nullcontext():
+                raise
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.is_fsdp_enabled:  # whose checkpoints have the names in memory, and load strictly
@@ -75,12 +62,12 @@ class Run(Trainer):
         """Save the model, out of sight until `publish`."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-        with writing(self.folder.path), progress("saving"):
-            self.save_model(str(self.folder.staging))
+        with writing(self.job.folder.path), progress("saving"):
+            self.save_model(str(self.job.folder.staging))
             if is_first_process():
-                write_history(self.state.log_history, self.folder.staging)
+                write_history(self.state.log_history, self.job.folder.staging)
             if is_first_process() and hasattr(self.model, "peft_config"):  # PEFT would lose a new end token
-                self.model.generation_config.save_pretrained(self.folder.staging)
+                self.model.generation_config.save_pretrained(self.job.folder.staging)
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
         if self.objective is None or return_outputs:
@@ -96,48 +83,65 @@ class Run(Trainer):
         if math.isfinite(value):
             return
         step = self.state.global_step
-        on_first_process(lambda: self.folder.mark_diverged(step))
-        good = self.folder.checkpoints.latest()
+        on_first_process(lambda: self.job.folder.mark_diverged(step))
+        good = self.job.folder.checkpoints.latest()
         kept = f"The last good checkpoint is {good}." if good else "There is no good checkpoint yet."
-        raise TrainingError(f"{what} was {value} after {step} steps. {kept} {self.advice}")
+        raise TrainingError(f"{what} was {value} after {step} steps. {kept} {self.job.advice}")
 
 
 class _Keeper(TrainerCallback):
+    """Marks checkpoints as complete, and shows the progress."""
+
     def __init__(self, checkpoints: Checkpoints) -> None:
-        self.checkpoints, self.is_saving = checkpoints, False
+        self.checkpoints, self.is_saving, self.bar = checkpoints, False, ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
-        """Apply the learning rate that was asked for, in place of the one that a checkpoint brings back."""
+        self.advance = self.bar.enter_context(progress("training", state.max_steps - state.global_step, "steps"))
+        # The learning rate that was asked for replaces the one that a checkpoint brings back.
         for index, group in enumerate(optimizer.param_groups):
             if state.global_step and group.get("initial_lr") not in (None, 0, args.learning_rate):
                 group["lr"] *= args.learning_rate / group["initial_lr"]
                 group["initial_lr"] = lr_scheduler.base_lrs[index] = args.learning_rate
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save &= state.global_step < state.max_steps
-        self.is_saving = control.should_save
+        self.advance()
+        self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.on_step_end(args, state, control)
+        control.should_save &= state.global_step < state.max_steps
+        self.is_saving = control.should_save
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps:  # resumed from its last step, the Trainer would take another
             on_first_process(lambda: self.checkpoints.mark_complete(state.global_step))
         self.is_saving = False
 
-
-class _Progress(TrainerCallback):
-    def __init__(self) -> None:
-        self.shown = ExitStack()
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.advance = self.shown.enter_context(progress("training", state.max_steps - state.global_step, "steps"))
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.advance()
-
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         for key, name in (("loss", "loss"), ("eval_loss", "evaluation loss")):
             if key in logs:
                 more = "".join(f"  {figure} {logs[figure]:.2f}" for figure in MONITORED if figure in logs)
                 log.info("step %d/%d  %s %.4f%s", state.global_step, state.max_steps, name, logs[key], more)
+
+
+def excess(states: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the mean logarithm of how far each sequence's largest magnitude is over its allowance."""
+    peaks = states.abs().amax(-1).float().clamp(min=1e-12)  # [B, T]
+    is_padding = torch.zeros_like(peaks, dtype=torch.bool) if mask is None else mask.to(peaks.device) == 0
+    typical = peaks.detach().masked_fill(is_padding, torch.nan).nanmedian(1).values
+    return (peaks.masked_fill(is_padding, 0).amax(1) / (ALLOWANCE * typical)).log().relu().mean()
+
+
+def penalised(objective: Objective | None, model: nn.Module, weight: float) -> Objective:
+    """Add a loss on massive activations to an objective, or to the model's own loss."""
+    layers = [layer.module for layer in layers_of(model)]
+
+    def loss(training_model: Any, batch: Batch) -> Tensor:
+        with capturing(layers) as calls:
+            main = objective(training_model, batch) if objective else training_model(**batch, use_cache=False).loss
+        outputs = [states[-1] for states in calls.values()]
+        if torch.is_grad_enabled() and not any(states.requires_grad for states in outputs):
+            raise TrainingError("the penalty needs the layers' gradients. Use checkpointing that is not reentrant.")
+        excesses = [excess(states, batch.get("attention_mask")) for states in outputs]
+        return main + weight * torch.stack(excesses).mean()
+
+    return loss

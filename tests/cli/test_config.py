@@ -1,7 +1,6 @@
 """A word in `--config` means what it means on the command line, and the command line wins."""
 
 import shlex
-from importlib import import_module
 
 import pytest
 
@@ -21,7 +20,7 @@ def arguments(cli, tmp_path, monkeypatch):
         raise Called(given)
 
     def run(flags="", config=None, command="finetune", encoding="utf-8"):
-        monkeypatch.setattr(import_module(f"ghostprefix.recipes.{command}"), command, stop)
+        monkeypatch.setattr(f"ghostprefix.{command}", stop)
         (tmp_path / "config").write_text(config or "", encoding=encoding)
         with pytest.raises(Called) as call:
             cli(command, *["model", "data"] * (command == "finetune"), *shlex.split(flags), "--config", "config")

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from ghostprefix.cli import main
+from ghostprefix.cli.terminal import main
 
 ESCAPE = "\x1b]0;owned\x07"
 

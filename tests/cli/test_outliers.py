@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import ghostprefix
-from ghostprefix.recipes.outliers.tables import overview
+from ghostprefix.measuring.report import overview
 
 SMALL = ("--seq-len", 32, "--tokens", 64)
 

@@ -7,7 +7,6 @@ import pytest
 from ghostprefix.data.chat import CUT_BY_TEMPLATE
 from ghostprefix.data.corpus import Corpus
 from ghostprefix.data.messages import messages_in
-from ghostprefix.data.options import DataOptions
 from ghostprefix.errors import InputError
 from tests import zoo
 
@@ -58,7 +57,7 @@ def read(tokenizer):
 
     def read(rows, template=zoo.CHAT_TEMPLATE, **options):
         tokenizer.chat_template = template
-        corpus = Corpus.read([rows] if isinstance(rows, dict) else rows, tokenizer, 512, DataOptions(**options))
+        corpus = Corpus([rows] if isinstance(rows, dict) else rows, tokenizer, 512, **options)
         whole = "".join(tokenizer.decode(row["input_ids"]) for row in corpus)
         return corpus, whole, "".join(tokenizer.decode(row["labels"][row["labels"] >= 0]) for row in corpus)
 
@@ -69,7 +68,7 @@ def read(tokenizer):
 def test_assistant_only_learns_the_answers_and_their_end_tokens(read, tokenizer, kind):
     corpus, whole, learned = read({"messages": TWO_TURNS}, TEMPLATES[kind][0], assistant_only=True)
     assert learned == TEMPLATES[kind][1] and "Claws?" in whole
-    assert corpus[0]["input_ids"][: len(corpus.start)].tolist() == tokenizer("")["input_ids"]
+    assert corpus[0]["input_ids"][: len(corpus.cutter.start)].tolist() == tokenizer("")["input_ids"]
 
 
 def test_an_answer_that_repeats_the_question_is_still_told_from_it(read):
@@ -91,7 +90,9 @@ def test_an_answer_marked_as_bad_is_read_but_not_learned(read, mark):
 def test_a_row_marked_as_bad_is_skipped_and_counted(read, column, good, bad):
     rows = [{"prompt": "Legs?\n", "completion": answer, column: mark} for answer, mark in (("Ten.", good), ("3.", bad))]
     corpus, _, learned = read(rows)
-    assert learned == "Ten.</s>" and corpus.notes == {"rows marked as bad skipped": 1} and not corpus.unused
+    assert (
+        learned == "Ten.</s>" and corpus.summary()["notes"] == {"rows marked as bad skipped": 1} and not corpus.unused
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,14 +170,14 @@ def test_what_cannot_be_honoured_is_refused(read, row, cause):
 
 def test_what_the_template_drops_is_counted_or_refused(read):
     cutting = zoo.CHAT_TEMPLATE.replace("m['content']", "m['content'].split('</think>')[-1]")
-    assert read({"instruction": "Legs?", "output": "<think>Eight and two.</think>Ten."}, cutting)[0].notes == {
-        CUT_BY_TEMPLATE: 1
-    }
-    assert read({"messages": [user("Legs?"), assistant("Ten.", reasoning_content="Hm.")]})[0].notes == {
+    assert read({"instruction": "Legs?", "output": "<think>Eight and two.</think>Ten."}, cutting)[0].summary()[
+        "notes"
+    ] == {CUT_BY_TEMPLATE: 1}
+    assert read({"messages": [user("Legs?"), assistant("Ten.", reasoning_content="Hm.")]})[0].summary()["notes"] == {
         CUT_BY_TEMPLATE: 1
     }
     skipping = zoo.CHAT_TEMPLATE.replace("in messages", "in messages if m.role in ('user', 'assistant')")
-    assert read({"system": "Ten", "messages": TWO_TURNS}, skipping)[0].notes == {CUT_BY_TEMPLATE: 1}
+    assert read({"system": "Ten", "messages": TWO_TURNS}, skipping)[0].summary()["notes"] == {CUT_BY_TEMPLATE: 1}
     with pytest.raises(InputError, match="cannot show the tool's message"):
         read({"messages": [user("Tide?"), {"role": "tool", "content": "4"}, assistant("4")]}, skipping)
 

@@ -6,7 +6,6 @@ import torch
 from transformers import AutoTokenizer
 
 from ghostprefix.data.corpus import Corpus, collate
-from ghostprefix.data.options import DataOptions
 from ghostprefix.errors import InputError
 from tests import zoo
 
@@ -24,7 +23,7 @@ def read(tmp_path, tokenizer):
         is_text = isinstance(content, str)
         path = tmp_path / ("a.txt" if is_text else "a.json")
         path.write_text(content if is_text else json.dumps(content), encoding="utf-8")
-        return Corpus.read(str(path), tokenizer, seq_len, DataOptions(**options), max_tokens=max_tokens)
+        return Corpus(str(path), tokenizer, seq_len, max_tokens=max_tokens, **options)
 
     return read
 
@@ -66,8 +65,11 @@ def test_a_long_prompt_keeps_its_end_and_what_is_cut_is_counted(read, tokenizer)
     cut, whole = read(rows, seq_len=16), read(rows, seq_len=1000)
     assert len(cut) == 1 and tokenizer.decode(all_ids(cut)).endswith("Why?\nHello</s>")
     assert cut.tokens + cut.notes["tokens cut from the starts of prompts"] == whole.tokens
-    assert read(rows, seq_len=cut.suggested_seq_len).tokens == whole.tokens and whole.suggested_seq_len is None
-    assert all_ids(cut)[: len(cut.start)] == tokenizer("")["input_ids"]
+    assert (
+        read(rows, seq_len=cut.summary()["suggested_seq_len"]).tokens == whole.tokens
+        and whole.summary()["suggested_seq_len"] is None
+    )
+    assert all_ids(cut)[: len(cut.cutter.start)] == tokenizer("")["input_ids"]
 
 
 def test_a_long_answer_is_not_continued_without_its_question(read, tokenizer):
@@ -94,10 +96,10 @@ def test_a_long_chat_learns_each_answer_once_and_after_its_question(read, tokeni
 
 def test_what_is_held_out_grows_until_enough_of_it_is_scored(folder, caplog):
     rows = [{"prompt": "Is the name bound? " * 3, "completion": "no" if i >= 90 else "It is, " * 9} for i in range(100)]
-    corpus = Corpus.read(rows, AutoTokenizer.from_pretrained(folder), 256)
-    assert corpus.split(999)[1].scored_tokens < 30 < 100 <= corpus.split(999, scored=100)[1].scored_tokens
+    corpus = Corpus(rows, AutoTokenizer.from_pretrained(folder), 256)
+    assert corpus.part(-5).scored_tokens < 30 < 100 <= corpus.split(200)[1].scored_tokens
     assert "says little" not in caplog.text
-    assert len(corpus.split(999, scored=9999)[1]) == 20 and "says little" in caplog.text
+    assert len(corpus.part(60).split(9999)[1]) == 8 and "says little" in caplog.text
 
 
 def test_a_stub_of_a_sequence_is_not_all_that_is_scored(read, caplog):
@@ -136,7 +138,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, suffix):
         path = tmp_path / f"{copies}.{suffix}"
         path.write_text(json.dumps([zoo.TEXT] * copies))
         tracemalloc.start()
-        Corpus.read(str(path), tokenizer, 256)
+        Corpus(str(path), tokenizer, 256)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.25 * peaks[0]

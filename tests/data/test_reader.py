@@ -7,11 +7,12 @@ import re
 
 import pytest
 
-from ghostprefix.data import fields, files
+from ghostprefix.data import files
+from ghostprefix.data import messages as fields
 from ghostprefix.data.documents import Chat, Exchange
-from ghostprefix.data.options import DataOptions
 from ghostprefix.data.reader import Reader
 from ghostprefix.errors import InputError
+from ghostprefix.options import Reading
 
 TEXTS = ["Plain.", 'With "quotes", commas; and\ttabs', "Two\nlines", "Ünï 日本語 🙂", "=1+1", "007", "NA"]
 ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -29,7 +30,7 @@ def delimited(delimiter=",", header=("id", "text")):
 def read(tmp_path):
     def read(name, content, column=None, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Reader(tmp_path / name, DataOptions(column, **options))
+        return Reader(tmp_path / name, Reading(text_column=column, **options))
 
     return read
 
@@ -156,7 +157,7 @@ BAD = {
     "number.jsonl": ('{"text": "a"}\n{"text": 7}', "line 2: 'text' must be text"),
     "unknown.jsonl": ('{"body": "a"}', "line 1: found no known columns among ['body']"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', "line 1: the key 'text' appears twice"),
-    "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: 'text' holds half"),
+    "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: 'text' is not UTF-8 text"),
     "chat.jsonl": ('{"messages": [{"role": "user"}]}', "line 1: 'messages' must be a list of messages"),
     "role.jsonl": ('{"messages": [{"role": "usr", "content": "a"}]}', "line 1: the role 'usr' is not one of"),
     "deep.jsonl": ('{"text": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "line 1: this record is nested over"),

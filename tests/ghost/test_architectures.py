@@ -13,10 +13,10 @@ import ghostprefix
 from ghostprefix import UnsupportedModelError
 from ghostprefix.ghost import layers_of, learned_in
 from ghostprefix.ghost.transformers import tested
-from ghostprefix.recipes.verify import runs
-from ghostprefix.recipes.verify.float64 import in_float64
-from ghostprefix.recipes.verify.inputs import inputs_for
-from ghostprefix.reference.swap import explicit_softmax
+from ghostprefix.verification import runs
+from ghostprefix.verification.float64 import in_float64
+from ghostprefix.verification.inputs import inputs_for
+from ghostprefix.verification.reference.swap import explicit_softmax
 from tests import flash, zoo
 from tests.oracle import TOLERANCE, error, tokens
 

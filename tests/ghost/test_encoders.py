@@ -92,7 +92,7 @@ def test_outliers_scores_masked_tokens(cli, bert_folder):
 
 
 def test_masking_hides_what_it_scores(bert_folder):
-    from ghostprefix.recipes.outliers.masking import masked
+    from ghostprefix.measuring.measure import masked
 
     tokenizer, ids = transformers.AutoTokenizer.from_pretrained(bert_folder), tokens(1, 40) + 10
     batch = masked({"input_ids": ids, "labels": ids}, tokenizer)

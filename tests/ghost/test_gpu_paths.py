@@ -11,12 +11,12 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import StaticCache
 
 import ghostprefix
+from ghostprefix import running as precision
 from ghostprefix.ghost.transformers import attention
 from ghostprefix.ghost.transformers.fast import flex
-from ghostprefix.models import precision
+from ghostprefix.options import Training
 from ghostprefix.training import arguments
-from ghostprefix.training.options import TrainOptions
-from ghostprefix.training.penalty import excess
+from ghostprefix.training.trainer import excess
 from tests import flash, zoo
 from tests.oracle import TOLERANCE, assert_exact, error, explicit, gradients, tokens
 
@@ -186,7 +186,7 @@ def test_the_trainer_takes_the_gpu_that_was_asked_for(tmp_path, monkeypatch):
     current, second = [], torch.device("cuda:1")
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
     monkeypatch.setattr(arguments, "has_bfloat16", lambda device: False)
-    options = TrainOptions(eval_tokens=1, batch_size=1, lr=1.0, overrides={"fp16": False})
+    options = Training(tmp_path, eval_tokens=1, batch_size=1, lr=1.0, overrides={"fp16": False})
     settings = arguments.training_arguments(options, tmp_path, second, {})
     try:
         assert settings.device == settings.distributed_state.device == current[-1] == second and settings.n_gpu == 1

@@ -12,8 +12,8 @@ from ghostprefix.errors import UnsupportedModelError
 from ghostprefix.ghost import Refit
 from ghostprefix.refitting.anatomy import find_attentions
 from ghostprefix.refitting.closed_form import closed_form
-from ghostprefix.wrapping.api import give_refit, trying
-from ghostprefix.wrapping.folding import fold
+from ghostprefix.saving.folding import fold
+from ghostprefix.saving.installing import give_refit, trying
 from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, tokens
 

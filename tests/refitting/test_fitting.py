@@ -14,7 +14,7 @@ from ghostprefix.refitting import choosing, fitting
 from ghostprefix.refitting.anatomy import find_attentions
 from ghostprefix.refitting.closed_form import closed_form
 from ghostprefix.refitting.texts import Texts
-from ghostprefix.wrapping.api import give_refit
+from ghostprefix.saving.installing import give_refit
 from tests import zoo
 from tests.refitting.test_closed_form import FAMILIES, SINK
 
@@ -35,9 +35,7 @@ def tokenizer(folder):
 
 
 def tiny(model_type, **settings):
-    model = zoo.tiny(model_type, **settings).float()
-    model.resize_token_embeddings(320, mean_resizing=False)
-    return model
+    return zoo.tiny(model_type, vocab_size=320, **settings).float()
 
 
 @pytest.mark.parametrize("model_type", zoo.first(ROTARY, [kind for kind in FAMILIES if kind in zoo.EXACT_DECODERS]))

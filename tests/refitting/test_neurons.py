@@ -6,11 +6,11 @@ from transformers import AutoTokenizer
 
 import ghostprefix
 from ghostprefix.ghost import Refit
-from ghostprefix.models.evaluation import largest_activations
 from ghostprefix.refitting import choosing
 from ghostprefix.refitting.neurons import sink_neurons
-from ghostprefix.wrapping.api import give_refit
-from ghostprefix.wrapping.folding import fold
+from ghostprefix.running import largest_activations
+from ghostprefix.saving.folding import fold
+from ghostprefix.saving.installing import give_refit
 from tests import zoo
 from tests.oracle import TOLERANCE, error, tokens
 

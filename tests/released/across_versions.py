@@ -18,7 +18,7 @@ def logits(folder):
 
 def write(root):
     import ghostprefix
-    from ghostprefix.wrapping.portable import save_tokenizer
+    from ghostprefix.saving.portable import save_tokenizer
     from tests import zoo
 
     for name, scaling in ROTARY.items():

@@ -6,8 +6,8 @@ import json
 from click.testing import CliRunner
 
 import ghostprefix
-from ghostprefix.cli import main
-from ghostprefix.recipes.verify import Check, Report
+from ghostprefix.cli.terminal import main
+from ghostprefix.verification.report import Check, Report
 
 TRAINING = "--steps 1 --seq-len 16 --eval-tokens 32"
 PRINTING_JSON = {

@@ -5,7 +5,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import ghostprefix
-from ghostprefix.models.source import Source
+from ghostprefix.loading.source import Source
+from ghostprefix.quantizing.engine import engine_of
 from tests import own
 from tests.oracle import TOLERANCE, error, tokens
 
@@ -15,7 +16,7 @@ LOGITS = load_file(ROOT / "logits.safetensors")
 
 def test_an_int8_folder_of_format_2_gives_its_logits():
     pytest.importorskip("onnxruntime")
-    logits = Source.open(ROOT / "int8").in_its_engine().step(tokens(1, 7))[0]
+    logits = engine_of(Source.open(ROOT / "int8")).step(tokens(1, 7))[0]
     stock = AutoModelForCausalLM.from_pretrained(ROOT.parent / "format-3/base")(tokens(1, 7)).logits
     # Another processor's float kernels tip some roundings, so this is held against the control.
     assert (logits - LOGITS["int8"]).norm() < (stock - LOGITS["int8"]).norm() / 10
@@ -29,7 +30,7 @@ def test_the_state_dict_of_a_model_of_ones_own_loads():
 
 def test_an_int8_folder_of_format_3_gives_its_logits():
     pytest.importorskip("onnxruntime")
-    logits = Source.open(ROOT.parent / "int8-3/int8").in_its_engine().step(tokens(1, 7))[0]
+    logits = engine_of(Source.open(ROOT.parent / "int8-3/int8")).step(tokens(1, 7))[0]
     stock = AutoModelForCausalLM.from_pretrained(ROOT.parent / "format-3/base")(tokens(1, 7)).logits
     pinned = load_file(ROOT.parent / "int8-3/logits.safetensors")["int8"]
     assert (logits - pinned).norm() < (stock - pinned).norm() / 10

@@ -13,7 +13,7 @@ from tests import refits
 from tests.oracle import TOLERANCE, error
 from tests.released import test_released as released
 from tests.released.test_released import pinned  # noqa: F401
-from tests.wrapping.test_softmaxes import resume
+from tests.saving.test_softmaxes import resume
 
 pytestmark = [
     pytest.mark.parametrize("pinned", [Path(__file__).with_name("refits-c93ef64")], ids=[""], indirect=True),

@@ -75,7 +75,9 @@ def test_a_finished_run_is_reported_and_left_alone(pinned, cli, name):
     require_its_transformers(pinned)
     before = {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()}
     printed = cli(*pinned["runs"][name].split(), "-o", name, "--resume", "--json").stdout
-    assert json.loads(printed) == json.loads(before[Path(name, "ghostprefix_run.json")])["result"]
+    stored = json.loads(before[Path(name, "ghostprefix_run.json")])["result"]
+    assert {key: json.loads(printed)[key] for key in stored} == stored
+    assert "perplexity" in cli(*pinned["runs"][name].split(), "-o", name, "--resume").stdout
     assert {file: file.read_bytes() for file in Path(name).rglob("*") if file.is_file()} == before
 
 

@@ -14,11 +14,11 @@ import peft
 import surface
 import torch
 import transformers
+from ghostprefix.training.tokenizer import save_sentencepiece
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Trainer
 
 import ghostprefix
-from ghostprefix.training.tokenizer import save_sentencepiece
 
 WORDS = "the tide came in and boats rose with it while gulls circled over a grey harbour wall".split()
 TEMPLATE = (

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import torch
+from ghostprefix.models.engine import Engine
 from safetensors.torch import save_file
 
 import ghostprefix
-from ghostprefix.models.engine import Engine
 from tests import own
 from tests.oracle import tokens
 

@@ -8,9 +8,11 @@ from transformers import AutoModelForCausalLM
 
 import ghostprefix
 from ghostprefix.errors import InputError
-from ghostprefix.models import memory, merging
-from ghostprefix.models.loading import LoadOptions
-from ghostprefix.models.source import Source
+from ghostprefix.loading import loader as memory
+from ghostprefix.loading.loader import Loader
+from ghostprefix.loading.merging import merging
+from ghostprefix.loading.source import Source
+from ghostprefix.options import Loading
 from ghostprefix.training import sharding
 from tests.oracle import tokens
 
@@ -60,7 +62,7 @@ def test_a_model_for_a_gpu_is_loaded_straight_onto_it(folder, monkeypatch):
     asked, load = [], Source.stock_model
     monkeypatch.setattr(Source, "stock_model", lambda source, device_map, **_: asked.append(device_map) or load(source))
     monkeypatch.setattr(memory, "available_memory", lambda device: None)
-    vars(loading := LoadOptions())["target"] = torch.device("cuda:1")
+    vars(loading := Loader(Loading()))["target"] = torch.device("cuda:1")
     loading.model(Source.open(folder), n=0)
     assert asked == [{"": torch.device("cuda:1")}]
 
@@ -68,7 +70,7 @@ def test_a_model_for_a_gpu_is_loaded_straight_onto_it(folder, monkeypatch):
 def test_a_switched_off_adapter_is_measured_without_a_copy(llama):
     model = peft.get_peft_model(llama, peft.LoraConfig(target_modules="all-linear"))
     own = {id(weight) for weight in model.parameters()}
-    with model.disable_adapter(), merging.merging(model) as plain:
+    with model.disable_adapter(), merging(model) as plain:
         assert {id(weight) for weight in plain.parameters()} < own
 
 

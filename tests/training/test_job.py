@@ -88,7 +88,7 @@ def test_a_second_run_on_one_folder_is_refused(command, at_step, out):
 
 
 def test_a_killed_process_leaves_no_stale_lock(finetune, out):
-    code = "import sys, pathlib; from ghostprefix.output.folders import claimed\n"
+    code = "import sys, pathlib; from ghostprefix.output.files import claimed\n"
     code += "with claimed(pathlib.Path(sys.argv[1])): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code, out], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 pytest.importorskip("accelerate")
-from ghostprefix.training.penalty import excess
+from ghostprefix.training.trainer import excess
 
 
 def test_only_a_token_over_three_medians_costs_and_padding_does_not_count():

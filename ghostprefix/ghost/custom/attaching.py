@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import compat
 from ...errors import InputError, UnsupportedModelError
 from .. import subclass
 from ..attaching import detach
+from ..compiler import make_compiler_notice_hooks
 from ..counts import N
 from ..hooks import hooks_in, unpaused
 from ..learned import ZeroTokens, add_learned_to
@@ -32,7 +32,7 @@ def inner_model(model: nn.Module) -> nn.Module:
     """Look through DDP, DataParallel and `torch.compile`."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return inner_model(model.module)
-    return inner_model(inner) if (inner := compat.compiled_module(model)) is not None else model
+    return inner_model(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
 def attach_own(model: nn.Module, n: N, *, learn_n: bool, found: Findings | None) -> None:
@@ -155,7 +155,7 @@ def _attach(model: nn.Module, n: N, tokens: Mapping[nn.Module, ZeroTokens], *, i
             hooks.kernel = _kernel_named_by(module, is_tried=is_tried)
             hooks.idle_calls_left = IDLE_CALLS if module is model and any(map(_calls_attention, model.modules())) else 0
             hooks.attach(module)
-    compat.make_compiler_notice_hooks()
+    make_compiler_notice_hooks()
 
 
 def _may_attend(module: nn.Module) -> bool:

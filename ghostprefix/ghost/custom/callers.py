@@ -8,13 +8,14 @@ import torch.utils.checkpoint
 import transformers
 from torch import nn
 
-from ... import compat
+from ... import internals
+from ..compiler import calling_frames
 from ..hooks import ATTRIBUTE
 
 FOREIGN, UNKNOWN = 0, -1
 _RUNNER = "run_in_mode"  # in hooks.py, which runs each method of a wrapped module
 _OURS = str(Path(__file__).parents[1])
-_PLUMBING = (_OURS, compat.__file__, str(Path(torch.__file__).parent))
+_PLUMBING = (_OURS, internals.__file__, str(Path(torch.__file__).parent))
 
 
 def find_caller() -> tuple[int, bool]:
@@ -27,7 +28,7 @@ def find_caller() -> tuple[int, bool]:
 @torch.compiler.disable
 def _from_the_stack() -> tuple[int, bool]:
     line, is_checkpointed, unwrapped = UNKNOWN, False, []
-    frames = compat.calling_frames()
+    frames = calling_frames()
     for code, number, first_argument in frames:
         if code.co_name == _RUNNER:
             break

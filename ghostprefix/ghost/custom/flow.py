@@ -17,7 +17,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ... import compat
+from ...internals import OperationMode, has_storage, name_of_operation, tensors_in, writes
+from ..compiler import size_hint
 
 KERNELS = re.compile(r"flash_?att|flex_att|efficient_att|varlen_att|paged_att|sageatt|fmha", re.IGNORECASE)
 FUSED = re.compile(f"{KERNELS.pattern}|dot_?product|multi_head|encoder_layer|safe_?softmax", re.IGNORECASE)
@@ -63,7 +64,7 @@ class _Storage:
     exponentials: dict[int, Softmax | None] = field(default_factory=dict)  # of it, by axis
 
 
-class Flow(compat.OperationMode):
+class Flow(OperationMode):
     """Follows the operations that run within it. `find_caller` says whose a softmax is, or None to pass over it."""
 
     calls_seen = 0  # of softmax and of attention kernels, by all flows
@@ -75,7 +76,7 @@ class Flow(compat.OperationMode):
         self._storages: WeakKeyDictionary[Any, _Storage] = WeakKeyDictionary()
 
     def add_weights(self, weights: Iterable[Tensor]) -> None:
-        for weight in filter(compat.has_storage, weights):
+        for weight in filter(has_storage, weights):
             self._storages.setdefault(weight.untyped_storage(), _Storage(is_activation=False))
 
     @torch.compiler.disable
@@ -89,7 +90,7 @@ class Flow(compat.OperationMode):
         return labels is None or _FROM_A_WEIGHT in _names(labels)
 
     def see(self, func: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-        name, inputs, result = compat.name_of_operation(func), _tensors_in(given), run()
+        name, inputs, result = name_of_operation(func), _tensors_in(given), run()
         self.add_weights(x for x in inputs if isinstance(x, nn.Parameter))  # a view of one no longer shows it
         Flow.calls_seen += name == "_softmax" or bool(FUSED.search(func.name()))
         if FUSED.search(func.name()) and (caller := self.find_caller()):
@@ -97,7 +98,7 @@ class Flow(compat.OperationMode):
         for output in _tensors_in(result):
             if inputs and (func.is_view or name == "_unsafe_view"):  # that of a tensor subclass may not share storage
                 self._storages[output.untyped_storage()] = self._storage(inputs[0])
-            elif compat.writes(func) or all(output is not x for x in inputs):
+            elif writes(func) or all(output is not x for x in inputs):
                 takes_only_a_shape = name.startswith("new_") or name.endswith("_like")
                 self._follow(name, given, [] if takes_only_a_shape else inputs, output)
         return result
@@ -148,14 +149,14 @@ class Flow(compat.OperationMode):
 
     def _start(self, operation: str, scores: Tensor, dim: int) -> Softmax | None:
         """Note that scores are being normalised along an axis, and return the softmax if it may be attention."""
-        if not scores.ndim or compat.size_hint(scores.shape[dim]) < 2 or not (caller := self.find_caller()):
+        if not scores.ndim or size_hint(scores.shape[dim]) < 2 or not (caller := self.find_caller()):
             return None
         softmax = Softmax(caller, operation, not self.is_from_a_weight(scores, dim), is_normalised=operation != "exp")
         softmax.is_shifted = _SHIFTED in _names(self._axes(scores)[dim])
         # Heads are parts of a projection's output, so their axes come from a weight.
         between = (labels for labels in self._axes(scores)[1:-2] if labels is not None)
         if dim in (-1, scores.ndim - 1) and all({_FROM_A_WEIGHT, _ONCE_FROM_A_WEIGHT} & {*_names(x)} for x in between):
-            softmax.heads = math.prod(map(compat.size_hint, scores.shape[1:-2]))
+            softmax.heads = math.prod(map(size_hint, scores.shape[1:-2]))
         self.softmaxes.append(softmax)
         return softmax if softmax.is_over_activations else None
 
@@ -192,7 +193,7 @@ class Flow(compat.OperationMode):
 
 def calls_in_history(outputs: Any) -> int:
     """Count the calls of softmax and of attention kernels that autograd has recorded, in whichever thread."""
-    nodes, waiting = set(), [x.grad_fn for x in compat.tensors_in(outputs)]
+    nodes, waiting = set(), [x.grad_fn for x in tensors_in(outputs)]
     while waiting:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
@@ -262,8 +263,17 @@ def _softmaxes(labels: Labels | None) -> list[Softmax]:
 
 
 def _layout(tensor: Tensor) -> list[tuple[int, int]]:
-    return [(compat.size_hint(tensor.size(dim)), compat.size_hint(tensor.stride(dim))) for dim in range(tensor.ndim)]
+    return [(size_hint(tensor.size(dim)), size_hint(tensor.stride(dim))) for dim in range(tensor.ndim)]
 
 
 def _tensors_in(nested: Any) -> list[Tensor]:
-    return [x for x in compat.tensors_in(nested) if compat.has_storage(x)]
+    return [x for x in tensors_in(nested) if has_storage(x)]
+
+
+def weights_in(model: nn.Module) -> list[Tensor]:
+    """Return all parameters and buffers, without running any method that the model overrides."""
+    modules, waiting = set(), [model]
+    while waiting:
+        modules.add(module := waiting.pop())
+        waiting += [child for child in module._modules.values() if child is not None and child not in modules]
+    return [x for each in modules for x in (*each._parameters.values(), *each._buffers.values()) if x is not None]

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ... import compat
 from ...errors import UnsupportedModelError
+from ...internals import SDPA, tensors_in
 from .. import subclass
+from ..compiler import assign, is_in_autograd_function
 from ..counts import N
 from ..hooks import Hooks
 from ..learned import ZeroTokens
@@ -54,7 +55,7 @@ class OwnHooks(Hooks):
         self.heads = heads if self.heads in (0, heads) else 1
 
     def around(self, module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        for mode in compat.function_modes():
+        for mode in torch.overrides._get_current_function_mode_stack():
             if isinstance(mode, GhostMode):
                 return run_in_mode(module, self, mode, method, args, kwargs)
         mode = GhostMode(is_trial=self.is_trial)  # this is the outermost call, or a checkpoint's second run
@@ -65,7 +66,7 @@ class OwnHooks(Hooks):
             output = run_in_mode(module, self, mode, method, args, kwargs)
         mode.finish()
         if mode.is_checkpointed:
-            for tensor in compat.tensors_in(output):
+            for tensor in tensors_in(output):
                 if tensor.requires_grad:
                     tensor.register_hook(partial(self.require_same_side, self.is_paused()))
         return running_through(partial(self._resume, module), output) if is_deferred(output) else output
@@ -75,13 +76,13 @@ class OwnHooks(Hooks):
 
     def require_attention(self, module: nn.Module, has_attended: bool) -> None:
         if has_attended:
-            compat.assign(self, "has_attended", True)
+            assign(self, "has_attended", True)
         elif self.kernel:
             refuse(self, f"attends with {self.kernel}")
         elif module.training and self.idle_calls_left and not self.has_attended:
-            compat.assign(self, "idle_calls_left", self.idle_calls_left - 1)
+            assign(self, "idle_calls_left", self.idle_calls_left - 1)
         elif not self.has_attended:
-            is_replaced = F.scaled_dot_product_attention is not compat.SDPA
+            is_replaced = F.scaled_dot_product_attention is not SDPA
             raise UnsupportedModelError(
                 f"{self.name} ran no attention that the ghost can reach: no F.scaled_dot_product_attention"
                 f"{', which something has replaced' * is_replaced}, and no softmax over two or more keys. {PASS_INPUTS}"
@@ -95,15 +96,15 @@ def run_in_mode(module: nn.Module, hooks: OwnHooks, mode: GhostMode, method: Any
     is_first_call = is_eager and not is_paused and mode.begin_first_call(module, hooks, method.__name__)
     must_attend = method.__name__ == "forward" and (hooks.is_outermost or bool(hooks.kernel)) and not is_paused
     caller, had_attended, counted = mode.running, mode.has_attended, count_attentions(0)
-    compat.assign(mode, "running", Running(module, hooks, compat.is_in_autograd_function(), is_first_call))
-    compat.assign(mode, "has_attended", False)
+    assign(mode, "running", Running(module, hooks, is_in_autograd_function(), is_first_call))
+    assign(mode, "has_attended", False)
     try:
         output = method(module, *args, **kwargs)
     finally:
-        compat.assign(mode, "running", caller)
+        assign(mode, "running", caller)
     if is_eager and (is_first_call or must_attend):
         mode.check_softmaxes()
     if must_attend and not (is_eager and is_deferred(output)):
         hooks.require_attention(module, mode.has_attended or count_attentions(0) > counted)
-    compat.assign(mode, "has_attended", had_attended or mode.has_attended)
+    assign(mode, "has_attended", had_attended or mode.has_attended)
     return output

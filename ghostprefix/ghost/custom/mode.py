@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ... import compat
 from ...errors import UnsupportedModelError
+from ...internals import SDPA, without_function_modes
 from .. import sdpa, softmax
+from ..compiler import assign, is_in_autograd_function, never_compiled_alone, pass_on, replay_traced_local
 from ..slot import Args, Kwargs
 from . import multihead
 from .callers import FOREIGN, find_caller
-from .flow import FUSED, Flow, Softmax
+from .flow import FUSED, Flow, Softmax, weights_in
 
 Site = tuple[int, int]  # of a softmax within a module: its line, and the number of its axes
 ADVICE = "Have it call F.softmax or F.scaled_dot_product_attention, from Python."
@@ -46,26 +47,26 @@ class GhostMode(TorchFunctionMode):
         self._site: Site | None = None  # of the softmax that the flow is about to see
         self._is_hidden = False  # from the flow, which must not take the ghost's own calls for the model's
 
-    @compat.never_compiled_alone
+    @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.running is None:
             return func(*args, **kwargs)
         hooks, name = self.running.hooks, getattr(func, "__name__", "")
-        is_attention = func is compat.SDPA or func is F.multi_head_attention_forward
+        is_attention = func is SDPA or func is F.multi_head_attention_forward
         if is_attention or softmax.is_softmax(func) or _is_another_kernel(name):
-            if compat.is_in_autograd_function():
+            if is_in_autograd_function():
                 self.is_checkpointed = True
             line, is_checkpointed = find_caller()
             if line == FOREIGN or (hooks.pauses and hooks.is_paused()):
-                return compat.pass_on(func, args, kwargs)
+                return pass_on(func, args, kwargs)
             if is_attention:
                 return self._attend(func, args, kwargs, is_checkpointed)
             if softmax.is_softmax(func):
                 return self._softmax(line, is_checkpointed, *softmax.arguments(*args, **kwargs))
             refuse(hooks, f"attends with {name}")
         if torch.compiler.is_dynamo_compiling() or self.flow is None or self.is_trial:
-            return compat.pass_on(func, args, kwargs)
+            return pass_on(func, args, kwargs)
         # A compiled graph calls operations by names such as "softmax.int", and was judged as it was traced.
         is_followed = "." not in name and (self.running.is_first_call or self.flow.has_softmax_in((args, kwargs)))
         with self.flow if is_followed else nullcontext():
@@ -75,14 +76,14 @@ class GhostMode(TorchFunctionMode):
         count, log_n = self._zero_tokens(is_checkpointed)
         if self.running.is_first_call:
             query = args[0] if args else kwargs["query"]
-            self.running.hooks.note_heads(int(query.shape[1:-2].numel() if func is compat.SDPA else args[4]))
-        compat.assign(self, "_is_hidden", True)
+            self.running.hooks.note_heads(int(query.shape[1:-2].numel() if func is SDPA else args[4]))
+        assign(self, "_is_hidden", True)
         try:
-            if func is compat.SDPA:
+            if func is SDPA:
                 return sdpa.attend(count, log_n, *args, **kwargs) if count else sdpa.kernel(*args, **kwargs)
             return multihead.attend(count, log_n, args, kwargs) if count else func(*args, **kwargs)
         finally:
-            compat.assign(self, "_is_hidden", False)
+            assign(self, "_is_hidden", False)
 
     def _softmax(self, line: int, is_checkpointed: bool, scores: Tensor, dim: int, dtype: Any) -> Tensor:
         hooks, site = self.running.hooks, (line, scores.ndim)
@@ -109,13 +110,13 @@ class GhostMode(TorchFunctionMode):
     def _zero_tokens(self, is_checkpointed: bool) -> tuple[int, Tensor | float | None]:
         """Return how many zero tokens the running module's attention gets, and their score."""
         module, hooks, was_in_autograd_function, _ = self.running
-        compat.assign(self, "has_attended", True)
+        assign(self, "has_attended", True)
         count_attentions(1)
         # The compiler keeps the ghost in a checkpoint's second run, and a trial cannot know whether it will be used.
         may_run_again = (
             is_checkpointed and torch.is_grad_enabled() and not (torch.compiler.is_compiling() or self.is_trial)
         )
-        if may_run_again or (compat.is_in_autograd_function() and not was_in_autograd_function):
+        if may_run_again or (is_in_autograd_function() and not was_in_autograd_function):
             raise UnsupportedModelError(
                 f"{hooks.name} checkpoints a plain function, whose second run would lack the ghost. "
                 "Checkpoint a module, or one of its methods."
@@ -139,8 +140,8 @@ class GhostMode(TorchFunctionMode):
     def following(self, module: nn.Module) -> Flow:
         """Return the flow of this call, having told it which tensors are the module's weights."""
         self.flow = self.flow or Flow(self._whose_softmax, spares_parameters=self.is_trial)
-        with compat.without_function_modes():
-            self.flow.add_weights(compat.weights_in(module))
+        with without_function_modes():
+            self.flow.add_weights(weights_in(module))
         return self.flow
 
     def _whose_softmax(self) -> tuple[Any, Site | None] | None:
@@ -207,4 +208,4 @@ def _is_another_kernel(name: str) -> bool:
 def _traced_scores_are_from_a_weight(dim: int) -> bool:
     """Judge a softmax by the first half of the rule alone. The compiler has yet to see where its result goes."""
     with Flow(lambda: None) as flow:
-        return flow.is_from_a_weight(compat.replay_traced_local("scores"), dim)
+        return flow.is_from_a_weight(replay_traced_local("scores"), dim)

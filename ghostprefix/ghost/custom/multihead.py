@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ... import compat
 from ...errors import UnsupportedModelError
+from ...internals import SDPA, multihead_in_the_open
 from .. import sdpa, softmax
+from ..compiler import never_compiled_alone, pass_on
 from ..slot import Args, Kwargs
 
 
@@ -17,7 +18,7 @@ def attend(count: int, log_n: Tensor | float | None, args: Args, kwargs: Kwargs)
     if bias_k is not None or has_zero_token:
         raise UnsupportedModelError("`add_zero_attn` and `add_bias_kv` are a sink of their own. Turn them off.")
     with _Inside(count, log_n, heads):
-        return compat.multihead_in_the_open(*args, **kwargs)
+        return multihead_in_the_open(*args, **kwargs)
 
 
 class _Inside(TorchFunctionMode):
@@ -25,11 +26,11 @@ class _Inside(TorchFunctionMode):
         super().__init__()
         self.count, self.log_n, self.heads = count, log_n, heads
 
-    @compat.never_compiled_alone
+    @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is compat.SDPA:
+        if func is SDPA:
             return sdpa.attend(self.count, self.log_n, *args, **(kwargs or {}))
         if softmax.is_softmax(func):
             scores = args[0].unflatten(0, (-1, self.heads))  # [B * H, Q, K] -> [B, H, Q, K]
             return softmax.attend(self.count, self.log_n, scores, -1, None).flatten(0, 1)
-        return compat.pass_on(func, args, kwargs or {})
+        return pass_on(func, args, kwargs or {})

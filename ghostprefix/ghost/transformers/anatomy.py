@@ -8,10 +8,8 @@ from functools import cache
 from typing import Any, cast
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 from transformers.models.auto import modeling_auto as names
-
-from ...compat import children
 
 CACHE_NAMES = ("cache", "past_key_values", "layer_past", "past_key_value", "cache_params")
 _SOFTMAX_NAMES = {"softmax", "scaled_dot_product_attention", "eager_attention_forward"}
@@ -149,7 +147,7 @@ def transformers_models_in(model: nn.Module) -> list[PreTrainedModel]:
 def follow(module: Any, path: list[str]) -> Any:
     """Return the module at a path, through any wrappers on the way, or None if there is none."""
     for name in path:
-        child = None if module is None else children(module).get(name)
+        child = None if module is None else module._modules.get(name)
         module = getattr(module, name, None) if child is None else child
     return module
 
@@ -163,3 +161,8 @@ def home_of(function: Any) -> str:
 def has_values(weight: Tensor) -> bool:
     """Return whether a weight holds values, which it does not on the meta device or under DeepSpeed's ZeRO-3."""
     return not weight.is_meta and weight.numel() > 0
+
+
+def windows_in(config: Any, window: int) -> list[int]:
+    """Return each layer's window, which is its own where that is shorter."""
+    return [min(window, getattr(layer, "sliding_window", window)) for layer in DynamicCache(config=config).layers]

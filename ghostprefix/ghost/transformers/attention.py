@@ -11,8 +11,8 @@ from transformers import EncoderDecoderCache
 
 from ...errors import UnsupportedModelError
 from .. import subclass
-from ..counts import LEARNED
 from ..hooks import Hooks
+from ..learned import LEARNED
 from ..slot import Args, GhostCache, Kwargs, ZeroToken
 from . import weighting
 from .backends import backend_of, kind_of

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from ... import compat
 from ...errors import UnsupportedModelError
 from ..counts import N
 from ..hooks import Hooks, hooks_in
@@ -23,7 +22,7 @@ _counts = _Counts()
 
 
 def is_patched(module: nn.Module) -> bool:
-    return not home_of(compat.forward_of(module)).startswith("transformers.")
+    return not home_of(forward_of(module)).startswith("transformers.")
 
 
 def watch(module: nn.Module, attentions: list[nn.Module], n: N, *, at_least: int) -> None:
@@ -55,3 +54,9 @@ class RequireCalls(Hooks):
                 f"the patched `forward` of {type(module).__name__} went round its attention's hooks, and ran stock "
                 "softmax. It must call `self_attn(...)`, and not `self_attn.forward(...)` or code of its own."
             )
+
+
+def forward_of(module: nn.Module) -> Any:
+    """Return a module's `forward`, looking through accelerate's wrapper for offloading, which only moves tensors."""
+    own = vars(module)
+    return own["_old_forward"] if "_hf_hook" in own and "_old_forward" in own else module.forward

@@ -6,22 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compat import (
-    allow_modes_in_checkpoints,
-    attention_backend,
-    children,
-    is_checkpointing,
-    make_compiler_notice_hooks,
-    run_while_tracing,
-)
 from ...errors import UnsupportedModelError
+from ..compiler import allow_modes_in_checkpoints, make_compiler_notice_hooks, run_while_tracing
 from ..counts import N
 from ..hooks import ATTRIBUTE, Hooks, is_hooked
 from ..refit import place_hooks
 from ..slot import Args, Kwargs, real_weights
 from . import bypass
 from .anatomy import Backbone, follow
-from .backends import kind_of, why_sharded
+from .backends import attention_backend, kind_of, why_sharded
 from .fast.memo import set_remembering
 from .projections import CachelessAttentionHooks, projections_of
 
@@ -98,7 +91,7 @@ def place_refit(model: nn.Module) -> None:
 @run_while_tracing
 def _place_refit(backbone: nn.Module) -> bool:
     guard = _hooks_on(backbone, Guard)
-    layers = [layer for stack in guard.stacks for layer in children(follow(backbone, stack)).values()]
+    layers = [layer for stack in guard.stacks for layer in follow(backbone, stack)._modules.values()]
     return sum(place_hooks(owner, guard) for owner in (backbone, *layers)) > 0
 
 
@@ -129,7 +122,7 @@ def _inspect(backbone: nn.Module) -> str | None:
     guard = _hooks_on(backbone, Guard)
     every_attention: list[nn.Module] = []
     for stack in guard.stacks:
-        for index, layer in enumerate(children(follow(backbone, stack)).values()):
+        for index, layer in enumerate(follow(backbone, stack)._modules.values()):
             if (layer := _owner(layer, ATTENTION_PATHS)) is None:
                 return f"layer {index} was added {_REWRAP}"
             attentions = [_owner(follow(layer, path), ATTRIBUTE) for path in vars(layer)[ATTENTION_PATHS]]
@@ -153,7 +146,7 @@ def _fault_in(attentions: list[nn.Module], index: int) -> str | None:
             if not all(map(is_hooked, projections_of(attention))):
                 return f"a projection in layer {index} lost its hooks {_REWRAP}"
         # Latent attention expands keys and values after the cache, and adapters can add a bias there at any time.
-        expansion = children(attention).get("kv_b_proj")
+        expansion = attention._modules.get("kv_b_proj")
         if expansion is not None and any(name.endswith("bias") for name, _ in expansion.named_parameters()):
             return (
                 f"kv_b_proj in layer {index} has a bias, which would fill the ghost's key and value. "
@@ -168,3 +161,9 @@ def _owner(module: Any, name: str) -> Any:
         return module
     value = getattr(module, name, None)
     return next((inner for inner in module.modules() if value is not None and vars(inner).get(name) is value), None)
+
+
+def is_checkpointing(model: nn.Module) -> bool:
+    """Return whether gradient checkpointing is on, under either name that transformers has for it."""
+    is_new = hasattr(type(model), "is_activation_checkpointing")
+    return bool(getattr(model, "is_activation_checkpointing" if is_new else "is_gradient_checkpointing"))

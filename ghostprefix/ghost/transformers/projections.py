@@ -6,7 +6,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...compat import children
 from ...errors import UnsupportedModelError
 from ..hooks import Hooks, hooks_in
 from ..slot import Args, GhostCache, Kwargs
@@ -20,7 +19,14 @@ _FUSED = re.compile(r"W?qkv(_proj)?")
 def projections_of(attention: nn.Module) -> list[nn.Module]:
     """Return the linear maps that make the keys and values, or none if they cannot be told."""
     for pattern, count in ((_APART, 2), (_FUSED, 1)):
-        if len(found := [child for name, child in children(attention).items() if pattern.fullmatch(name)]) == count:
+        if (
+            len(
+                found := [
+                    child for name, child in attention._modules.items() if child is not None and pattern.fullmatch(name)
+                ]
+            )
+            == count
+        ):
             return found
     return []
 

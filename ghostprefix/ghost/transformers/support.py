@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compat import attention_backend
 from ...errors import UnsupportedModelError
 from ..counts import N, by_attention
 from . import backends
 from .anatomy import Backbone, cache_name_of, is_encoder, parameters_of, transformers_models_in
+from .backends import attention_backend
 from .projections import projections_of
 from .tested import KNOWN_INEXACT, ONE_N_FOR_ALL_HEADS, WHOLE_N_ONLY, tested_types, warn_of_untested_versions
 from .weighting import require_dense

@@ -4,7 +4,7 @@ import warnings
 
 import transformers
 
-from ...compat import version_of
+from ...internals import version_of
 
 TRANSFORMERS = ((4, 57), (5, 27))
 

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ... import compat
 from ...errors import UnsupportedModelError
+from ...internals import IS_TRANSFORMERS_5, SDPA
 from .. import sdpa
+from ..compiler import never_compiled_alone, pass_on
 from ..slot import GhostCache, Kwargs
 from .backends import backend_of, kind_of
 
@@ -22,10 +23,10 @@ class AtTheKernel(TorchFunctionMode):
         super().__init__()
         self.log_n, self.was_reached = log_n, False
 
-    @compat.never_compiled_alone
+    @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not compat.SDPA:
-            return compat.pass_on(func, args, kwargs or {})
+        if func is not SDPA:
+            return pass_on(func, args, kwargs or {})
         self.was_reached = True
         return sdpa.attend(1, self.log_n, *args, **(kwargs or {}))
 
@@ -44,7 +45,8 @@ def float_mask(attention: Any, hidden: Tensor, kwargs: Kwargs, ghost: GhostCache
     mask, (batch, length) = kwargs.get("attention_mask"), hidden.shape[:2]
     if mask is not None:
         return mask if mask.is_floating_point() else _as_floats(mask, hidden.dtype)
-    keys = length if ghost.cache is None else compat.key_count(ghost.cache, length, attention.layer_idx)
+    queries = length if IS_TRANSFORMERS_5 else torch.arange(length)
+    keys = length if ghost.cache is None else ghost.cache.get_mask_sizes(queries, attention.layer_idx)[0]
     is_causal = kwargs.get("is_causal")
     is_causal = getattr(attention, "is_causal", True) if is_causal is None else is_causal
     is_causal = is_causal and length > 1 and backend_of(attention) == "sdpa"  # eager attention hides by mask alone

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
-from .... import compat
+from ....internals import IS_TRANSFORMERS_5, overriding
 from ...slot import GhostCache, prepend_zeros
 
 
@@ -85,8 +85,12 @@ class CopyFreeCache(GhostCache):
         if layer.is_initialized:
             buffers = prepend_zeros((layer.keys, layer.values), self.keys, -2)
         else:
-            buffers = compat.longer_static_buffers(layer, self.keys, keys, values)
-        layer.keys, layer.values = (compat.at_a_fixed_address(buffer)[:, :, self.keys :] for buffer in buffers)
+            with overriding(layer, max_cache_len=layer.max_cache_len + self.keys):
+                layer.lazy_initialization(*(keys, values) if IS_TRANSFORMERS_5 else (keys,))
+            buffers = layer.keys, layer.values
+        for buffer in buffers:  # CUDA graphs would otherwise copy it for every step, or give up
+            torch._dynamo.mark_static_address(buffer)
+        layer.keys, layer.values = (buffer[:, :, self.keys :] for buffer in buffers)
         layer.with_ghosts = self.keys, layer.keys, layer.values, buffers
 
     def _buffers(self, layer: Any) -> tuple[Tensor, Tensor] | None:

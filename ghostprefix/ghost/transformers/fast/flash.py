@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .... import compat
 from ....errors import UnsupportedModelError
+from ...compiler import require_on_device
 from ...slot import GhostCache, Kwargs
 from .cache import CopyFreeCache
 from .memo import once_a_forward
@@ -96,7 +96,7 @@ def _with_ghosts(
     """Return the queries' bounds, the keys' bounds, and the real keys' places."""
     row_ends = torch.arange(1, batch + 1, device=bounds.device) * length
     is_whole = (bounds == row_ends[:, None]).any(1).all() & (bounds[-1] == row_ends[-1])
-    compat.require_on_device(
+    require_on_device(
         is_whole & (bounds == key_bounds).all() if bounds.shape == key_bounds.shape else torch.zeros_like(is_whole),
         "`cu_seq_lens_q` and `cu_seq_lens_k` must be equal, and a document must end with each row.",
     )

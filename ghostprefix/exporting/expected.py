@@ -1,0 +1,157 @@
+"""What the model that the user named gives, which its export must give too."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.chat import render_chat
+from ..errors import UnsupportedModelError
+from ..generating.window import sliding
+from ..ghost import N, windows_in
+from ..loading.loader import Loader
+from ..loading.source import Source
+from ..refitting.refit import bound_by_a_window, refit_for_a_command
+from ..running import evaluating
+from ..saving.exports import sinks_at, without_ghosts
+from ..saving.installing import ghost_attached
+from ..saving.portable import end_tokens
+from ..saving.record import Record
+from ..verification import runs
+from ..verification.checks import relative_error
+from ..verification.float64 import in_float64
+from ..verification.inputs import input_ids, require_room
+from ..verification.reference.swap import implementation
+from ..verification.report import Check
+
+TOLERANCE = 1e-5  # of the largest logit, in float64
+ROUNDING_MARGIN = 4  # times the source's own rounding, where the export has new weights: a model magnifies both alike
+PLAIN_TEXTS = (
+    "The keeper wrote: 112 steps.\n\nNothing else.",
+    "Unquestionably, the harbourmaster's weatherproofing outlasted 1987's thunderstorms.",
+    "def area(radius):\n\treturn 3.14159 * radius ** 2  # πr²\n",
+    "Ünïcode 語, naïve café, Привет 🙂",
+    "x",
+)
+_NARROW_WINDOW = 5
+_CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
+
+
+def varied_ids(tokenizer: Any) -> list[list[int]]:
+    texts = [*PLAIN_TEXTS, " spaces,\tand  more ", "\nA new line", f"One.{tokenizer.eos_token or ''} Two"]
+    ids = [tokenizer(text)["input_ids"] for text in texts]
+    if tokenizer.chat_template:
+        chats = render_chat(tokenizer, _CHAT), render_chat(tokenizer, _CHAT[:1], add_generation_prompt=True)
+        ids += [tokenizer(chat, add_special_tokens=False)["input_ids"] for chat in chats]
+    return ids
+
+
+def logits_in_float64(model: Any, ids: list[int]) -> Tensor:
+    with evaluating(model), implementation(model, attn="eager", experts="eager"), in_float64(model):
+        return runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
+
+
+@contextmanager
+def _narrow_window(model: Any) -> Iterator[None]:
+    """Narrow the model's sliding window for the block, so that a short text shows which layers have it."""
+    config, window = model.config, getattr(model.config, "sliding_window", None)
+    with ExitStack() as undo:
+        if window:
+            undo.callback(setattr, config, "sliding_window", window)
+            config.sliding_window = _narrowed(window)
+        yield
+
+
+def _narrowed(window: int) -> int:
+    return min(window - 1, _NARROW_WINDOW) or 1
+
+
+@dataclass
+class Expected:
+    varied_ids: list[list[int]]
+    ids: list[int]
+    logits: Tensor
+    logits_in_a_narrow_window: Tensor
+    end_tokens: list[int]
+    tolerance: float
+    n: N
+    window: int | None  # which the export is to get
+
+    @classmethod
+    def with_its_model(
+        cls, source: Source, loading: Loader, n: N, *, in_float32: bool, window: int | None = None
+    ) -> tuple[Any, "Expected"]:
+        """Load the source, wrapped and with its adapter unmerged, and run it.
+
+        `in_float32` says that new weights will be computed, and so rounded. Half precision would round away much of
+        what an adapter learned, so that takes a --dtype that asks for it.
+        """
+        model, tokenizer = (
+            loading.model(source, n=n, default_dtype=torch.float32 if in_float32 else None),
+            source.tokenizer(),
+        )
+        if source.adapter is not None and not hasattr(model.base_model, "merge_and_unload"):
+            raise UnsupportedModelError(f"the adapter in {source.name} cannot be merged into the weights.")
+        if model.get_output_embeddings() is None:
+            raise UnsupportedModelError(f"cannot export {source.name}: it has no language model head.")
+        if hasattr(model.config, "quantization_config"):
+            raise UnsupportedModelError(f"{source.name} is quantized. Export the original, and quantize the export.")
+        if n and loading.refits(source):
+            refit_for_a_command(model, tokenizer, window)
+        bound_by_a_window(model, window)
+        ids, tolerance = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist()), TOLERANCE
+        require_room(model, len(ids), model.device)
+        with sinks_at(model, None if loading.learns(source) else n):
+            with sliding(model, window):
+                logits = logits_in_float64(model, ids)
+            with sliding(model, _narrowed(min(windows_in(model.config, window)))) if window else _narrow_window(model):
+                may_slide = window or getattr(model.config, "sliding_window", None)
+                narrow = logits_in_float64(model, ids) if may_slide else logits
+        if in_float32:
+            with evaluating(model), sliding(model, window):
+                as_run = runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
+            tolerance = max(tolerance, ROUNDING_MARGIN * relative_error(as_run, logits))
+        varied = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
+        return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance, n, window)
+
+    @property
+    def has_window(self) -> bool:
+        """Whether the model uses a sliding window. Configs may name one that it does not."""
+        return not self.logits.equal(self.logits_in_a_narrow_window)
+
+    def gives_its_logits_with_hooks(self, model: Any) -> bool:
+        """Return whether a model that has no ghost token yet gives the source's logits when it is wrapped."""
+        with ghost_attached(model, Record(self.n)):
+            return relative_error(logits_in_float64(model, self.ids), self.logits) <= self.tolerance
+
+    def logits_check(self, model: Any, record: Record) -> Check:
+        ghosts = record.tokens
+        columns = [column for column in range(self.logits.shape[1]) if column != record.token_id]
+
+        def distance(expected: Tensor) -> float:
+            with sinks_at(model, record.fixed_n):
+                logits = logits_in_float64(model, ghosts + self.ids)[len(ghosts) :]
+            return relative_error(logits[:, columns], expected[:, columns])
+
+        error = distance(self.logits)
+        if record.sinks and self.has_window and error <= self.tolerance:
+            with _narrow_window(model):
+                error = max(distance(self.logits_in_a_narrow_window), error)
+        return Check("as the source: logits", error, self.tolerance, error <= self.tolerance)
+
+    def checks(self, model: Any, ids: list[list[int]], record: Record) -> list[Check]:
+        """Compare an export with its source.
+
+        `ids` are those that its engine makes of the varied texts, or of the plain ones.
+        """
+        ghosts = record.tokens
+        wrong = sum(actual != ghosts + row for actual, row in zip(ids, self.varied_ids, strict=False))
+        ends = set(end_tokens(model.generation_config)) ^ set(self.end_tokens)
+        return [
+            Check("as the source: token ids", wrong, 0.0, not wrong, f"{wrong} texts differ" if wrong else ""),
+            self.logits_check(model, record),
+            Check("as the source: end tokens", len(ends), 0.0, not ends, f"one lacks {sorted(ends)}" if ends else ""),
+        ]

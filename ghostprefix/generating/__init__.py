@@ -1,0 +1,1 @@
+"""`generate`: continue a prompt, also past the context under a sliding window."""

@@ -1,0 +1,1 @@
+"""Turn a hub name or a folder into a model. Start with source.py."""

@@ -1,0 +1,1 @@
+"""`outliers`, `attention` and `Monitor`: measure outliers and sinks."""

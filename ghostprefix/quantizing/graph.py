@@ -1,0 +1,256 @@
+"""For any other layout than LLaMA's: export with torch, ghost and all, and use ONNX Runtime's quantizer."""
+
+import ast
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from onnxruntime import quantization
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.pytorch_utils import Conv1D
+
+from ..errors import UnsupportedModelError, causes_of, first_line
+from ..ghost import by_attention, cache_name_of, layers_of
+from ..options import Json
+from ..verification.reference.swap import implementation
+from .engine import EXACT_SUMS, PAST, PRESENT, Feed
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_FEEDS_FOR_A_MEAN = 16
+_PROTOBUF_LIMIT = 2**31 - 2**26  # of the float model, which calibration saves again
+
+
+_IN_INTEGERS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
+_WIDTH = 64
+
+
+class _Step(nn.Module):
+    """Runs one step of a model on plain tensors, with the cache as a flat list."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, mask: Tensor, positions: Tensor, past: list[Tensor]) -> tuple[Tensor, ...]:
+        cache = DynamicCache()
+        for index in range(len(past) // 2):
+            cache.update(past[2 * index], past[2 * index + 1], index)
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, self.cache_name: cache}
+        logits = self.model(**inputs, use_cache=True).logits
+        return logits, *(states for layer in cache.layers for states in (layer.keys, layer.values))
+
+    @property
+    def cache_name(self) -> str:
+        return cache_name_of(self.model) or "past_key_values"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Silence the exporter's and the quantizer's warnings, which are advice to their own developers."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
+def _biases_apart(model: Any) -> Iterator[None]:
+    """Add attention's biases after their products, and so after the rounding, since a key's may be in the hundreds.
+
+    A `Linear` is exported like that anyway.
+    """
+    with ExitStack() as undo:
+        for attention in by_attention(layers_of(model), 1):
+            for linear in (part for part in attention.children() if isinstance(part, Conv1D) and part.nf > part.nx):
+                undo.callback(setattr, linear, "bias", bias := linear.bias)
+                undo.enter_context(linear.register_forward_hook(lambda _, __, output, bias=bias.data: output + bias))
+                linear.bias = nn.Parameter(torch.zeros_like(bias))
+        yield
+
+
+@_quietly()
+def export_float(model: Any, path: Path) -> None:
+    ids = torch.arange(6).view(2, 3)
+    batch, new, old, total = "batch_size", "sequence_length", "past_length", "total_length"
+    try:
+        with implementation(model, attn="eager", experts="eager"), _biases_apart(model):
+            past = list(_Step(model)(ids.repeat(1, 2)[:, :5], None, None, [])[1:])
+            inputs = ids, torch.ones(2, 8, dtype=torch.long), ids % 3 + 5, [states.clone() for states in past]
+            shapes = {0: batch, 1: new}, {0: batch, 1: total}, {0: batch, 1: new}, [{0: batch, 2: old}] * len(past)
+            names = [f"{index}.{kind}" for index in range(len(past) // 2) for kind in ("key", "value")]
+            program = torch.onnx.export(
+                _Step(model).eval(),
+                inputs,
+                input_names=["input_ids", "attention_mask", "position_ids", *(f"{PAST}.{name}" for name in names)],
+                output_names=["logits", *(f"{PRESENT}.{name}" for name in names)],
+                dynamic_shapes=shapes,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:  # from torch.export, onnxscript and the model, each with exception types of its own
+        cause = first_line(list(causes_of(error))[-1])
+        raise UnsupportedModelError(f"{model.config.model_type} cannot be exported to ONNX: {cause}") from error
+    assert program is not None
+    for node in program.model.graph:  # the rest are stack traces, with this machine's paths
+        for key in node.metadata_props.keys() - {_SCOPES}:
+            del node.metadata_props[key]
+    program.save(path, external_data=True)
+
+
+class _Calibration(quantization.CalibrationDataReader):
+    def __init__(self, feeds: Iterable[Feed]) -> None:
+        self.feeds = iter(feeds)
+
+    def get_next(self) -> Any:
+        return next(self.feeds, None)
+
+
+@_quietly()
+def quantize_graph(
+    model: Any,
+    source: Path,
+    path: Path,
+    feeds: Iterable[Feed],
+    *,
+    everything: bool,
+    symmetric: bool,
+    signed_weights: bool,
+) -> None:
+    """Write the float graph at `source` in 8 bits to `path`. `model` is what it was exported from."""
+    graph = onnx.load(source, load_external_data=False).graph
+    (nodes, head), feeds = _nodes_to_quantize(model, graph, everything), list(feeds)
+    sums = [node.output[0] for node in graph.node if node.op_type == "Add" and node.name in nodes]
+    is_large = sum(weight.nbytes for weight in model.parameters()) > _PROTOBUF_LIMIT
+    kinds = {True: quantization.QuantType.QInt8, False: quantization.QuantType.QUInt8}
+    quantization.quantize_static(
+        source,
+        path,
+        _Calibration(feeds),
+        quant_format=quantization.QuantFormat.QDQ,
+        op_types_to_quantize=["MatMul", "Gemm", "Gather", "Add"],
+        nodes_to_quantize=nodes,
+        per_channel=True,
+        activation_type=kinds[symmetric],
+        weight_type=kinds[signed_weights],
+        use_external_data_format=is_large,
+        extra_options={
+            "ActivationSymmetric": symmetric,
+            "WeightSymmetric": signed_weights,
+            "TensorQuantOverrides": _usual_ranges(source, sums, feeds[:_FEEDS_FOR_A_MEAN], is_large) if sums else {},
+            "OpTypesToExcludeOutputQuantization": [] if everything else ["MatMul", "Gemm"],
+        },
+    )
+    _leave_in_float(path, head)
+
+
+def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed], is_large: bool) -> Json:
+    """Return ranges for the residual sums: the mean of each sequence's extremes.
+
+    The residual stream is rounded twice a layer, so a finer step pays for clipping its rarest values. Elsewhere it does
+    not.
+    """
+    options = {"use_external_data_format": is_large, "extra_options": {"moving_average": True}}
+    calibrator = quantization.create_calibrator(source, ["Add"], str(source.with_name("watched.onnx")), **options)
+    calibrator.collect_data(_Calibration(feeds))
+    ranges = calibrator.compute_data()
+    return {name: [dict(zip(("rmin", "rmax"), ranges[name].range_value, strict=True))] for name in tensors}
+
+
+def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> tuple[list[str], str]:
+    """Return the names of the nodes to quantize, and that of the head's product.
+
+    The exporter notes which module made each node.
+    """
+    modules, weights = dict(_Step(model).named_modules()), {weight.name for weight in graph.initializer}
+    layers, linears, chosen = {layer.module for layer in layers_of(model)}, {}, []
+    for node in graph.node:
+        scopes = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES), "[]")
+        module = modules.get(["", "", *ast.literal_eval(scopes)][-2])
+        if node.op_type in ("MatMul", "Gemm") and node.input[1] in weights and isinstance(module, nn.Linear | Conv1D):
+            linears[module] = node.name
+        elif not (node.op_type == "Gather" and module is model.get_input_embeddings()) and not (
+            node.op_type == "Add" and module in layers and everything
+        ):
+            continue
+        chosen.append(node.name)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D) and module not in linears:
+            raise UnsupportedModelError(f"{name} is no plain matrix product in the graph, so it would stay in float.")
+    return chosen, linears[model.get_output_embeddings()]
+
+
+def _leave_in_float(path: Path, name: str) -> None:
+    """Undo the rounding of the head's output, because 256 levels are too few for logits."""
+    model = onnx.load(path, load_external_data=False)
+    nodes = model.graph.node
+
+    def reader(maker: Any, kind: str) -> Any:
+        return next((node for node in nodes if node.op_type == kind and node.input[0] == maker.output[0]), None)
+
+    head = next(node for node in nodes if node.name == name)
+    if rounding := reader(head, "QuantizeLinear"):
+        head.output[0] = (back := reader(rounding, "DequantizeLinear")).output[0]
+        for node in (back, rounding):
+            nodes.remove(node)
+        for unused in [weight for weight in model.graph.initializer if weight.name in back.input]:
+            model.graph.initializer.remove(unused)
+        onnx.save(model, path)
+
+
+def add_guard(path: Path, *, least: float = 0.99) -> None:
+    """Make a graph with signed weights fail where their sums saturate, on a node whose name says what to do.
+
+    It multiplies the largest bytes, and looks up a table with one entry at the index of "the sum fell short".
+    """
+    model = onnx.load(path, load_external_data=False)
+    constants = {
+        "one": np.float32(1),
+        "unsigned_zero": np.uint8(0),
+        "signed_zero": np.int8(0),
+        "inputs": np.full((1, _WIDTH), 255, np.float32),
+        "weights": np.full((_WIDTH, 1), 127, np.int8),
+        "least": np.float32(least * _WIDTH * 255 * 127),
+        "table": np.zeros(1, np.int64),
+    }
+    steps: list[tuple[str, str, str, dict[str, int]]] = [
+        ("Size", "input_ids", "size", {}),  # or it would all be computed once, in float, as the graph loads
+        ("Cast", "size", "more", {"to": TensorProto.FLOAT}),
+        ("Add", "inputs more", "large", {}),
+        ("QuantizeLinear", "large one unsigned_zero", "bytes", {}),
+        ("DequantizeLinear", "bytes one unsigned_zero", "left", {}),
+        ("DequantizeLinear", "weights one signed_zero", "right", {}),
+        ("Gemm", "left right", "sum", {}),
+        ("Less", "sum least", "saturates", {}),
+        ("Cast", "saturates", "index", {"to": TensorProto.INT64}),
+        ("Gather", "table index", "nothing", {}),
+        ("Add", "attention_mask nothing", "mask", {}),
+    ]
+    own = {name: f"guard.{name}" for name in (*constants, *(step[2] for step in steps))}
+    for node in model.graph.node:
+        node.input[:] = [own["mask"] if name == "attention_mask" else name for name in node.input]
+    for index, (kind, inputs, output, attributes) in enumerate(steps):
+        name = f"this CPU needs the session option {EXACT_SUMS}=1" if kind == "Gather" else own[output]
+        names = [own.get(each, each) for each in inputs.split()]
+        model.graph.node.insert(index, helper.make_node(kind, names, [own[output]], name, **attributes))
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), own[name]) for name, x in constants.items())
+    onnx.save(model, path)
+
+
+def integer_share(written: Path, optimized: Path) -> float:
+    """Return the share of the products with 8-bit weights that the engine computes in integers."""
+    before, after = (onnx.load(path, load_external_data=False).graph.node for path in (written, optimized))
+    from_bytes = {node.output[0] for node in before if node.op_type == "DequantizeLinear"}
+    products = sum(node.op_type in ("Gemm", "MatMul") and node.input[1] in from_bytes for node in before)
+    return sum(node.op_type in _IN_INTEGERS for node in after) / products

@@ -1,0 +1,280 @@
+"""`quantize`: move the sink to the ghost, condition the weights, write the graphs, and check each step."""
+
+import logging
+import math
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..api import unwrap
+from ..data.encoding import Encoder
+from ..errors import InputError, UnsupportedModelError, imported
+from ..ghost import Refit, cache_name_of, layers_of, towers_of
+from ..internals import IS_TRANSFORMERS_5, version_of
+from ..loading.loader import Loader
+from ..loading.merging import merged
+from ..loading.source import INT8_RECORD_FILE, Source
+from ..options import Json, Quantize, takes
+from ..output.files import drafted, json_ready, write_json, writing
+from ..output.progress import progress
+from ..randomness import keeping_random_state
+from ..refitting.refit import try_refit
+from ..running import evaluating, perplexity
+from ..saving import portable
+from ..saving.folding import fold, is_folded, untie
+from ..saving.installing import give_refit, remove_ghost
+from ..saving.portable import keep_saveable
+from ..saving.state import active_refit
+from . import decoder, engine, report, sink
+from .calibration import Ranges, calibrate
+from .conditioning import Probe, condition
+from .folder import GENAI_FILE, config_for, write_int8_card
+from .texts import Texts, first_tokens
+
+log = logging.getLogger(__name__)
+_PROBE_TOKENS = 24
+_TOKENS_TO_CHOOSE_A_SINK = 1024
+
+
+@takes(Quantize)
+@keeping_random_state()
+def quantize(options: Quantize) -> Json:
+    """Write a model in 8 bits for ONNX Runtime, and score it there.
+
+    A stock model's sink first becomes the ghost: by an exact shift of its keys and values, or else by the refit.
+
+    Returns:
+        A dictionary, as `--json` prints it. `float` and `int8` each have `perplexity`, `megabytes` and two speeds. It
+        also has `source_perplexity`, `warnings` and the settings.
+
+    Raises:
+        UnsupportedModelError: The model has no such graph, or the float graph differs from it. Nothing is written.
+        ValueError: A name, a file or an option cannot be used.
+
+    Example:
+        >>> result = ghostprefix.quantize("HuggingFaceTB/SmolLM2-135M", "int8")
+        >>> result["int8"]["perplexity"]
+    """
+    loading = Loader.of(options, ghost=None, device="cpu", dtype="float32")
+    require_libraries()
+    source = loading.open(options.name_or_path)
+    require_support(source)
+    with (
+        drafted(Path(options.output_dir), source.location) as draft,
+        tempfile.TemporaryDirectory(dir=draft.parent) as scratch,
+        torch.no_grad(),
+    ):
+        draft.mkdir()
+        return Quantizer(source, loading, options, Path(scratch)).write(draft)
+
+
+class Quantizer:
+    def __init__(self, source: Source, loading: Loader, options: Quantize, scratch: Path) -> None:
+        self.source, self.loading, self.options, self.scratch = source, loading, options, scratch
+        self.texts = texts = Texts(source, options)
+        self.n = source.saved_n if options.ghost else 0
+        model = loading.model(source, n=self.n).eval()
+        self.is_fused = not decoder.why_not(source.skeleton())
+        self.sink_token: int | None = None
+        self.refit: Refit | None = None
+        self.refit_result: Json | None = None
+        with evaluating(model):
+            self.source_perplexity = self._checked_perplexity(model)
+            rows = texts.calibration(model, scratch)
+        if options.ghost and not self.n:
+            if self.is_fused and not any(decoder.windows_of(source.config)):  # which a first token would slide out of
+                self.sink_token = self._choose_sink(model, rows)
+            else:
+                model = self._refitted(model)
+        with evaluating(model):
+            ids = torch.cat([batch["input_ids"][0] for batch in texts.held_out.batches(1)])
+            self.probe = Probe.of(source.name, model, ids[: min(_PROBE_TOKENS, texts.seq_len - 1)], self.sink_token)
+        self.rows = [ids for row in rows if len(ids := sink.without_leading(self.sink_token, row))]
+        with progress("rotating and smoothing"):
+            self.model, self.is_rotated = condition(self._reloaded, _plain(model), self.rows, self.probe)
+
+    def write(self, folder: Path) -> Json:
+        from . import graph
+
+        wide, narrow = self.scratch / engine.MODEL_FILE, folder / engine.MODEL_FILE
+        (self._write_fused if self.is_fused else self._write_exported)(wide, narrow)
+        if self.may_saturate:
+            graph.add_guard(narrow)
+        with progress("scoring the graphs"):
+            int8 = engine.Engine(narrow, may_saturate=self.may_saturate, optimized=self.scratch / "run.onnx")
+            graphs = {"float": engine.Engine(wide), "int8": int8}
+            scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)
+        result = self._settings() | scores | {"integer_share": graph.integer_share(narrow, self.scratch / "run.onnx")}
+        result["warnings"] = report.warnings_for(result, self._remedies())
+        remove_ghost(model := self.model)
+        keep_saveable(model)
+        runner = config_for(model.config, model.generation_config, int8.shapes, result)
+        with writing(folder):
+            portable.save_tokenizer(self.texts.tokenizer, folder)
+            model.config.save_pretrained(folder)
+            model.generation_config.save_pretrained(folder)
+            if runner:
+                write_json(folder / GENAI_FILE, runner)
+            write_json(folder / INT8_RECORD_FILE, result)
+            write_int8_card(folder, result, self.texts.tokenizer, runner)
+        return result
+
+    @property
+    def signed_weights(self) -> bool:
+        return self.is_fused or self.options.symmetric or engine.is_exact_with_signed_weights()
+
+    @property
+    def may_saturate(self) -> bool:
+        return self.signed_weights and not self.is_fused  # gptq.py sees to it that a fused graph's sums cannot
+
+    def _checked_perplexity(self, model: Any) -> float:
+        require_finite_weights(self.source.name, model)
+        if not math.isfinite(found := perplexity(model, self.texts.held_out.batches_to_score(1))):
+            raise InputError(f"{self.source.name} is broken: its perplexity in float32 is {found}.")
+        return found
+
+    def _refitted(self, model: Any) -> Any:
+        """Return the model with the ghost and a refit, or as it was if it cannot have those or they do not help."""
+        try:
+            self.loading.wrap(self.source, model, 1)
+        except UnsupportedModelError as refusal:
+            log.warning("This keeps stock softmax: %s", refusal)
+            return model
+        result = try_refit(model, self.texts.tokenizer, self.texts.corpus)
+        if not result["kept"]:
+            log.warning("Without a refit the ghost gains nothing, so this keeps stock softmax.")
+            return unwrap(model)
+        self.n, self.refit, self.refit_result = 1, active_refit(model), result
+        return model
+
+    def _remedies(self) -> list[str]:
+        """Return what the user can do about a loss of quality."""
+        has_own_sink = self.options.ghost and bool(self.source.saved_n) and not is_folded(self.model.config)
+        remedies = {
+            "it without --no-ghost": not self.options.ghost,
+            "`ghostprefix handover` first": has_own_sink,
+            "--activations linear": self.options.activations == "all",
+            "it without --symmetric": self.options.symmetric,
+            "--data like your own text": self.options.data is None,
+        }
+        return [remedy for remedy, applies in remedies.items() if applies]
+
+    def _choose_sink(self, model: Any, rows: list[Tensor]) -> int:
+        tokenizer, chat = self.texts.tokenizer, self.texts.as_a_chat(rows[0])
+        tokens = sink.candidates(tokenizer, Encoder(tokenizer).start, [] if chat is rows[0] else chat.tolist())
+        with evaluating(model), progress("choosing the sink token"):
+            return sink.choose(model, tokens, first_tokens(rows, _TOKENS_TO_CHOOSE_A_SINK))
+
+    def _write_fused(self, wide: Path, narrow: Path) -> None:
+        from . import fused
+
+        weights, ranges = (
+            decoder.read(self.model, self.n),
+            Ranges(self.options.activations == "all", self.options.symmetric),
+        )
+        if self.sink_token is not None:
+            sink.shift_to_ghost(weights, self.sink_token)
+        fused.write(weights, wide)
+        self._check_float_graph(wide)
+        calibrate(weights, self.rows, ranges, clips_sinks=bool(self.n) or self.sink_token is not None)
+        fused.write(weights, narrow, ranges)
+
+    def _write_exported(self, wide: Path, narrow: Path) -> None:
+        from . import graph
+
+        with progress("exporting to ONNX"):
+            graph.export_float(self.model, wide)
+        shapes = self._check_float_graph(wide)
+        feeds = (engine.feed_for(row[None], shapes) for row in self.rows)
+        options = {"everything": self.options.activations == "all", "symmetric": self.options.symmetric}
+        with progress("quantizing"):
+            graph.quantize_graph(self.model, wide, narrow, feeds, signed_weights=self.signed_weights, **options)
+
+    def _check_float_graph(self, path: Path) -> Json:
+        """Raise unless the float graph equals the source, on a padded prompt and a step from its cache.
+
+        Returns the shapes of the graph's inputs.
+        """
+        wide, ids = engine.Engine(path), torch.cat([self.probe.ids[:, :2], self.probe.ids], 1)
+        mask = (torch.arange(ids.shape[1]) >= ids.shape[1] - self.probe.ids.shape[1]).long()[None]
+        prompt, past = wide.step(ids[:, :-1], mask[:, :-1])
+        logits = torch.cat([prompt, wide.step(ids[:, -1:], mask, past)[0]], 1)
+        self.probe.require_equal("float graph", logits[:, mask[0].bool()])
+        return wide.shapes
+
+    def _settings(self) -> Json:
+        token = self.sink_token
+        return {
+            "format": engine.INT8_FORMAT,
+            "model": self.source.name,
+            "location": self.source.location,
+            "n": json_ready(self.n) if token is None else 1,
+            "learn_n": bool(self.n) and self.loading.learns(self.source),
+            "sink_token": None if token is None else {"id": token, "text": self.texts.tokenizer.decode([token])},
+            "refit": self.refit_result,
+            "activations": self.options.activations,
+            "symmetric": self.options.symmetric,
+            "signed_weights": self.signed_weights,
+            "may_saturate": self.may_saturate,
+            "rotated": self.is_rotated,
+            "fused": self.is_fused,
+            "calibration_tokens": sum(map(len, self.rows)),
+            "held_out_tokens": self.texts.held_out.tokens,
+            "source_perplexity": self.source_perplexity,
+        }
+
+    def _reloaded(self) -> Any:
+        model = self.loading.model(self.source, n=self.n)
+        if self.refit:
+            give_refit(model, self.refit)
+        return _plain(model)
+
+
+def _plain(model: Any) -> Any:
+    model = merged(model, may_add_biases=True).eval().requires_grad_(False)
+    if model.get_output_embeddings() is None or not isinstance(model, PreTrainedModel):
+        raise UnsupportedModelError("quantize needs a language model head, and an adapter that can be merged.")
+    untie(model)
+    return fold(model)
+
+
+def require_libraries() -> None:
+    engine.runtime()
+    imported("onnxscript", "int8", "quantize")  # which needs the rest of the extra
+    if not IS_TRANSFORMERS_5 or version_of(torch) < (2, 9):
+        raise InputError("quantize needs transformers 5 and torch 2.9, whose exports take a cache of any length.")
+
+
+def require_support(source: Source) -> None:
+    source.require_decoder("quantize")
+    if source.is_int8:
+        raise InputError(f"{source.name} is an int8 model already. To score it, use `ghostprefix outliers`.")
+    if source.is_export or towers_of(source.config) or hasattr(source.config, "quantization_config"):
+        raise UnsupportedModelError(
+            f"{source.name} is an export, has a vision tower or is quantized. quantize takes a plain text model."
+        )
+    if reason := why_not(source.skeleton()):
+        raise UnsupportedModelError(f"cannot quantize {source.config.model_type}: {reason}.")
+
+
+def why_not(model: Any) -> str | None:
+    layers = layers_of(model)
+    if any("dynamic" in str(getattr(module, "rope_type", "")) for module in model.modules()):
+        return "its rotary scaling is dynamic, so its rotations change as a text grows, and a graph's are fixed"
+    if any(re.search(r"expert|moe\.router|mlp\.router", path) for path, _ in model.named_parameters()):
+        return "it routes tokens to experts, and a static graph would run them all"
+    for layer in layers:
+        others = (part for path, part in layer.module.named_modules() if path and path not in layer.attentions)
+        if not layer.attentions or any(map(cache_name_of, others)):
+            return "it has recurrent or convolutional layers, and the graph's cache holds only keys and values"
+    return None if layers else "it has no layers with softmax attention"
+
+
+def require_finite_weights(name: str, model: Any) -> None:
+    if broken := [path for path, weight in model.named_parameters() if not weight.isfinite().all()]:
+        raise InputError(f"{name} is broken: {len(broken)} of its weights hold NaN or infinity, such as {broken[0]}.")

@@ -1,0 +1,117 @@
+"""The text to calibrate on, and other text to score on."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.chat import Rendered
+from ..data.corpus import Corpus
+from ..data.encoding import Encoder
+from ..errors import InputError
+from ..loading.loader import sequence_length
+from ..loading.source import Source
+from ..options import Name, Quantize
+from ..running import evaluating
+from ..saving import portable
+from ..training.samples import SAMPLES_FILE, write_samples
+
+log = logging.getLogger(__name__)
+_SAMPLE_TOKENS = 128
+_SAMPLES_A_CHAT = 3
+_MOST_TOKENS_READ = 2**23  # in search of the end, which a hub data set may not reach in days
+_LEAST_DISTINCT_TOKENS = 16
+
+
+class Texts:
+    """The texts of one run.
+
+    What was given is read at once, so that a fault in it shows before any weights are loaded.
+    """
+
+    def __init__(self, source: Source, options: Quantize) -> None:
+        self.source, self.options, self.tokenizer = source, options, source.tokenizer()
+        self.seq_len = sequence_length(options.seq_len, source.context)
+        portable.require_saveable(self.tokenizer)
+        self.given: list[Tensor] = []
+        self.corpus: Corpus  # which the rows to calibrate on are drawn from
+        if options.data is None:
+            self.held_out = self._read(options.eval_data, options.eval_tokens)
+            return
+        self.corpus, self.held_out = self._with_its_end_held_out() if options.eval_data is None else self._both()
+        self.given = self._drawn()
+        if (distinct := len(torch.cat(self.given).unique())) < min(_LEAST_DISTINCT_TOKENS, options.tokens // 8):
+            raise InputError(
+                f"{self.corpus.name} has only {distinct} different tokens, so it cannot show the ranges that other "
+                "text needs. Give --data like the text that the model will read, or none."
+            )
+
+    def calibration(self, model: Any, scratch: Path) -> list[Tensor]:
+        """Return rows of ids in a random order: what was given, or else the model's own samples."""
+        if self.given:
+            return self.given
+        self.corpus = Corpus(
+            self._samples(model, scratch), self.tokenizer, self.seq_len, max_tokens=self.options.tokens
+        )
+        rows = self._drawn()
+        rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
+        return rows
+
+    def as_a_chat(self, row: Tensor) -> Tensor:
+        """Return a row recast as a question and its answer, or unchanged if no chat template takes those."""
+        parts = self.tokenizer.batch_decode(
+            row.tensor_split([len(row) // 6, len(row) // 2])[:2], skip_special_tokens=True
+        )
+        turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), parts, strict=True)]
+        try:
+            text = Rendered(self.tokenizer, turns, None, "").text if self.tokenizer.chat_template else None
+        except InputError:
+            return row
+        return row if text is None else torch.tensor(Encoder(self.tokenizer).started(text)[: self.seq_len])
+
+    def _with_its_end_held_out(self) -> tuple[Corpus, Corpus]:
+        """Split the data as `finetune` does, so that a model which was tuned on it is scored on what it never saw."""
+        whole = self._read(self.options.data, _MOST_TOKENS_READ)
+        if whole.is_partial:
+            log.warning("The end of that part is scored. If the model was trained on it, give --eval-data.")
+        return whole.split(self.options.eval_tokens)
+
+    def _both(self) -> tuple[Corpus, Corpus]:
+        corpus = self._read(self.options.data, self.options.tokens)
+        held_out = self._read(self.options.eval_data, self.options.eval_tokens)
+        if corpus[0]["input_ids"].equal(held_out[0]["input_ids"]):
+            raise InputError("--data and --eval-data are the same text, which would flatter the result. Give one.")
+        return corpus, held_out
+
+    def _drawn(self) -> list[Tensor]:
+        order = torch.randperm(len(self.corpus), generator=torch.Generator().manual_seed(self.options.seed))
+        return first_tokens((self.corpus[index]["input_ids"] for index in order.tolist()), self.options.tokens)
+
+    def _samples(self, model: Any, scratch: Path) -> Path:
+        if path := self.source.file(SAMPLES_FILE):  # `handover` leaves its own
+            return path
+        tokens = -(-self.options.tokens // 2)  # since drawing a token takes as long as calibrating on it
+        log.info("Sampling %s tokens to calibrate on", f"{tokens:,}")
+        sizes = {"tokens": tokens, "length": min(_SAMPLE_TOKENS, self.seq_len)}
+        with evaluating(model):
+            write_samples(model, path := scratch / SAMPLES_FILE, self.tokenizer, seed=self.options.seed, **sizes)
+        return path
+
+    def _read(self, data: Name | None, tokens: int) -> Corpus:
+        corpus = Corpus(data, self.tokenizer, self.seq_len, self.options, max_tokens=tokens)
+        corpus.require_vocabulary(self.source.vocab_size)
+        log.info("%s", corpus.describe())
+        return corpus
+
+
+def first_tokens(rows: Iterable[Tensor], tokens: int) -> list[Tensor]:
+    """Return as many of the first rows as it takes to hold `tokens` tokens."""
+    taken = []
+    for row in rows:
+        taken.append(row)
+        if (tokens := tokens - len(row)) <= 0:
+            break
+    return taken

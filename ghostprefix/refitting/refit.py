@@ -1,0 +1,263 @@
+"""`refit`: give a model in memory the ghost at its stock quality, and say what that cost."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..api import wrap
+from ..data.corpus import ENOUGH_SCORED_TOKENS, IGNORED, Corpus
+from ..errors import InputError, UnsupportedModelError
+from ..ghost import MAX_LENGTH, Refit, context_of, ghost_count, is_encoder, transformers_models_in
+from ..loading.loader import sequence_length
+from ..options import Asked, Cutting, Data, Json, Reading, require_number
+from ..output.text import number
+from ..randomness import keeping_random_state
+from ..running import evaluating, largest_activations, logits_for
+from ..saving.folding import has_folded_refit
+from ..saving.installing import give_refit, restoring, stock_softmax
+from ..saving.state import active_refit, state_of
+from . import choosing
+
+log = logging.getLogger(__name__)
+QUALITY_LIMIT = 0.03  # a larger rise in perplexity is a loss of quality
+GHOST_ALONE_LIMIT = 0.1  # a larger rise, where there is no refit, is an error
+REFIT_LIMIT = 1.0  # so is this one after a refit. It is wide, because a few hundred tokens are a rough measure
+_TOKENS_READ = 4 * ENOUGH_SCORED_TOKENS  # in a chat, only the answers are scored
+_FIGURES = """perplexity perplexity_stock perplexity_before largest_activation largest_activation_stock divergence
+same_top_token cosine cosine_before scored_tokens token reach silenced_neurons""".split()
+
+
+@keeping_random_state()
+def refit(
+    model: nn.Module,
+    tokenizer: Any,
+    data: Data = None,
+    *,
+    n: Asked = None,
+    max_length: int | None = None,
+    seq_len: int | None = None,
+    text_column: str | None = None,
+    encoding: str | None = None,
+    allow_untested: bool = False,
+) -> Json:
+    """Wrap a pretrained model, and move its attention sink to the ghost, in place and without training.
+
+    The model keeps its quality, which `wrap` alone does not, and loses its massive activations. The ghost gets a few
+    biases in each layer, and silences a few neurons. No weight is written, so `disabled` and `unwrap` give the
+    published model back. A few lines on stderr say what it cost. If it would not help, and the ghost alone costs
+    little, the model is only wrapped, and the lines say why.
+
+    Args:
+        model: A transformers decoder with any head or none, and with or without a PEFT adapter.
+        tokenizer: The model's tokenizer.
+        data: Text to score the refit on: a file, a folder, a hub data set, or rows in memory. About 500 tokens are
+            scored, and of a chat only its answers. The default is Python's reference text.
+        n: The n of softmax_n, as in `wrap`.
+        max_length: The most tokens in any text that the model will read. A longer one is then an error. It helps a
+            model whose rotary positions were not scaled for the context that it states. The default is that context.
+        seq_len: The most tokens in a sequence of `data`. The default is 256.
+        text_column: The column of `data` to read as plain text.
+        encoding: The encoding of text files, if it is not UTF-8.
+        allow_untested: Accept a model type that has not been tested, as in `wrap`.
+
+    Returns:
+        A dictionary. `kept` says whether the model was refitted, and `reason` why not. `perplexity_stock`,
+        `perplexity_before` and `perplexity` are of the stock, the wrapped and the refitted model, on `scored_tokens`
+        tokens. `divergence` is the KL divergence from the stock model's predictions, and `same_top_token` the share of
+        its likeliest tokens that stay so. A model that predicts no tokens has in their place `cosine_before` and
+        `cosine`, between its last hidden states and the stock model's. `largest_activation_stock` and
+        `largest_activation` are the largest values in the residual stream. `token`, `reach` and `silenced_neurons` are
+        what was chosen.
+
+    Raises:
+        UnsupportedModelError: The model cannot be wrapped, or is no decoder. Or no refit helps, and the ghost
+            alone raises its perplexity by over 10%. After any error, the model is as it came.
+        ValueError: `data` or another argument cannot be used, or the model overflows in float16.
+
+    Example:
+        >>> result = ghostprefix.refit(model, tokenizer)
+        >>> model.save_pretrained("refitted")
+    """
+    ghost_count(model)  # which refuses a name
+    if not can_be_refitted(model):
+        raise UnsupportedModelError(
+            f"the refit needs a transformers decoder, and {type(model).__name__} is none. Use `wrap`."
+        )
+    require_number("max_length", max_length, 2)
+    options = Cutting(seq_len=seq_len, text_column=text_column, encoding=encoding)
+    corpus = text_to_score(model, tokenizer, data, options, seq_len, max_length)
+    with restoring(model) as undo:
+        result = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, corpus, max_length)
+        require_quality(result, way_out="`wrap`")
+        if max_length and result["kept"] and (made := active_refit(model)):
+            give_refit(model, made.changed({MAX_LENGTH: torch.tensor(max_length)}))
+        undo.pop_all()
+    return result
+
+
+def can_be_refitted(model: nn.Module) -> bool:
+    outermost = transformers_models_in(model)[:1]
+    return any(inner.main_input_name == "input_ids" and not is_encoder(inner.config) for inner in outermost)
+
+
+def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -> None:
+    """Refit a stock model that a command has just wrapped. Its tokens look back `window` tokens at most."""
+    if can_be_refitted(model):
+        log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
+        corpus = text_to_score(model, tokenizer, None, Reading(), None, window)
+        require_quality(try_refit(model, tokenizer, corpus, window), way_out="--no-refit")
+
+
+def bound_by_a_window(model: Any, window: int | None) -> None:
+    """Let a refit with a `max_length` go on past it, under a window that keeps every distance within it."""
+    made = active_refit(model)
+    if window and made and MAX_LENGTH in made.changes:
+        if window > made.changes[MAX_LENGTH]:
+            raise InputError(f"--window {window} is over the `max_length` of this model's refit.")
+        give_refit(model, Refit({name: values for name, values in made.changes.items() if name != MAX_LENGTH}))
+
+
+def text_to_score(
+    model: nn.Module, tokenizer: Any, data: Data, reading: Reading, seq_len: int | None, window: int | None = None
+) -> Corpus:
+    """Read the start of `data`. Of a chat only the answers count, since nobody has a model predict the questions."""
+    config = transformers_models_in(model)[0].config
+    seq_len = sequence_length(seq_len, context_of(config), window)
+    corpus = Corpus(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ, assistant_only=tokenizer.is_fast)
+    corpus.require_vocabulary(config.get_text_config().vocab_size)
+    return corpus
+
+
+def try_refit(model: nn.Module, tokenizer: Any, corpus: Corpus, window: int | None = None) -> Json:
+    """Refit a wrapped model if that helps on the start of `corpus`, and return what `refit` does."""
+    result: Json = {"kept": False, "reason": _why_it_has_one(model), **dict.fromkeys(_FIGURES)}
+    if result["reason"]:
+        log.warning("The model stays as it is, because %s.", result["reason"])
+        return result
+    inner = transformers_models_in(model)[0]
+    with evaluating(model), torch.no_grad():
+        with stock_softmax(model):
+            stock = Outputs.of(model, corpus)
+        if inner.dtype == torch.float16 and stock.largest_activation == torch.inf:
+            raise InputError(
+                "this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards."
+            )
+        before = Outputs.of(model, corpus).compared_with(stock)
+        result |= {"scored_tokens": len(stock.values), "largest_activation_stock": stock.largest_activation}
+        result |= {"perplexity_stock": stock.perplexity, "perplexity_before": before["perplexity"]}
+        result |= {"cosine_before": before["cosine"]}
+        try:
+            choice = choosing.choose(inner, tokenizer, window)
+        except UnsupportedModelError as obstacle:
+            return _reported(result | {"reason": str(obstacle)})
+        give_refit(model, choice.refit)
+        result |= Outputs.of(model, corpus).compared_with(stock)
+    silenced = sum(len(neurons) for name, neurons in choice.refit.changes.items() if name.endswith("silenced"))
+    result |= {"token": tokenizer.decode([choice.token]), "reach": choice.reaches, "silenced_neurons": silenced}
+    if not _helps(result):
+        give_refit(model, None)
+        return _reported(result | {"reason": f"with a refit, {_described(result, '')}"})
+    return _reported(result | {"kept": True})
+
+
+def require_quality(result: Json, *, way_out: str) -> Json:
+    """Return the result of `try_refit`, or raise if that has left a model much worse than the stock one."""
+    when, limit = ("", REFIT_LIMIT) if result["kept"] else ("_before", GHOST_ALONE_LIMIT)
+    if result["scored_tokens"] is None or _cost(result, when) <= limit:
+        return result
+    how = "even after a refit" if result["kept"] else f"and it gets no refit, because {result['reason']}"
+    raise UnsupportedModelError(
+        f"with the ghost, {_described(result, when)}, {how}. Use {way_out} if you mean to train it, or to try the "
+        "ghost alone."
+    )
+
+
+def _why_it_has_one(model: nn.Module) -> str | None:
+    state = state_of(model)
+    assert state is not None
+    if not state.record.needs_hooks:
+        return "it is an export, whose ghost is among its weights"
+    if has_folded_refit(model) or any(ghost and ghost.refit for ghost in state.ghosts.values()):
+        return "it has been refitted already"
+    return None
+
+
+def _cost(result: Json, when: str) -> float:
+    """Return the rise in perplexity over stock, or else the last hidden states' squared distance from it."""
+    if result["perplexity_stock"] is None:
+        return 2 * (1 - result[f"cosine{when}"])
+    return result[f"perplexity{when}"] / result["perplexity_stock"] - 1
+
+
+def _helps(result: Json) -> bool:
+    """Return whether the refit lowers the ghost's cost, or removes massive activations for a little more."""
+    removes_sink = result["largest_activation"] < result["largest_activation_stock"] / 2
+    return _cost(result, "") < _cost(result, "_before") + (QUALITY_LIMIT if removes_sink else 0)
+
+
+def _described(result: Json, when: str) -> str:
+    if result["perplexity_stock"] is None:
+        return f"its last hidden states have a cosine of {result[f'cosine{when}']:.3f} to those under stock softmax"
+    stock, now = number(result["perplexity_stock"]), number(result[f"perplexity{when}"])
+    return f"perplexity is {_cost(result, when):+.1%} over stock softmax ({stock} to {now})"
+
+
+def _reported(result: Json) -> Json:
+    """Log the outcome as a warning, which is the lowest level that a library's user sees."""
+    tokens = f"on {result['scored_tokens']:,} tokens"
+    if not result["kept"]:
+        lines = [f"The model gets no refit, because {result['reason']}."]
+        lines.append(f"With the ghost alone, {_described(result, '_before')}, {tokens}.")
+    else:
+        lines = [f"Refitted: {_described(result, '')}, {tokens}."]
+        if result["divergence"] is not None:
+            lines.append(
+                f"The KL divergence from stock is {result['divergence']:.3f}, and {result['same_top_token']:.0%} of "
+                "the likeliest tokens stay."
+            )
+        before, after = number(result["largest_activation_stock"]), number(result["largest_activation"])
+        lines.append(f"The largest activation went from {before} to {after}.")
+    log.warning("%s", "\n".join(lines))
+    return result
+
+
+@dataclass
+class Outputs:
+    """What a model gives on the first scored tokens of a corpus."""
+
+    values: Tensor  # log-probabilities by token, or the last hidden states of a model that predicts no tokens
+    perplexity: float | None
+    largest_activation: float
+
+    @classmethod
+    def of(cls, model: nn.Module, corpus: Corpus) -> "Outputs":
+        inner, values, labels = transformers_models_in(model)[0], [], []
+        predicts = inner.get_output_embeddings() is not None
+        with largest_activations(model) as peaks:
+            for batch in corpus.batches(1):
+                if predicts:
+                    outputs = logits_for(model, batch).float().log_softmax(-1)
+                else:
+                    outputs = inner.base_model(input_ids=batch["input_ids"].to(inner.device))[0].float()
+                is_scored = batch["labels"][0, 1:] != IGNORED
+                values.append(outputs[0, :-1].cpu()[is_scored])
+                labels += batch["labels"][0, 1:][is_scored].tolist()
+                if len(labels) >= 0.95 * ENOUGH_SCORED_TOKENS:  # a sequence's first token is not scored
+                    break
+        joined = torch.cat(values)
+        perplexity = F.nll_loss(joined, torch.tensor(labels)).double().exp().item() if predicts else None
+        return cls(joined, perplexity, max(peaks))
+
+    def compared_with(self, stock: "Outputs") -> Json:
+        """Return the figures of `refit`'s result that describe these outputs."""
+        figures = {"perplexity": self.perplexity, "largest_activation": self.largest_activation, "cosine": None}
+        if self.perplexity is None:
+            return figures | {"cosine": F.cosine_similarity(self.values, stock.values).mean().item()}
+        return figures | {
+            "divergence": F.kl_div(self.values, stock.values, reduction="batchmean", log_target=True).item(),
+            "same_top_token": (self.values.argmax(-1) == stock.values.argmax(-1)).float().mean().item(),
+        }

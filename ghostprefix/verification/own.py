@@ -1,0 +1,134 @@
+"""Verify a model of one's own on its example inputs. The reference finds the attention by itself."""
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from ..api import unwrap, wrap
+from ..errors import InputError, UnsupportedModelError, first_line
+from ..ghost import LEARNED, Inputs, borrowed, call, copy_of, ghost_count, inner_model, unpaused
+from ..internals import tensors_in, without_function_modes
+from ..options import Verify
+from ..running import evaluating, float64_device, where_float64_is
+from ..saving.own_models import own_records
+from .checks import CONTROL_MARGIN, TOLERANCE, compare, compare_gradients, control
+from .float64 import in_float64
+from .inputs import require_plain_weights
+from .reference.swap import Site, attention_by_hand, explicit_attention
+from .report import Check, Report
+from .runs import Run
+
+# For each dtype: what follows a check's name, its limit, and how many limits away stock softmax must be.
+_PRECISIONS = {torch.float64: ("", TOLERANCE, CONTROL_MARGIN), torch.float32: (" in float32", 1e-4, 10)}
+
+
+def verify_own(model: nn.Module, options: Verify) -> Report:
+    inputs, n, learn_n = options.inputs, options.n, options.learn_n
+    if inputs is None or options.text is not None:
+        raise InputError(
+            f"{type(model).__name__} is no transformers model, so `verify` needs `inputs=(x,)` for it, and no `text`."
+        )
+    require_plain_weights(model := inner_model(model))
+    with where_float64_is(model), borrowed(model), unpaused():
+        inputs = copy_of(inputs, model, lambda x: x.to(float64_device(x.device)))
+        if not own_records(model) or n is not None or learn_n is not None:  # or else it is checked as the user left it
+            n = n if n is not None or own_records(model) else ghost_count(model) or 1
+            wrap(model, n=n, learn_n=learn_n, inputs=inputs)
+        with evaluating(model):
+            checks = _in_the_widest_dtype(partial(_checks, model, inputs, _sites(model, inputs)))
+        record = next(iter(own_records(model).values()))
+    return Report(type(model).__name__, record.n, checks, record.learn_n)
+
+
+def _sites(model: nn.Module, inputs: Inputs) -> set[Site]:
+    def require_this_thread(thread: int, module: nn.Module, args: Any) -> None:
+        if threading.get_ident() != thread:
+            raise UnsupportedModelError(f"`verify` cannot follow {type(module).__name__} into another thread.")
+
+    with borrowed(model):
+        for module in (each for each in unwrap(model).modules() if not isinstance(each, torch.jit.ScriptModule)):
+            module.register_forward_pre_hook(partial(require_this_thread, threading.get_ident()))
+        return attention_by_hand(model, partial(call, model, copy_of(inputs, model)))
+
+
+def _in_the_widest_dtype(checks: Callable[[torch.dtype], tuple[Check, ...]]) -> tuple[Check, ...]:
+    for dtype in _PRECISIONS:
+        try:
+            return checks(dtype)
+        except (UnsupportedModelError, InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # a model may insist on its dtype in any words
+            cause = error
+    raise UnsupportedModelError(f"the reference runs this model in neither float64 nor float32: {first_line(cause)}")
+
+
+def _checks(model: nn.Module, inputs: Inputs, sites: set[Site], dtype: torch.dtype) -> tuple[Check, ...]:
+    suffix, limit, margin = _PRECISIONS[dtype]
+    attending: set[str] = set()
+    stock = _run(model, inputs, dtype, attending, explicit_attention(model, 0, lambda x, *_: attending.add(x), sites))
+    reference = explicit_attention(model, _n_by_module(model, attending), sites=sites)
+    expected, actual = _run(model, inputs, dtype, attending, reference), _run(model, inputs, dtype, attending, None)
+    outputs, gradients = (
+        compare(f"outputs{suffix}", actual, expected, limit),
+        compare_gradients(actual, expected, limit),
+    )
+    hidden = [name or type(model).__name__ for name, _ in sorted(sites - reference.swapped)]
+    missed = [Check("attention", math.nan, 0, False, f"stock softmax, out of reach, in {name}") for name in hidden]
+    return outputs, gradients, control(stock, expected, margin * limit), *missed
+
+
+def _n_by_module(model: nn.Module, attending: set[str]) -> dict[nn.Module, float | Tensor]:
+    """Return each attention's n, from what was asked for and what the reference saw attend, and not from the hooks."""
+    counts: dict[nn.Module, float | Tensor] = {}
+    records, paths = own_records(model), {module: path for path, module in model.named_modules()}
+    # Attention outside all wrapped parts is due the ghost too, so that it fails. Inner records come later, and win.
+    for path, record in ({"": next(iter(records.values()))} | records).items():
+        modules = [module for module in model.get_submodule(path).modules() if paths[module] in attending]
+        if isinstance(record.n, tuple) and len(record.n) != len(modules) and path in records:
+            raise InputError(f"n has {len(record.n)} entries, and {len(modules)} modules attend on these inputs.")
+        each = record.n if isinstance(record.n, tuple) else [record.n] * len(modules)
+        counts |= dict.fromkeys(modules, 1) | {x: getattr(x, LEARNED, n) for x, n in zip(modules, each, strict=False)}
+    return counts
+
+
+def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[str], reference: Any) -> Run:
+    """Run a model with its ghost, or else unwrapped within `reference`. Keep the outputs of the modules that attend."""
+    layers: dict[str, Tensor] = {}
+
+    def widened(tensor: Tensor) -> Tensor:  # as a cache that is written in place has to be
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def keep(path: str, module: nn.Module, args: Any, output: Any) -> None:
+        layers.setdefault(path, _joined(output).detach().cpu())
+
+    given = copy_of(inputs, model, widened)
+    with borrowed(model, widened), torch.enable_grad(), ExitStack() as modes:
+        sketches = modes.enter_context(in_float64(model, in_blocks=False, dtype=dtype))
+        with without_function_modes():
+            for path in attending - {""}:
+                model.get_submodule(path).register_forward_hook(partial(keep, path))
+            if reference:
+                unwrap(model)
+        if reference:
+            modes.enter_context(reference)
+        if not (output := _joined(call(model, given))).requires_grad:
+            raise UnsupportedModelError(f"{type(model).__name__} returns no tensor that has a gradient.")
+        direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+        loss = (output * direction).sum()
+        # From an edge, and not a tensor, so that a checkpoint's second run is within the modes too.
+        torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
+    gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in sketches.items()}
+    return Run(output.detach().cpu(), layers, gradients)
+
+
+def _joined(output: Any) -> Tensor:
+    """Return the numbers in an output as one vector, without the huge ones that stand for a mask."""
+    parts = [x.masked_fill(x < -1e30, 0).flatten() for x in tensors_in(output) if x.is_floating_point()]
+    return torch.cat([*parts, torch.zeros(1, device=parts[0].device if parts else None)])

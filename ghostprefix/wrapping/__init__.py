@@ -1,1 +1,0 @@
-"""`wrap` and its kin (api.py), the record that says a model needs the ghost, and the patches that honour it."""
