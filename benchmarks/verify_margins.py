@@ -55,7 +55,7 @@ def double_the_output(token, attention, args, output):
 
 
 def errors_over_limits(model, ids, chance):
-    checker = Checker(model, runs.plain(ids), Record(), lambda: None)
+    checker = Checker(model, runs.plain(ids), Record())
     right = checker.as_run()
     attention, token = chance.choice(list(checker.n)), chance.randrange(1, len(ids))
     faults = (

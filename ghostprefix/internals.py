@@ -24,6 +24,9 @@ multihead_in_the_open = FunctionType(
     argdefs=F.multi_head_attention_forward.__defaults__,
 )
 
+Tensors = dict[str, Tensor]  # by name
+Function = Callable[..., Any]
+
 
 def version_of(library: Any) -> tuple[int, ...]:
     """Return a library's major and minor version."""

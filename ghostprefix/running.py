@@ -32,12 +32,14 @@ def watching(
     """
 
     def see_input(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if (new := see(module, args[0] if args else kwargs["hidden_states"])) is None:
+        new = see(module, args[0] if args else kwargs["hidden_states"])
+        if new is None:
             return None
         return ((new, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": new})
 
     def see_output(module: nn.Module, args: Any, output: Any) -> Any:
-        if (states := first_states(output)) is None:
+        states = first_states(output)
+        if states is None:
             return None
         new = see(module, states)
         return new if new is None or isinstance(output, Tensor) else (new, *output[1:])
@@ -169,7 +171,8 @@ def float64_device(device: torch.device) -> torch.device:
 def where_float64_is(model: nn.Module) -> Iterator[None]:
     own = next(model.parameters()).device
     with ExitStack() as undo:
-        if (other := float64_device(own)) != own:
+        other = float64_device(own)
+        if other != own:
             undo.callback(model.to, own)
             model.to(other)
         yield

@@ -34,7 +34,8 @@ def fields_of(place: str, row: Any) -> Json:
         raise InputError(f"{place}: a row must be an object or a string, not {str(row)[:40]!r}.")
     fields: Json = {}
     for name, value in row.items() if isinstance(row, dict) else row:
-        if (key := key_of(name)) and fields.setdefault(key, value) is not value and fields[key] != value:
+        key = key_of(name)
+        if key and fields.setdefault(key, value) is not value and fields[key] != value:
             raise InputError(f"{place}: two columns are named {key!r}. Rename one.")
     return fields
 
@@ -124,7 +125,8 @@ def _interpreted(place: str, message: Json) -> Json:
                 "turns to learn and 0 for the others, or remove it."
             )
     for name in ("tool_calls", _CALL):
-        if not is_empty(written := message.pop(name, None)) and (calls := _named_objects(place, name, written)):
+        written = message.pop(name, None)
+        if not is_empty(written) and (calls := _named_objects(place, name, written)):
             message["tool_calls"] = [_with_parsed_arguments(place, _as_function(call)) for call in calls]
     return message
 

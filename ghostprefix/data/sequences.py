@@ -29,9 +29,13 @@ class Cutter:
                 for ids in self.encoder.text(document):
                     pending += ids
                     done = 0
-                    while len(sequence := self._started(pending[done : done + self.seq_len])) >= self.seq_len:
+                    while True:
+                        taken = pending[done : done + self.seq_len]
+                        sequence = self._started(taken)
+                        if len(sequence) < self.seq_len:
+                            break
                         yield sequence[: self.seq_len]
-                        done += self.seq_len - (len(sequence) - len(pending[done : done + self.seq_len]))
+                        done += self.seq_len - (len(sequence) - len(taken))
                     del pending[:done]
             else:
                 yield from self.fitted(self.encoder.dialogue(document))

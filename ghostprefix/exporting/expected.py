@@ -1,8 +1,6 @@
 """What the model that the user named gives, which its export must give too."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from ..data.chat import render_chat
 from ..errors import UnsupportedModelError
 from ..generating.window import sliding
 from ..ghost import N, windows_in
+from ..internals import overriding
 from ..loading.loader import Loader
 from ..loading.source import Source
 from ..refitting.refit import bound_by_a_window, refit_for_a_command
@@ -22,10 +21,9 @@ from ..saving.portable import end_tokens
 from ..saving.record import Record
 from ..verification import runs
 from ..verification.checks import relative_error
-from ..verification.float64 import in_float64
+from ..verification.float64 import exactly
 from ..verification.inputs import input_ids, require_room
-from ..verification.reference.swap import implementation
-from ..verification.report import Check
+from ..verification.report import Check, within
 
 TOLERANCE = 1e-5  # of the largest logit, in float64
 ROUNDING_MARGIN = 4  # times the source's own rounding, where the export has new weights: a model magnifies both alike
@@ -50,72 +48,60 @@ def varied_ids(tokenizer: Any) -> list[list[int]]:
 
 
 def logits_in_float64(model: Any, ids: list[int]) -> Tensor:
-    with evaluating(model), implementation(model, attn="eager", experts="eager"), in_float64(model):
-        return runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
-
-
-@contextmanager
-def _narrow_window(model: Any) -> Iterator[None]:
-    """Narrow the model's sliding window for the block, so that a short text shows which layers have it."""
-    config, window = model.config, getattr(model.config, "sliding_window", None)
-    with ExitStack() as undo:
-        if window:
-            undo.callback(setattr, config, "sliding_window", window)
-            config.sliding_window = _narrowed(window)
-        yield
+    with exactly(model):
+        return runs.run(model, runs.plain(torch.tensor(ids))).output
 
 
 def _narrowed(window: int) -> int:
     return min(window - 1, _NARROW_WINDOW) or 1
 
 
-@dataclass
+def _narrow_window(model: Any) -> AbstractContextManager[None]:
+    """Narrow the model's sliding window for a block, so that a short text shows which layers have it."""
+    window = getattr(model.config, "sliding_window", None)
+    return overriding(model.config, sliding_window=_narrowed(window)) if window else nullcontext()
+
+
+def load_to_export(source: Source, loading: Loader, n: N, *, in_float32: bool, window: int | None = None) -> Any:
+    """Load the source with the ghost that it is to get, and with its adapter unmerged.
+
+    `in_float32` says that new weights will be computed, and so rounded. Half precision would round away much of what an
+    adapter learned, so that takes a --dtype that asks for it.
+    """
+    model = loading.model(source, n=n, default_dtype=torch.float32 if in_float32 else None)
+    if source.adapter is not None and not hasattr(model.base_model, "merge_and_unload"):
+        raise UnsupportedModelError(f"the adapter in {source.name} cannot be merged into the weights.")
+    if model.get_output_embeddings() is None:
+        raise UnsupportedModelError(f"cannot export {source.name}: it has no language model head.")
+    if hasattr(model.config, "quantization_config"):
+        raise UnsupportedModelError(f"{source.name} is quantized. Export the original, and quantize the export.")
+    if n and loading.refits(source):
+        refit_for_a_command(model, source.tokenizer(), window)
+    bound_by_a_window(model, window)
+    return model
+
+
 class Expected:
-    varied_ids: list[list[int]]
-    ids: list[int]
-    logits: Tensor
-    logits_in_a_narrow_window: Tensor
-    end_tokens: list[int]
-    tolerance: float
-    n: N
-    window: int | None  # which the export is to get
+    """What the source gives. The export is to get this `window`, and `is_rounded` says that it has new weights."""
 
-    @classmethod
-    def with_its_model(
-        cls, source: Source, loading: Loader, n: N, *, in_float32: bool, window: int | None = None
-    ) -> tuple[Any, "Expected"]:
-        """Load the source, wrapped and with its adapter unmerged, and run it.
-
-        `in_float32` says that new weights will be computed, and so rounded. Half precision would round away much of
-        what an adapter learned, so that takes a --dtype that asks for it.
-        """
-        model, tokenizer = (
-            loading.model(source, n=n, default_dtype=torch.float32 if in_float32 else None),
-            source.tokenizer(),
-        )
-        if source.adapter is not None and not hasattr(model.base_model, "merge_and_unload"):
-            raise UnsupportedModelError(f"the adapter in {source.name} cannot be merged into the weights.")
-        if model.get_output_embeddings() is None:
-            raise UnsupportedModelError(f"cannot export {source.name}: it has no language model head.")
-        if hasattr(model.config, "quantization_config"):
-            raise UnsupportedModelError(f"{source.name} is quantized. Export the original, and quantize the export.")
-        if n and loading.refits(source):
-            refit_for_a_command(model, tokenizer, window)
-        bound_by_a_window(model, window)
-        ids, tolerance = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist()), TOLERANCE
-        require_room(model, len(ids), model.device)
-        with sinks_at(model, None if loading.learns(source) else n):
+    def __init__(
+        self, model: Any, tokenizer: Any, record: Record, *, is_rounded: bool, window: int | None = None
+    ) -> None:
+        self.n, self.window, self.tolerance = record.n, window, TOLERANCE
+        self.ids = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist())
+        self.varied_ids = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
+        self.end_tokens = end_tokens(model.generation_config)
+        require_room(model, len(self.ids), model.device)
+        with sinks_at(model, record.fixed_n):
             with sliding(model, window):
-                logits = logits_in_float64(model, ids)
+                self.logits = logits_in_float64(model, self.ids)
             with sliding(model, _narrowed(min(windows_in(model.config, window)))) if window else _narrow_window(model):
                 may_slide = window or getattr(model.config, "sliding_window", None)
-                narrow = logits_in_float64(model, ids) if may_slide else logits
-        if in_float32:
+                self.logits_in_a_narrow_window = logits_in_float64(model, self.ids) if may_slide else self.logits
+        if is_rounded:
             with evaluating(model), sliding(model, window):
-                as_run = runs.run(model, runs.plain(torch.tensor(ids, device=model.device))).output
-            tolerance = max(tolerance, ROUNDING_MARGIN * relative_error(as_run, logits))
-        varied = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
-        return model, cls(varied, ids, logits, narrow, end_tokens(model.generation_config), tolerance, n, window)
+                as_run = runs.run(model, runs.plain(torch.tensor(self.ids))).output
+            self.tolerance = max(TOLERANCE, ROUNDING_MARGIN * relative_error(as_run, self.logits))
 
     @property
     def has_window(self) -> bool:
@@ -140,7 +126,7 @@ class Expected:
         if record.sinks and self.has_window and error <= self.tolerance:
             with _narrow_window(model):
                 error = max(distance(self.logits_in_a_narrow_window), error)
-        return Check("as the source: logits", error, self.tolerance, error <= self.tolerance)
+        return within("as the source: logits", error, self.tolerance)
 
     def checks(self, model: Any, ids: list[list[int]], record: Record) -> list[Check]:
         """Compare an export with its source.
@@ -151,7 +137,7 @@ class Expected:
         wrong = sum(actual != ghosts + row for actual, row in zip(ids, self.varied_ids, strict=False))
         ends = set(end_tokens(model.generation_config)) ^ set(self.end_tokens)
         return [
-            Check("as the source: token ids", wrong, 0.0, not wrong, f"{wrong} texts differ" if wrong else ""),
+            within("as the source: token ids", wrong, fault=f"{wrong} texts differ"),
             self.logits_check(model, record),
-            Check("as the source: end tokens", len(ends), 0.0, not ends, f"one lacks {sorted(ends)}" if ends else ""),
+            within("as the source: end tokens", len(ends), fault=f"one lacks {sorted(ends)}"),
         ]

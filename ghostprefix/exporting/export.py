@@ -27,11 +27,11 @@ from ..saving.portable import keep_saveable
 from ..saving.record import KEY, REFITTED, Record
 from ..saving.state import active_ghost
 from ..verification.exported import verify_export
-from ..verification.report import Check, Report
+from ..verification.report import Report, within
 from . import sinks as own_sinks
 from . import token
 from .card import card_sections
-from .expected import Expected, varied_ids
+from .expected import Expected, load_to_export, varied_ids
 from .tokenizer import plain_ids, save_for_llama_cpp, save_sentencepiece_model, save_tokenizer
 
 log = logging.getLogger(__name__)
@@ -86,9 +86,8 @@ def _require_one_layout(options: Export) -> None:
 def _write_stock(source: Source, loading: Loader, options: Export, folder: Path) -> Report:
     loading.require_support(source)
     tokenizer = source.tokenizer()
-    record, expected = _write(
-        source, tokenizer, loading, _record(source, tokenizer, loading, options), options.window, folder
-    )
+    record = _record(source, tokenizer, loading, options)
+    record, expected = _write(source, tokenizer, loading, record, options.window, folder)
     written = Source.open(folder, trust_remote_code=loading.options.trust_remote_code)
     model, its_tokenizer = written.stock_model(dtype="auto").to(loading.target), written.tokenizer()
     ids = varied_ids(its_tokenizer)
@@ -112,7 +111,7 @@ def _record(source: Source, tokenizer: Any, loading: Loader, options: Export) ->
             loading.n not in (None, saved.n)
             or options.for_llama_cpp
             or saved.ghost_is_bos
-            or options.sinks > saved.sinks
+            or (options.sinks and not saved.sinks)
         ):
             raise InputError(
                 f"{source.name} is an export already, and its n, its kind and its tokenizer cannot change."
@@ -121,7 +120,7 @@ def _record(source: Source, tokenizer: Any, loading: Loader, options: Export) ->
     record = Record(loading.ghosts(source), loading.allow_untested or saved.allow_untested, learn_n=saved.learn_n)
     if len(tokenizer) > source.vocab_size:
         raise InputError(f"the tokenizer of {source.name} has more tokens than its model.")
-    if not options.sinks and (record.learn_n or not isinstance(record.n, int)):
+    if not options.sinks and not isinstance(record.fixed_n, int):
         raise UnsupportedModelError(f"tokens cannot make {record.formula}. --sinks takes any n.")
     if options.for_llama_cpp and record.n != 1:
         raise UnsupportedModelError("llama.cpp prepends one token, so it can run softmax_1 alone. --sinks takes any n.")
@@ -145,9 +144,11 @@ def _write(
     has_biases = any(name.endswith("bias") for name in skeleton.state_dict())  # which a ghost token must cancel
     has_refit = bool(source.record.refit_digest) if source.record else loading.refit
     computes = has_refit or source.adapter is not None or (has_offset_norms if record.sinks else has_biases)
-    model, expected = Expected.with_its_model(source, loading, record.n, in_float32=computes, window=window)
+    model = load_to_export(source, loading, record.n, in_float32=computes, window=window)
+    expected = Expected(model, tokenizer, record, is_rounded=computes, window=window)
     logits = own_sinks.sink_logits(model, record)
-    remove_ghost(model := fold(merged(model, may_add_biases=True)))
+    model = fold(merged(model, may_add_biases=True))
+    remove_ghost(model)
     needs_its_ghost = is_folded(model.config)
     model, record = _converted(model, record, logits, expected)
     if needs_its_ghost:
@@ -192,7 +193,7 @@ def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expect
     if expected.window:
         raise UnsupportedModelError(f"{refusal} `generate --window` may take it.")
     try:
-        if record.sinks and (record.learn_n or not isinstance(record.n, int)):
+        if record.sinks and not isinstance(record.fixed_n, int):
             raise UnsupportedModelError(f"tokens cannot make {record.formula}")
         other()
     except UnsupportedModelError as error:
@@ -210,9 +211,12 @@ def write_merged(source: Source, loading: Loader, folder: Path) -> Report:
     An adapter that was trained without the ghost gets none, unless `n` asks for it.
     """
     tokenizer, n = source.tokenizer(), loading.n or source.saved_n
-    model, expected = Expected.with_its_model(source, loading, n, in_float32=source.adapter is not None)
-    record = ghost.record_to_save if (ghost := active_ghost(model)) else None
-    keep_saveable(model := merged(model))
+    model = load_to_export(source, loading, n, in_float32=bool(source.adapter))
+    ghost = active_ghost(model)
+    record = ghost.record_to_save if ghost else None
+    expected = Expected(model, tokenizer, record or Record(), is_rounded=bool(source.adapter))
+    model = merged(model)
+    keep_saveable(model)
     with writing(folder):
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -223,8 +227,7 @@ def write_merged(source: Source, loading: Loader, folder: Path) -> Report:
         set_note(folder, needs_ghost=bool(record))
     del model
     written = Source.open(folder, trust_remote_code=loading.options.trust_remote_code)
-    is_same = written.record == record
-    checks = [Check("as the source: record", float(not is_same), 0.0, is_same)]
+    checks = [within("as the source: record", float(written.record != record))]
     checks += expected.checks(
         written.model(dtype="auto").to(loading.target), varied_ids(written.tokenizer()), record or Record()
     )

@@ -27,7 +27,8 @@ def embedding_multiplier(model: Any) -> float:
 
 def config_of(kind: str, settings: Json) -> Any:
     try:
-        places_in(config := transformers.AutoConfig.for_model(kind, **settings))
+        config = transformers.AutoConfig.for_model(kind, **settings)
+        places_in(config)
     except Exception as error:  # configs validate themselves with exception types of their own
         raise UnsupportedModelError(f"its config does not carry over: {first_line(error)}") from error
     return config

@@ -96,7 +96,8 @@ def _settings(model: Any, attentions: list[Any], has_window: bool) -> Json:
 
 def _sliding(config: Any, window: int) -> Json:
     """Return the settings that make every layer slide, and that let an engine go on past the source's context."""
-    if len(set(sizes := windows_in(config, window))) > 1:
+    sizes = windows_in(config, window)
+    if len(set(sizes)) > 1:
         raise UnsupportedModelError(f"it has a window of {min(sizes)} in some layers, so --window can be no longer")
     return {
         "layer_types": ["sliding_attention"] * len(sizes),

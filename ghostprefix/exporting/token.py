@@ -1,5 +1,6 @@
 """Give a model a token that is a ghost: one whose embedding is zero, or, where biases would fill that, marker.py's."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -105,7 +106,8 @@ def widened(model: Any, expected: Expected) -> Any:
         config = _wider_config(model, "granitemoe" if has_experts else "llama", attention, weights)
     weights = _padded(model, config, weights)
     for wider in layout.candidates(config, weights, model):
-        if (ratio := layout.embedding_multiplier(model) / layout.embedding_multiplier(wider)) != 1:
+        ratio = layout.embedding_multiplier(model) / layout.embedding_multiplier(wider)
+        if ratio != 1:
             wider.get_input_embeddings().weight.mul_(ratio)
         if expected.gives_its_logits_with_hooks(wider):
             return wider
@@ -135,7 +137,7 @@ def mark_the_ghost(model: Any, record: Record, channel: int) -> Record:
 def _wider_config(model: Any, kind: str, attention: Any, weights: Weights) -> Any:
     config = model.config
     heads = config.num_attention_heads + config.num_attention_heads // config.num_key_value_heads
-    width = -(-config.hidden_size // config.num_attention_heads) * heads
+    width = math.ceil(config.hidden_size / config.num_attention_heads) * heads
     known = config.to_dict() if kind == config.model_type else transformers.AutoConfig.for_model(kind).to_dict()
     settings = {name: value for name, value in config.to_dict().items() if name in known and name not in _NOT_COPIED}
     if "attention_bias" in known:

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ..errors import UnsupportedModelError
 from ..options import Json
-from ..output.files import write_json
+from ..output.files import read_json, write_json
 from ..saving.exports import TOKEN
 from .expected import PLAIN_TEXTS, varied_ids
 
@@ -113,7 +113,7 @@ def _save_generic(tokenizer: Any, spec: Json, folder: Path) -> None:
 
 def edit_config(folder: Path, **changes: Any) -> None:
     path = folder / "tokenizer_config.json"
-    write_json(path, json.loads(path.read_text(encoding="utf-8")) | changes)
+    write_json(path, read_json(path) | changes)
 
 
 def save_for_llama_cpp(original: Any, folder: Path) -> None:
@@ -125,7 +125,7 @@ def save_for_llama_cpp(original: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     # The converter lets a post-processor overrule `add_bos_token`. One that only trims offsets says "no", and one that
     # adds the model's own BOS says "yes" only if that is the BOS or the CLS token.
-    spec = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    spec = read_json(folder / "tokenizer.json")
     steps = (spec["post_processor"] or {}).get("processors", [spec["post_processor"]])
     spec["post_processor"] = next((step for step in steps if step and step["type"] != "ByteLevel"), None)
     write_json(folder / "tokenizer.json", spec)
@@ -161,6 +161,7 @@ def save_sentencepiece_model(tokenizer: Any, folder: Path) -> None:
 
 def plain_ids(folder: Path, tokenizer: Any) -> list[list[int]]:
     """Return the plain texts' ids, without special tokens, from the file that the converter reads."""
-    if (file := folder / "tokenizer.model").exists():
+    file = folder / "tokenizer.model"
+    if file.exists():
         return SentencePieceProcessor(str(file)).encode(list(PLAIN_TEXTS))
     return tokenizer(list(PLAIN_TEXTS), add_special_tokens=False)["input_ids"]

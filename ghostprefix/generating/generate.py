@@ -15,6 +15,7 @@ from ..data.chat import Rendered
 from ..data.encoding import Encoder
 from ..errors import InputError, require_text
 from ..ghost import cache_name_of, transformers_models_in
+from ..internals import overriding
 from ..loading.loader import Loader
 from ..options import Generate, Json, takes
 from ..quantizing.engine import EngineModel, engine_of
@@ -76,7 +77,8 @@ class Speaker:
         if self.source.is_int8:
             set_seed(self.options.seed)
             return EngineModel(self.source.config, engine_of(self.source), self.source.generation_config())
-        if not (ghosts := self.loading.ghosts(self.source)) and self.loading.ghost is None:
+        ghosts = self.loading.ghosts(self.source)
+        if not ghosts and self.loading.ghost is None:
             log.info("%s was not saved with the ghost, so it runs stock softmax.", self.source.name)
         model = self.loading.model(self.source, n=ghosts, default_dtype=self.loading.fast_dtype)
         if self.loading.refits(self.source):
@@ -90,12 +92,15 @@ class Speaker:
         wanted, context = self.options.max_new_tokens, self.source.context or math.inf
         context = max(windows.LONGEST_TEXT, self.source.context or 0) if self.options.window else context
         turns = [*self.turns, {"role": "user", "content": prompt}]
-        while len(ids := self._encode(turns)) + wanted > context and len(turns) > 1:
+        ids = self._encode(turns)
+        while len(ids) + wanted > context and len(turns) > 1:
             log.info("The context is full, so the oldest question and its answer are forgotten.")
             del turns[:2]
+            ids = self._encode(turns)
         if not ids:
             raise InputError("the prompt is empty.")
-        if (room := context - len(ids)) < 1:
+        room = context - len(ids)
+        if room < 1:
             raise InputError(f"the prompt has {len(ids)} tokens, which fills the context of {context}.")
         if room < wanted:
             log.info("The context has room for %d new tokens.", room)
@@ -145,34 +150,24 @@ class Speaker:
     @contextmanager
     def _under_the_window(self, ids: list[int]) -> Iterator[Json]:
         """Read all but a prompt's last token in pieces, and yield what `generate` needs. A chat keeps its cache."""
-        if not (window := self.options.window):
+        window = self.options.window
+        if not window:
             yield {}
             return
         inner, known, self.cached_ids = transformers_models_in(self.model)[0], self.cached_ids, []
         if not (0 < len(known) < len(ids) and ids[: len(known)] == known):
             self.cache = windows.sliding_cache(inner.config, window)
-        with windows.sliding(inner, window), _past_the_context():
+        # That logger only warns that the text has passed the context, which is what a window is for.
+        limits = logging.getLogger("transformers.generation.stopping_criteria")
+        with windows.sliding(inner, window), overriding(limits, disabled=True):
             settings = {"use_cache": True, cache_name_of(inner) or "past_key_values": self.cache}
             # Not `prefill_chunk_size`, which in transformers 4 reads again what the cache has seen.
-            for start in range(self.cache.get_seq_length(), len(ids) - 1, size := min(window, _PIECE)):
+            size = min(window, _PIECE)
+            for start in range(self.cache.get_seq_length(), len(ids) - 1, size):
                 piece = torch.tensor([ids[start : min(start + size, len(ids) - 1)]], device=inner.device)
                 with torch.no_grad():
                     inner.base_model(input_ids=piece, **settings)
             yield settings | {"cache_implementation": None}
-
-
-@contextmanager
-def _past_the_context() -> Iterator[None]:
-    """Hold back transformers' warning that a text has passed the context, which is what a window is for."""
-
-    def is_about_something_else(record: logging.LogRecord) -> bool:
-        return "predefined maximum length" not in record.getMessage()
-
-    (logger := logging.getLogger("transformers.generation.stopping_criteria")).addFilter(is_about_something_else)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_about_something_else)
 
 
 class _Streamer(TextStreamer):

@@ -29,7 +29,8 @@ _BY_TYPE = {  # what no setting shows
 
 def require_support(model: Any, window: int) -> None:
     """Raise unless a model, which needs no weights, can go on under this window."""
-    if window > (context := context_of(model.config) or window):
+    context = context_of(model.config) or window
+    if window > context:
         raise InputError(f"--window {window} is over the model's context of {context} tokens.")
     if reason := _why_not(model):
         raise UnsupportedModelError(f"{model.config.model_type} cannot slide a window: {reason}.")

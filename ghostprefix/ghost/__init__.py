@@ -17,6 +17,7 @@ from .transformers.anatomy import (
     cache_name_of,
     context_of,
     find_backbones,
+    is_decoder,
     is_encoder,
     layers_of,
     parameters_of,

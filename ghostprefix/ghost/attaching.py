@@ -28,7 +28,8 @@ def attach(model: nn.Module, n: N, *, learn_n: bool = False, allow_untested: boo
         for layer in layers:
             _attach_to_layer(layer, counts, learns=learn_n)
         for backbone in backbones:
-            if not (guards := [hooks for hooks in hooks_in(backbone.module) if isinstance(hooks, Guard)]):
+            guards = [hooks for hooks in hooks_in(backbone.module) if isinstance(hooks, Guard)]
+            if not guards:
                 guards.append(Guard(n, backbone))
                 guards[0].attach(backbone.module)
             guards[0].allow_untested = allow_untested

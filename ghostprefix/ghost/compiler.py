@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedModelError
-from ..internals import version_of
+from ..internals import Function, version_of
 
 # From 2.13 on, the compiler sees `mark_for_compiler`, and a change in a hook's state. 2.6 sees neither.
 _COMPILER_NOTICES_HOOKS = version_of(torch) >= (2, 13)
@@ -59,12 +59,13 @@ def run_while_tracing(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda module: by_address(id(module))
 
 
-def never_compiled_alone(function: Callable[..., Any]) -> Any:
+def never_compiled_alone(function: Function) -> Any:
     """Have the compiler trace a function within its caller or not at all.
 
     Alone, it would compile a hook anew for each module, and take one of a mode's functions for another.
     """
-    if hasattr(frames := torch._dynamo.eval_frame, "FrameExecStrategy"):
+    frames = torch._dynamo.eval_frame
+    if hasattr(frames, "FrameExecStrategy"):
         frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(*[frames.FrameAction.SKIP] * 2))
     return function
 
@@ -99,7 +100,8 @@ def calling_frames() -> Iterator[tuple[CodeType, int, Callable[[], Any]]]:
             return frame.f_locals.get(names[0]) if names else None
         return getattr(frame.symbolic_locals.get(names[0]), "value", None) if names else None
 
-    frame: Any = (tracer := _tracer()) or inspect.currentframe()
+    tracer = _tracer()
+    frame: Any = tracer or inspect.currentframe()
     while frame is not None:
         yield frame.f_code, frame.lineno if tracer else frame.f_lineno, partial(first_argument, frame)
         frame = getattr(frame, "parent", None) if tracer else frame.f_back

@@ -48,6 +48,7 @@ def add_learned(layers: list[Layer], n: N) -> None:
 def _heads_of(attention: nn.Module) -> int:
     for owner in (attention, getattr(attention, "config", None)):
         for name in ("num_heads", "num_attention_heads", "n_heads"):
-            if isinstance(heads := getattr(owner, name, None), int):
+            heads = getattr(owner, name, None)
+            if isinstance(heads, int):
                 return heads
     raise UnsupportedModelError(f"{type(attention).__name__} does not say how many heads it has.")

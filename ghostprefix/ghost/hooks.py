@@ -1,7 +1,7 @@
 """A pair of forward hooks that can be paused, removed, copied and pickled with its module."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import InputError, UnsupportedModelError
+from ..internals import Function
 from .compiler import mark_for_compiler, uncompiled_if_hooks_go_unnoticed
 from .slot import Args, Kwargs
 
@@ -43,7 +44,7 @@ class Hooks:
     def after(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any, /) -> Any:
         return None
 
-    def around(self, module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs, /) -> Any:
+    def around(self, module: nn.Module, method: Function, args: Args, kwargs: Kwargs, /) -> Any:
         """Run one method of a module that subclass.py has extended."""
         return method(module, *args, **kwargs)
 
@@ -99,7 +100,8 @@ def hooks_in(model: nn.Module, *, recurse: bool = True) -> list[Hooks]:
 
 def is_hooked(module: nn.Module) -> bool:
     """Return whether the module was given hooks, and still has them all."""
-    for hooks in (own := vars(module).get(ATTRIBUTE, ())):
+    own = vars(module).get(ATTRIBUTE, ())
+    for hooks in own:
         if not hooks.is_on(module):
             return False
     return bool(own)

@@ -56,7 +56,8 @@ class HoldsLearnedN:
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == LEARNED and _is_sharded(value) and value.requires_grad:
             others = (p.dtype for path, p in self.named_parameters() if p.requires_grad and path != LEARNED)
-            if (dtype := next(others, value.dtype)) != value.dtype:
+            dtype = next(others, value.dtype)
+            if dtype != value.dtype:
                 warnings.warn(
                     f"FSDP trains a layer in one dtype, so the learned n is now {dtype} too, and loses small updates. "
                     "To avoid that, shard float32 weights with a MixedPrecisionPolicy.",
@@ -82,7 +83,8 @@ def learned_in(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def remove_learned(model: nn.Module) -> None:
     for name in learned_in(model):
-        delattr(attention := model.get_submodule(name.rpartition(".")[0]), LEARNED)
+        attention = model.get_submodule(name.rpartition(".")[0])
+        delattr(attention, LEARNED)
         vars(attention).pop(_START, None)
         if ATTRIBUTE not in vars(attention):
             subclass.restore(attention)

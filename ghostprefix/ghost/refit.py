@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
+from ..internals import Tensors
 from .compiler import is_transforming, require_on_device
 from .hooks import BASE, Hooks
 from .transformers.anatomy import find_backbones, follow, layers_of
@@ -31,9 +32,9 @@ class Refit:
     - `max_length` is the longest text that the refit was made for. A longer one is an error.
     """
 
-    changes: dict[str, Tensor]
+    changes: Tensors
 
-    def changed(self, changes: dict[str, Tensor]) -> "Refit":
+    def changed(self, changes: Tensors) -> "Refit":
         """Return a copy with these changes added, or in place of those of the same names."""
         return Refit(self.changes | changes)
 
@@ -57,7 +58,7 @@ class Change:
 
     guard: Hooks
 
-    def __init__(self, name: str, path: list[str], by_weights: dict[str, Tensor]) -> None:
+    def __init__(self, name: str, path: list[str], by_weights: Tensors) -> None:
         self.name, self.path, self.by_weights = name, path, by_weights
         self.converted = dict(by_weights)  # they are no buffers, so `model.to` does not reach them
 
@@ -104,7 +105,8 @@ class LengthCheck(Change):
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
-        if (limit := self.values(positions.device, torch.long)) is not None:
+        limit = self.values(positions.device, torch.long)
+        if limit is not None:
             message = "this text is longer than the `max_length` of the model's refit. Refit it with a longer one."
             require_on_device(positions.max() < limit, message)
 
@@ -118,7 +120,7 @@ def set_refits(model: nn.Module, refits: Mapping[str, Refit]) -> None:
     lift_hooks(model)
     for module in model.modules():
         vars(module).pop(_CHANGES, None)
-    by_name: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    by_name: dict[str, Tensors] = defaultdict(dict)
     for weights, refit in refits.items():
         for name, tensor in refit.changes.items():
             by_name[name][weights] = tensor.cpu()
@@ -174,9 +176,8 @@ def position_path(model: nn.Module) -> list[str]:
 
 def _table_path(model: nn.Module) -> list[str]:
     backbone = find_backbones(model)[0].module
-    return next(path for path, module in backbone.named_modules() if module is backbone.get_input_embeddings()).split(
-        "."
-    )
+    table = backbone.get_input_embeddings()
+    return next(path.split(".") for path, module in backbone.named_modules() if module is table)
 
 
 def _owners(model: nn.Module) -> dict[str, nn.Module]:

@@ -50,7 +50,8 @@ class ZeroToken:
 
     def reveal(self, attention: nn.Module, hidden: Tensor, kwargs: Kwargs, ghost: "GhostCache") -> None:
         """Add a visible column for each zero token. No mask stays no mask, which keeps SDPA's causal kernel."""
-        if (mask := kwargs.get("attention_mask")) is None:
+        mask = kwargs.get("attention_mask")
+        if mask is None:
             return
         if not isinstance(mask, Tensor) or mask.ndim != 4:
             raise UnsupportedModelError("attention got a mask that is not [batch, heads, queries, keys].")

@@ -38,7 +38,8 @@ class _AtStockCost(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ghost: Tensor, scores: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(weights := scores.new_empty(scores.shape, dtype=dtype))
+        weights = scores.new_empty(scores.shape, dtype=dtype)
+        ctx.save_for_backward(weights)
         is_in_blocks = scores.is_cpu and scores.numel() > _CACHE and dim in (-1, scores.ndim - 1) and scores.ndim > 1
         blocks = (x.tensor_split(scores.numel() // _CACHE, -2) if is_in_blocks else [x] for x in (scores, weights))
         for rows, result in zip(*blocks, strict=True):

@@ -5,11 +5,11 @@ A pair of hooks cannot do that safely: Ctrl-C skips the second, and a method tha
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from ..internals import Function
 from .hooks import ATTRIBUTE
 
 STOCK = "_ghostprefix_stock_class"
@@ -41,7 +41,7 @@ def is_extended(module: nn.Module) -> bool:
     return hasattr(type(module), STOCK) and "forward" not in module.__dict__
 
 
-def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
+def methods_of(cls: type) -> dict[str, Function]:
     """Return the methods that a class has beyond those of any `nn.Module`."""
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
     return {
@@ -82,7 +82,7 @@ def _empty(stock: Any, mixins: tuple[type, ...]) -> Any:
     return object.__new__(_subclass(stock, mixins))
 
 
-def _through_hooks(method: Callable[..., Any]) -> Callable[..., Any]:
+def _through_hooks(method: Function) -> Function:
     @functools.wraps(method)
     def run(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if ATTRIBUTE not in self.__dict__:

@@ -1,10 +1,9 @@
 """Open a hub model, a checkpoint or an adapter folder, and honour its record."""
 
-import json
 import re
 import shutil
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +18,7 @@ from transformers import AutoConfig, AutoTokenizer
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, imported, require_name
 from ..ghost import BASE, N, attach, context_of, is_encoder, towers_of
 from ..options import Json, Name
+from ..output.files import read_json
 from ..saving import portable, weights
 from ..saving.exports import TOKEN, lost_record
 from ..saving.folding import is_folded
@@ -73,7 +73,7 @@ class Source:
                 stored = vars(config).get(KEY)
                 drop_record(config)  # what is built from it is stock
                 return cls(name, config, record, options, stored=stored)
-            adapter = json.loads(adapter_path.read_text(encoding="utf-8"))
+            adapter = read_json(adapter_path)
             if not adapter.get("base_model_name_or_path"):
                 raise InputError(f"the adapter in {name} does not name its base model.")
             shared = _only(options, options.keys() - {"revision", "subfolder", *ADAPTER_OPTIONS})
@@ -86,6 +86,11 @@ class Source:
     def location(self) -> str:
         """The name, in a form that does not depend on the working directory."""
         return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+
+    @property
+    def hub(self) -> Json:
+        """The options that say where on the hub its files are."""
+        return _only(self.options, HUB_OPTIONS)
 
     @property
     def saved_n(self) -> N:
@@ -105,7 +110,7 @@ class Source:
         return max(self.config.get_text_config().vocab_size, len(self._own_tokenizer() or ()) if self.base else 0)
 
     def file(self, name: str) -> Path | None:
-        return find_file(self.name, name, **_only(self.options, HUB_OPTIONS))
+        return find_file(self.name, name, **self.hub)
 
     def copy_processor(self, folder: Path) -> None:
         """Copy the files that a vision-language model needs to read an image. An adapter's replace its base's."""
@@ -118,11 +123,12 @@ class Source:
         """Return the weight files: an adapter's, and then its base's."""
         with _explained(self.name):
             candidates = weights.ADAPTER_FILES if self.base else weights.MODEL_FILES
-            own = weights.weight_files(self.name, candidates, **_only(self.options, HUB_OPTIONS))
+            own = weights.weight_files(self.name, candidates, **self.hub)
         return own + self.base.weight_files() if self.base else own
 
     def stock_model(self, **overrides: Any) -> Any:
-        remove_ghost(model := self.model(**overrides))
+        model = self.model(**overrides)
+        remove_ghost(model)
         drop_record(model.config)  # an export's, which a stock model must not save
         return model
 
@@ -132,7 +138,7 @@ class Source:
 
     def generation_config(self) -> Any:
         with _explained(self.name):
-            return transformers.GenerationConfig.from_pretrained(self.name, **_only(self.options, HUB_OPTIONS))
+            return transformers.GenerationConfig.from_pretrained(self.name, **self.hub)
 
     def model(self, **overrides: Any) -> Any:
         """Load the model with the ghost that it was saved with, if any."""
@@ -178,7 +184,8 @@ class Source:
         return model
 
     def tokenizer(self) -> Any:
-        if (tokenizer := self.find_tokenizer()) is None:
+        tokenizer = self.find_tokenizer()
+        if tokenizer is None:
             raise InputError(f"{self.name} has no tokenizer. Save one in its folder.")
         return tokenizer
 
@@ -201,16 +208,24 @@ class Source:
                 options = self.options | overrides
                 model, info = auto_class.from_pretrained(self.name, output_loading_info=True, **options)
                 return model, set(info["missing_keys"])
-            imported("peft", "train", "an adapter folder")
+            peft, shapes = imported("peft", "train", "an adapter folder"), self._adapter_shapes()
             model, missing = self.base._with_weights(auto_class, overrides)
-            options = _only(self.options, (*HUB_OPTIONS, *ADAPTER_OPTIONS))
-            tokenizer = self._own_tokenizer()
+            if missing - shapes.keys():
+                return model, missing - shapes.keys()
+            model, tokenizer = merged(model), self._own_tokenizer()
             if tokenizer is not None:  # the adapter learned to end on its own tokenizer's token
                 add_end_tokens(model, [tokenizer.eos_token_id])
+            _resize_embeddings(model, shapes, len(tokenizer or ()))
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", message=f"Found missing adapter keys|{OTHER_BASE}")
-                model = with_adapter(merged(model), self.name, missing=missing, tokens=len(tokenizer or ()), **options)
-            return model, set()
+                # Not by `AutoPeftModel`, which would import what the folder names.
+                options = _only(self.options, (*HUB_OPTIONS, *ADAPTER_OPTIONS))
+                return peft.PeftModel.from_pretrained(model, self.name, **options), set()
+
+    def _adapter_shapes(self) -> Json:
+        """Return the shapes of an adapter's weights, by their names in the base model."""
+        weights = imported("peft", "train", "an adapter folder").load_peft_weights(self.name, device="cpu", **self.hub)
+        return {key.removeprefix("base_model.model.").replace(".base_layer", ""): w.shape for key, w in weights.items()}
 
     def _auto_class(self) -> Any:
         architecture, may_be_backbone = (self.config.architectures or [""])[0], self.record is not None
@@ -234,7 +249,7 @@ class Source:
         """Return whether an adapter was trained on a vision-language checkpoint that was loaded without its tower."""
         if self.base is None or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return False
-        return not any("language_model" in name for name in weight_names(self.name, **_only(self.options, HUB_OPTIONS)))
+        return not any("language_model" in name for name in self._adapter_shapes())
 
 
 def _only(options: Json, keys: Any) -> Json:
@@ -277,26 +292,11 @@ def _explained(name: str) -> Iterator[None]:
         raise InputError(f"cannot load {name}: {cause}") from error
 
 
-def weight_names(name: str, **hub: Any) -> list[str]:
-    from peft import load_peft_weights
-
-    return list(load_peft_weights(name, device="cpu", **hub))
-
-
-def with_adapter(model: Any, name: str, *, missing: Collection[str], tokens: int, **options: Any) -> Any:
-    """Load an adapter onto its base model.
-
-    `missing` are the weights that the base lacked, and `tokens` is the size of the adapter's tokenizer.
-    """
-    from peft import PeftModel, load_peft_weights
-
-    weights = load_peft_weights(name, device="cpu", **{key: options[key] for key in HUB_OPTIONS if key in options})
-    shapes = {key.removeprefix("base_model.model.").replace(".base_layer", ""): w.shape for key, w in weights.items()}
-    if lacking := sorted(set(missing) - shapes.keys()):
-        raise InputError(f"the base model of {name} lacks {len(lacking)} of its weights, such as {lacking[0]}.")
-    if isinstance(table := model.get_input_embeddings(), nn.Embedding):  # and not an image model's patches
-        path = next(path for path, module in model.named_modules() if module is table)
-        rows = shapes.get(f"{path}.weight", [max(tokens, len(table.weight))])[0]
+def _resize_embeddings(model: Any, shapes: Json, tokens: int) -> None:
+    """Give a base model as many tokens as its adapter has: by that one's embeddings, or else by its tokenizer."""
+    table = model.get_input_embeddings()
+    if isinstance(table, nn.Embedding):  # and not an image model's patches
+        name = next(f"{path}.weight" for path, module in model.named_modules() if module is table)
+        rows = shapes[name][0] if name in shapes else max(tokens, len(table.weight))
         if rows != len(table.weight):
-            model.resize_token_embeddings(rows, mean_resizing=f"{path}.weight" not in shapes)
-    return PeftModel.from_pretrained(model, name, **options)
+            model.resize_token_embeddings(rows, mean_resizing=name not in shapes)

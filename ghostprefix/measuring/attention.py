@@ -19,6 +19,7 @@ from ..ghost import (
     context_of,
     ghost_count,
     inner_model,
+    is_decoder,
     is_own,
     transformers_models_in,
     unpaused,
@@ -30,7 +31,7 @@ from ..output.figures import shown_in_notebooks
 from ..output.progress import progress
 from ..output.text import table
 from ..randomness import keeping_random_state
-from ..refitting.refit import can_be_refitted, refit_for_a_command
+from ..refitting.refit import refit_for_a_command
 from ..saving.exports import without_ghosts
 from ..saving.installing import ghost_attached, requested_record
 from ..saving.own_models import own_record
@@ -80,7 +81,7 @@ def attention(options: Attention) -> Json:
         source = loading.open(model)
         name, had_ghost, tokenizer = source.name, bool(source.saved_n), tokenizer or source.tokenizer()
         model = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
-    refits = options.refit and not had_ghost and can_be_refitted(model)
+    refits = options.refit and not had_ghost and is_decoder(model)
     if refits and not callable(tokenizer):
         raise InputError("a stock model is refitted first, which needs its `tokenizer`. Or pass refit=False.")
     if not had_ghost and not refits:
@@ -102,7 +103,8 @@ def attention(options: Attention) -> Json:
 @contextmanager
 def _with_the_ghost(model: nn.Module, n: Asked, inputs: Inputs) -> Iterator[tuple[nn.Module, Record]]:
     if is_own(model):
-        with borrowed(model := inner_model(model)):
+        model = inner_model(model)
+        with borrowed(model):
             yield wrap(model, n=n, inputs=inputs), own_record(model) or Record(ghost_count(model))
         return
     record = requested_record(model, n)

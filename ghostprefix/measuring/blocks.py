@@ -87,7 +87,8 @@ def modules_to_watch(model: nn.Module, blocks: list[Layer], *, finds_the_stream:
     """Return the modules whose calls `Stream` must hear of, each with the number of its block."""
     watched = {part: index for index, block in enumerate(blocks) for part in parts_of(block.module)}
     for block in (block for block in blocks if finds_the_stream or isinstance(block.module, LISTS)):
-        if not isinstance(parent := _parent_of(model, block), nn.Sequential):  # which adds nothing
+        parent = _parent_of(model, block)
+        if not isinstance(parent, nn.Sequential):  # which adds nothing
             watched = {part: NO_BLOCK for child in parent.children() for part in parts_of(child)} | watched
             watched[parent] = PARENT
     return {module: block for module, block in watched.items() if not isinstance(module, torch.jit.ScriptModule)}
@@ -122,11 +123,12 @@ class Stream:
                 self._last = block, states, version_of_tensor(states)
 
     def _hand_on(self, states: Tensor | None, *, is_final: bool) -> None:
-        last = self._last
-        fits = last is not None and states is not None and states.shape == last[1].shape
-        self._last = None if fits or is_final else last
-        if fits and last and states is not None and (self._is_a_list(last[0]) or not is_unchanged(states, *last[1:])):
-            self.see(last[0], HANDED_ON, states)
+        if self._last and states is not None and states.shape == self._last[1].shape:
+            (block, output, version), self._last = self._last, None
+            if self._is_a_list(block) or states is not output or version_of_tensor(states) != version:
+                self.see(block, HANDED_ON, states)
+        elif is_final:
+            self._last = None
 
     def _is_a_list(self, block: int) -> bool:
         return isinstance(self.blocks[block].module, LISTS)
@@ -156,7 +158,3 @@ def streams_of(blocks: list[Layer], figures: Mapping[tuple[int, str], Mapping[st
 def version_of_tensor(tensor: Tensor) -> int:
     """Return how often a tensor has been written in place. Inference mode does not count."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def is_unchanged(tensor: Tensor, earlier: Tensor, version: int) -> bool:
-    return tensor is earlier and version_of_tensor(tensor) == version

@@ -15,7 +15,7 @@ from torch.nn.attention.bias import CausalBias
 
 from ..errors import first_line
 from ..ghost import WIDEST, Layer, find_backbones, ghost_count, is_own, learned_in
-from ..internals import SDPA, has_storage
+from ..internals import SDPA, Tensors, has_storage
 from ..options import Json
 from ..saving.record import Record
 from ..saving.state import record_of
@@ -100,7 +100,7 @@ class Gatherer:
             block = call.block if event == "attend" else block
             self.reasons[block, ATTENTION if event == "attend" else STATES] = first_line(error)
 
-    def add(self, block: int, kind: str, figures: dict[str, Tensor], counted: Tensor | None = None) -> None:
+    def add(self, block: int, kind: str, figures: Tensors, counted: Tensor | None = None) -> None:
         """Add figures of one shape, whose last axis runs over sequences. `counted` says which entries count."""
         values = torch.stack([*figures.values()])
         counted = torch.ones_like(values, dtype=torch.bool) if counted is None else counted
@@ -179,17 +179,13 @@ class Gatherer:
             call.sequences[key] = found
         return states, call.sequences[key]
 
-    def _add_by_sequence(
-        self, block: int, kind: str, figures: dict[str, Tensor], sequences: Sequences, counts: dict[str, Tensor]
-    ) -> None:
+    def _add_by_sequence(self, block: int, kind: str, figures: Tensors, sequences: Sequences, counts: Tensors) -> None:
         is_there = sequences.lengths > 0
         figures[UNREADABLE] = (is_there ^ (is_there & sequences.is_readable)).float()
         self.add(block, kind, figures, torch.stack([counts.get(name, is_there) for name in figures]))
 
 
-def shares(
-    sequences: Sequences, has_ghost: bool, query: Tensor, key: Tensor, value: Tensor, **options: Any
-) -> dict[str, Tensor]:
+def shares(sequences: Sequences, has_ghost: bool, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensors:
     """Return each sequence's mean attention on its first token and on the ghost, from the arguments of SDPA.
 
     Attention averages its values. So on values that are 1 for some keys and 0 for the rest, it gives those keys' share,

@@ -99,12 +99,14 @@ class Monitor:
         by_block: dict[int, dict[str, float]] = {}
         for index, block in enumerate(self._gatherer.blocks):
             by_block[index] = _learned_n(block.module)
-            if (stream := streams.get(index, NO_STATES)) not in (OWN, HANDED_ON) and self._gatherer.was_called:
+            stream = streams.get(index, NO_STATES)
+            if stream not in (OWN, HANDED_ON) and self._gatherer.was_called:
                 reasons.setdefault((index, STATES), stream)
             if self._wants_attention and index in streams and not has_attended:
                 reasons[index, ATTENTION] = _NO_SDPA
             for what, kind in ((STATES, stream), (ATTENTION, ATTENTION)):
-                if (figures := means.get((index, kind), {})).get(UNREADABLE):
+                figures = means.get((index, kind), {})
+                if figures.get(UNREADABLE):
                     reasons[index, what] = _NO_PADDING
                 if (index, what) not in reasons:
                     by_block[index] |= {name: x for name, x in figures.items() if (index, name) not in reasons}
@@ -147,5 +149,6 @@ class MonitorCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if self._monitor and "loss" in logs:
-            logs.update(figures := self._monitor.read())
+            figures = self._monitor.read()
+            logs.update(figures)
             state.log_history[-1].update(figures)

@@ -153,11 +153,13 @@ def _perplexity_alone(source: Source, loading: Loader, corpus: Corpus) -> Json:
 @contextmanager
 def _as_it_is(model: nn.Module) -> Iterator[nn.Module]:
     if is_own(model):
-        with borrowed(model := inner_model(model)):
+        model = inner_model(model)
+        with borrowed(model):
             yield model
         return
     # An export's ghost token was left out of the corpus, so that it enters no statistic.
-    with nullcontext() if (record := requested_record(model, None)).needs_hooks else ghost_attached(model, record):
+    record = requested_record(model, None)
+    with nullcontext() if record.needs_hooks else ghost_attached(model, record):
         yield model
 
 

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ..internals import Tensors
+
 # The arguments that may say so. torch's `memory_` masks are about another sequence.
 TELLING = re.compile(
     r"(?!memory_)(attention|attn|src|tgt|key|seq|input|\w*pad\w*)?_?mask|position_ids|positions|cu_seq_?lens(_q)?"
@@ -88,11 +90,11 @@ def _from_a_mask(name: str, mask: Tensor, length: int) -> Sequences | None:
         is_new = (mask != F.pad(mask, (1, -1))) & (mask > 1)  # some collators number the documents of a row
         return Sequences(real, first_of(real) | is_new)
     if name in _TORCHS and mask.ndim == 2:
-        return Sequences(real := mask > _HIDDEN if mask.is_floating_point() else mask == 0, first_of(real))
+        real = mask > _HIDDEN if mask.is_floating_point() else mask == 0
+        return Sequences(real, first_of(real))
     if name == "attention_mask" and mask.ndim > 2:
-        sees = (mask > _HIDDEN if mask.is_floating_point() else mask != 0).reshape(len(mask), -1, *mask.shape[-2:])[
-            :, 0
-        ]
+        sees = mask > _HIDDEN if mask.is_floating_point() else mask != 0
+        sees = sees.reshape(len(mask), -1, *mask.shape[-2:])[:, 0]
         if sees.shape[1] == 1:
             return Sequences(sees[:, 0], first_of(sees[:, 0]))
         if sees.shape[1] == sees.shape[2]:  # a real token sees itself, and the one before unless it starts a sequence
@@ -102,7 +104,8 @@ def _from_a_mask(name: str, mask: Tensor, length: int) -> Sequences | None:
         return None
     flags = mask.reshape(len(mask), -1, length) != 0
     if flags.shape[1] > 1:  # by query, so rows that differ have padding or packing, in a form that we cannot know
-        return Sequences(real := flags[:, 0] | True, first_of(real), (flags == flags[:1]).all())
+        real = flags[:, 0] | True
+        return Sequences(real, first_of(real), (flags == flags[:1]).all())
     # Other names are used both ways round, and for masks that are not padding. A row without any tells which.
     flags, causal = flags[:, 0], torch.ones_like(flags[:, 0]).tril()
     is_causal = ((flags == causal).all() | (flags != causal).all()) & (len(flags) == length)
@@ -112,7 +115,7 @@ def _from_a_mask(name: str, mask: Tensor, length: int) -> Sequences | None:
     return Sequences(real, first_of(real), (true_is_real != false_is_real) | ~is_padding)
 
 
-def by_sequence(states: Tensor, sequences: Sequences) -> dict[str, Tensor]:
+def by_sequence(states: Tensor, sequences: Sequences) -> Tensors:
     """Return each sequence's largest magnitude, kurtosis, and first token's norm over the others'.
 
     `states` are [B, T, D], and each figure has an entry for each of `sequences.lengths`. The kurtosis is Pearson's, of

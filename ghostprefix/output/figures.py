@@ -83,5 +83,6 @@ def shown_in_notebooks(result: Json, text: Callable[[Json], str], figure: Callab
 def _as_png(figure: Any) -> bytes:
     if isinstance(figure, bytes):
         return figure
-    figure.savefig(buffer := io.BytesIO(), format="png")
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
     return buffer.getvalue()

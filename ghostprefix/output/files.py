@@ -139,3 +139,7 @@ def scratch() -> Iterator[Path]:
     """Yield a temporary folder. A failure in the block is taken for one to write there, as when it is full."""
     with blaming(FULL_TEMPORARY_FOLDER), tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())

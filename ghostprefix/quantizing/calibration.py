@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..internals import Tensors
 from ..output.progress import progress
 from . import gptq
-from .decoder import READERS, WRITERS, Decoder, Linear, run_block
+from .decoder import READERS, WRITERS, Decoder, Linear
 from .simulation import Simulation
 from .sink import is_massive
 
@@ -35,7 +35,7 @@ class Ranges:
 
     everything: bool
     symmetric: bool
-    extremes: dict[str, Tensor] = field(default_factory=dict)  # minus the lowest, and the highest
+    extremes: Tensors = field(default_factory=dict)  # minus the lowest, and the highest
     fixed: set[str] = field(default_factory=set)  # the names whose ranges are not learned
 
     def covers(self, name: str) -> bool:
@@ -46,36 +46,15 @@ class Ranges:
         below, above = self.extremes[name].clamp(min=1e-8)
         if self.symmetric:
             return torch.maximum(below, above) / 127, torch.tensor(128.0)
-        return (below + above) / 255, _round_through(255 * below / (below + above))
+        zero = 255 * below / (below + above)
+        return (below + above) / 255, zero + (zero.round() - zero).detach()  # whose gradient ignores the rounding
 
     def round(self, x: Tensor, name: str) -> Tensor:
+        """Round to 256 levels, with gradients for the range as in LSQ (Esser et al.)."""
         if not self.covers(name):
             return x
-        return _Round.apply(x, *self.grid(name))
-
-
-class _Round(torch.autograd.Function):
-    """Rounds to 256 levels. Within their range, the gradient is as if nothing had been rounded."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Tensor, zero: Tensor) -> Tensor:
-        wanted = x / step
-        nearest = wanted.round()
-        levels = nearest.clamp(-zero.item(), 255 - zero.item())
-        is_inside = levels == nearest
-        ctx.save_for_backward(is_inside, levels - wanted.mul_(is_inside), step)
-        return levels.mul_(step)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        is_inside, by_step, step = ctx.saved_tensors
-        inside = gradient * is_inside
-        return inside, gradient.flatten() @ by_step.flatten(), step * (inside - gradient).sum()
-
-
-def _round_through(x: Tensor) -> Tensor:
-    """Round, with a straight-through gradient."""
-    return x + (x.detach().round() - x.detach())
+        step, zero = self.grid(name)
+        return torch._fake_quantize_learnable_per_tensor_affine(x, step[None], zero[None], 0, 255)
 
 
 def calibrate(
@@ -110,9 +89,9 @@ class _Statistics:
     """The extremes and the products XᵀX of one block's activations in float."""
 
     def __init__(self) -> None:
-        self.seen: dict[str, Tensor] = {}
+        self.seen: Tensors = {}
         self.extremes: dict[str, list[Tensor]] = defaultdict(list)
-        self.products: dict[str, Tensor] = {}
+        self.products: Tensors = {}
 
     def see(self, x: Tensor, name: str) -> Tensor:
         self.seen[name] = x
@@ -156,9 +135,10 @@ def _round_weights(
         ends.keep(tokens)
     with progress("rounding the weights", len(decoder.blocks), "layers") as advance:
         for block in decoder.blocks:
-            ops = make(decoder, (found := _Statistics()).see)
+            found = _Statistics()
+            ops = make(decoder, found.see)
             for index, tokens in enumerate(counted):
-                states[index] = run_block(ops, block, states[index])
+                states[index] = ops.run_block(block, states[index])
                 if clips_sinks:  # for good: the last layers take a sink's activations away, by as large ones
                     tokens &= ~is_massive(states[index])
                 found.keep(tokens)

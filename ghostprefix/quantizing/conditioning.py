@@ -43,21 +43,25 @@ class Probe:
         return probe
 
     def logits_of(self, model: Any) -> Tensor:
-        ids = self.ids if self.sink_token is None else F.pad(self.ids, (1, 0), value=self.sink_token)
-        return model(input_ids=ids, use_cache=False).logits[:, -self.ids.shape[1] :]
+        return model(input_ids=sink.behind(self.sink_token, self.ids[0]), use_cache=False).logits[
+            :, -self.ids.shape[1] :
+        ]
 
     def error(self, logits: Tensor) -> float:
         return ((logits - self.expected).norm() / (self.expected - self.expected.mean(-1, keepdim=True)).norm()).item()
 
     def require_equal(self, what: str, logits: Tensor) -> None:
-        if not (error := self.error(logits)) <= TOLERANCE:
+        error = self.error(logits)
+        if not error <= TOLERANCE:
             raise UnsupportedModelError(f"the {what} differs from {self.name} by {error:.1e}, so nothing was written.")
 
 
 def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Probe) -> tuple[Any, bool]:
     """Rotate and smooth a model as far as its logits stay the same. Returns it, and whether it was rotated."""
     batches = [_batch(model, row, probe.sink_token) for row in first_tokens(rows, TOKENS_FOR_PEAKS)]
-    if not (reason := why_not_rotated(model, structure := Structure.of(model))):
+    structure = Structure.of(model)
+    reason = why_not_rotated(model, structure)
+    if not reason:
         rotate(model, structure, batches[: len(first_tokens(rows, _TOKENS_FOR_A_MEAN))])
         if not probe.error(probe.logits_of(model)) <= TOLERANCE:
             model, reason = load(), "a rotation changes what it computes"
@@ -72,17 +76,18 @@ def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Pr
 
 def _batch(model: Any, row: Tensor, sink_token: int | None) -> Batch:
     """Return a row as a batch in which no sink counts: the sink token will be gone, and any other will be clipped."""
-    if sink_token is None:
-        return {"input_ids": row[None]} | ({"counts": ~sink.sinks_in(model, row)} if ghost_count(model) else {})
-    counts = F.pad(~sink.behind(model.base_model, sink_token, row)[1], (1, 0), value=False)
-    return {"input_ids": F.pad(row, (1, 0), value=sink_token)[None], "counts": counts}
+    ids = sink.behind(sink_token, row)
+    if sink_token is None and not ghost_count(model):
+        return {"input_ids": ids}
+    counts = ~sink.with_sinks_found(model.base_model, ids)[1]
+    counts[: ids.shape[1] - len(row)] = False
+    return {"input_ids": ids, "counts": counts}
 
 
 def why_not_rotated(model: Any, structure: Structure) -> str | None:
     if any("RMSNorm" not in type(stage.norm).__name__ for stage in structure.stages):
         return "its norms are not RMS norms"
-    layers = layers_of(model)
-    if not all(layer.is_plain for layer in layers) or len(structure.writers) != 2 * len(layers):
+    if len(structure.writers) != 2 * len(layers_of(model)):
         return "its layers are not one attention and one MLP"
     width = model.get_input_embeddings().weight.shape[1]
     widths = {len(weight_of(writer)) for writer in structure.writers} | {len(x.norm.weight) for x in structure.stages}

@@ -1,12 +1,13 @@
-"""A model of LLaMA's layout as plain tensors, and its computation, written once for simulation.py and fused.py."""
+"""A model of LLaMA's layout as plain tensors, which simulation.py runs and fused.py writes as a graph."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ghost import LEARNED, N, by_attention, context_of, layers_of
+from ..internals import Tensors
 from ..loading.llama_layout import Weights, attentions_of, weights_of
 from ..saving.exports import sink_logit
 
@@ -36,11 +37,11 @@ class Linear:
 class Block:
     index: int
     linears: dict[str, Linear]  # qkv, o, gate_up and down
-    gains: dict[str, Tensor]  # of the norms: attention, mlp, and perhaps q and k
+    gains: Tensors  # of the norms: attention, mlp, and perhaps q and k
     has_rotary: bool
     window: int | None
     log_n: Tensor | None  # by head; None for stock softmax
-    norm_biases: dict[str, Tensor]  # a refit's, added after the norms q and k, [heads * head_dim]
+    norm_biases: Tensors  # a refit's, added after the norms q and k, [heads * head_dim]
     key_shift: Tensor | None = None  # taken off each key after its rotation, [key heads * head_dim]
 
 
@@ -62,46 +63,6 @@ class Decoder:
     stretching: tuple[Tensor, Tensor] | None = None  # A and B: the residual stream is x + x A B, where x is stored
     sink_token: int | None = None  # which the ghost stands for, at position 0
     sink_state: Tensor | None = None  # the head's input there
-
-
-class Ops(Protocol):
-    decoder: Decoder
-
-    def stretched(self, x: Any) -> Any: ...
-    def norm(self, x: Any, gain: Tensor) -> Any: ...
-    def linear(self, x: Any, linear: Linear) -> Any: ...
-    def by_row(self, x: Any) -> Any: ...
-    def split(self, x: Any, widths: list[int]) -> Any: ...
-    def attend(self, block: Block, query: Any, key: Any, value: Any) -> Any: ...
-    def gated(self, gate: Any, up: Any) -> Any: ...
-    def add(self, x: Any, y: Any) -> Any: ...
-    def multiply(self, x: Any, y: Any) -> Any: ...
-    def rounded(self, x: Any, name: str) -> Any:
-        """Round an activation to 8 bits, if its name is among those that are rounded.
-
-        The name of a linear map's input ends in "in".
-        """
-
-
-def run_block(ops: Ops, block: Block, x: Any) -> Any:
-    def through(name: str, states: Any) -> Any:
-        linear, prefix = block.linears[name], f"{block.index}.{name}"
-        states = ops.rounded(ops.linear(ops.rounded(states, f"{prefix}.in"), linear), f"{prefix}.out")
-        states = states if linear.float_scale is None else ops.multiply(states, linear.float_scale)
-        return states if linear.float_bias is None else ops.add(states, linear.float_bias)
-
-    def normed(name: str, states: Any) -> Any:
-        states = ops.norm(states, block.gains[name]) if name in block.gains else states
-        return ops.add(states, block.norm_biases[name]) if name in block.norm_biases else states
-
-    queries, keys = (heads * ops.decoder.head_dim for heads in ops.decoder.heads)
-    states = ops.by_row(through("qkv", normed("attention", ops.stretched(x))))
-    query, key, value = ops.split(states, [queries, keys, keys])
-    query, key = normed("q", query), normed("k", key)
-    x = ops.rounded(ops.add(x, through("o", ops.attend(block, query, key, value))), f"{block.index}.attention.sum")
-    states = through("gate_up", normed("mlp", ops.stretched(x)))
-    states = ops.gated(*ops.split(states, [block.linears["down"].weight.shape[1]] * 2))
-    return ops.rounded(ops.add(x, through("down", states)), f"{block.index}.mlp.sum")
 
 
 def why_not(model: Any) -> str | None:

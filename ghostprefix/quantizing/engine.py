@@ -1,6 +1,5 @@
 """Run a folder that `quantize` wrote, in ONNX Runtime."""
 
-import json
 import os
 from functools import cache
 from pathlib import Path
@@ -13,8 +12,10 @@ from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..errors import InputError, blaming, imported
+from ..internals import Tensors
 from ..loading.source import INT8_RECORD_FILE, Source
 from ..options import Json
+from ..output.files import read_json
 from ..saving.migrations import migrated_int8_record
 
 MODEL_FILE = "model.onnx"
@@ -53,7 +54,7 @@ def read_record(source: Source) -> Json:
     """Return the record of an int8 folder."""
     file = Path(str(source.file(INT8_RECORD_FILE)))
     with blaming(f"{file} is damaged"):
-        record = json.loads(file.read_bytes())
+        record = read_json(file)
         if record["format"] > INT8_FORMAT:
             raise InputError(f"{file} is of a format that this release cannot read. Upgrade ghostprefix.")
         return migrated_int8_record(record)
@@ -98,7 +99,7 @@ class Engine:
         self.shapes = {entry.name: entry.shape for entry in self.session.get_inputs()}
         self.presents = [entry.name.replace(PRESENT, PAST) for entry in self.session.get_outputs()[1:]]
 
-    def logits(self, batch: dict[str, Tensor]) -> Tensor:
+    def logits(self, batch: Tensors) -> Tensor:
         return self.step(batch["input_ids"])[0]
 
     def step(self, ids: Tensor, mask: Tensor | None = None, past: Feed | None = None) -> tuple[Tensor, Feed]:

@@ -102,7 +102,7 @@ static, and their bytes are {kind}. Norms, attention's scores, the cache and the
 
 `model.onnx` takes `input_ids`, `attention_mask` (over the past too), `position_ids`, and `{PAST}.N.key` and
 `.value`, of length 0 at first. It returns `logits`, and `{PRESENT}.N.key` and `.value`.
-{signed * result["may_saturate"]}"""
+{signed if result["may_saturate"] else ""}"""
     usage = [*(_programs(tokenizer, runner["model"]["context_length"]) if runner else ()), graph.strip()]
     results = cards.verbatim("\n".join([summary(result), *result["warnings"]]))
     sections = {"Source": cards.verbatim(result["model"]), "Use": "\n\n".join(usage), "Results": results}
@@ -115,7 +115,8 @@ def _programs(tokenizer: Any, context: int) -> list[str]:
         return f"```python\n{_OPENING}{program.format(continuing=''.join(indent + x for x in lines), **more)}```"
 
     parts = ["In this folder, after `pip install onnxruntime-genai transformers jinja2`:", block(_PROMPT, 64)]
-    if (start := _missing_from_a_chat(tokenizer)) is not None:
+    start = _missing_from_a_chat(tokenizer)
+    if start is not None:
         parts += ["A chat of two turns:", block(_CHAT, 128, "    ", start=f"{start} + " if start else "")]
     return [*parts, _WHY]
 

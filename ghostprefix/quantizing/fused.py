@@ -1,5 +1,6 @@
 """Write a decoder as an ONNX graph around ONNX Runtime's fused attention, whose sink logit is the ghost."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .calibration import Ranges
-from .decoder import Block, Decoder, Linear, run_block
+from .decoder import Block, Decoder, Linear
 from .engine import PAST, PRESENT
+from .simulation import Simulation, Value
 
 _OWN = "com.microsoft"
 _OPSETS = {"": 20, _OWN: 1}  # from 21 on, ONNX Runtime fails to turn signed activations into the unsigned ones it needs
@@ -24,7 +26,7 @@ def write(decoder: Decoder, path: Path, ranges: Ranges | None = None) -> None:
     graph = _Graph(decoder, ranges)
     whole = ir.Graph(
         graph.inputs,
-        [graph.logits(), *graph.presents],
+        [graph.output(), *graph.presents],
         nodes=graph.tape.nodes,
         initializers=graph.tape.initializers,
         opset_imports=_OPSETS,
@@ -39,7 +41,7 @@ def _named(value: ir.Value, name: str, dtype: ir.DataType, *shape: int | str) ->
     return value
 
 
-class _Graph:
+class _Graph(Simulation):
     """Builds the ONNX graph of a decoder.
 
     Hidden states are [batch * tokens, width], because only `Gemm` has a bias in integer arithmetic.
@@ -55,10 +57,10 @@ class _Graph:
         self.presents: list[ir.Value] = []
         self._lay_out(*self.inputs[:3])
 
-    def op(self, kind: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
+    def op(self, kind: str, *inputs: Any, domain: str = "", **attributes: Any) -> Value:
         return self.tape.op(kind, [*map(self._value, inputs)], attributes, domain=domain)
 
-    def logits(self) -> ir.Value:
+    def output(self) -> Value:
         decoder, ids = self.decoder, self.op("Reshape", self.inputs[0], [-1])
         if decoder.table_step is None:
             x = self.op("Gather", decoder.table, ids)
@@ -67,33 +69,34 @@ class _Graph:
             x = self.op("Mul", self.op("Cast", levels, to=FLOAT), self.op("Gather", decoder.table_step[:, None], ids))
         x = self.rounded(x, "embeddings")
         for block in decoder.blocks:
-            x = run_block(self, block, x)
+            x = self.run_block(block, x)
         x = self.norm(self.stretched(x), decoder.gain)
         if decoder.sink_state is not None:  # 8 bits cannot hold a sink's own activations
             x = self.op("Where", self.is_ghost, decoder.sink_state, x)
         logits = self.by_row(self.linear(self.rounded(x, "head.in"), decoder.head))
         return _named(logits, "logits", FLOAT, "batch_size", "sequence_length", len(decoder.head.weight))
 
-    def rounded(self, x: ir.Value, name: str) -> ir.Value:
+    def rounded(self, x: Value, name: str) -> Value:
         if self.ranges is None or not self.ranges.covers(name):
             return x
         step, zero = self.ranges.grid(name)
         grid = self._value(step), self._value((zero - 128).char() if self.ranges.symmetric else zero.byte())
-        self.steps[rounded := self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid), *grid)] = step
+        rounded = self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid), *grid)
+        self.steps[rounded] = step
         return rounded
 
-    def stretched(self, x: ir.Value) -> ir.Value:
+    def stretched(self, x: Value) -> Value:
         if self.decoder.stretching is None:
             return x
         return self.op("Gemm", self.op("MatMul", x, self.decoder.stretching[0]), self.decoder.stretching[1], x)
 
-    def norm(self, x: ir.Value, gain: Tensor) -> ir.Value:
+    def norm(self, x: Value, gain: Tensor) -> Value:
         is_by_head = len(gain) != len(self.decoder.gain)
         x = self.op("Reshape", x, [0, 0, -1, len(gain)]) if is_by_head else x
         x = self.op("SimplifiedLayerNormalization", x, gain, epsilon=self.decoder.eps, axis=-1, stash_type=1)
         return self.op("Reshape", x, [0, 0, -1]) if is_by_head else x
 
-    def linear(self, x: ir.Value, linear: Linear) -> ir.Value:
+    def linear(self, x: Value, linear: Linear) -> Value:
         if linear.step is None or self.ranges is None:
             return self.op("Gemm", x, linear.weight, *[] if linear.bias is None else [linear.bias], transB=1)
         levels = (linear.weight / linear.step[:, None]).round().char()
@@ -104,19 +107,19 @@ class _Graph:
             inputs.append(self.op("DequantizeLinear", levels, step, axis=0))
         return self.op("Gemm", x, *inputs, transB=1)
 
-    def add(self, x: ir.Value, y: ir.Value) -> ir.Value:
+    def add(self, x: Value, y: Value) -> Value:
         return self.op("Add", x, y)
 
-    def multiply(self, x: ir.Value, y: ir.Value) -> ir.Value:
+    def multiply(self, x: Value, y: Value) -> Value:
         return self.op("Mul", x, y)
 
-    def by_row(self, x: ir.Value) -> ir.Value:
+    def by_row(self, x: Value) -> Value:
         return self.op("Reshape", x, self.rows_shape)
 
-    def split(self, x: ir.Value, widths: list[int]) -> Any:
+    def split(self, x: Value, widths: list[int]) -> Any:
         return self.tape.op_multi_out("Split", [x, self._value(widths)], {"axis": -1}, num_outputs=len(widths))
 
-    def gated(self, gate: ir.Value, up: ir.Value) -> ir.Value:
+    def gated(self, gate: Value, up: Value) -> Value:
         if self.decoder.activation == "silu":
             gate = self.op("QuickGelu", gate, alpha=1.0, domain=_OWN)
         else:
@@ -127,7 +130,7 @@ class _Graph:
         x = self.op("MatMul", self.op("Reshape", x, [-1, len(spreading)]), spreading)
         return self.op("Reshape", x, [-1, self.decoder.blocks[0].linears["down"].weight.shape[1]])
 
-    def attend(self, block: Block, query: ir.Value, key: ir.Value, value: ir.Value) -> ir.Value:
+    def attend(self, block: Block, query: Value, key: Value, value: Value) -> Value:
         (heads, key_heads), first = self.decoder.heads, 2 * block.index
         if block.index == 0 and self.decoder.sink_token is not None:
             value = self.op("Where", self.by_row(self.is_ghost), _MARK, value)
@@ -145,7 +148,7 @@ class _Graph:
         self.presents += [self._cache(x, PRESENT, index) for index, x in enumerate(present, first)]
         return self.op("Reshape", output, [-1, heads * self.decoder.head_dim])
 
-    def _lay_out(self, ids: ir.Value, mask: ir.Value, positions: ir.Value) -> None:
+    def _lay_out(self, ids: Value, mask: Value, positions: Value) -> None:
         """Add the nodes that all layers share: shapes, what each token may see, and its rotation."""
         op = self.op
         batch, new, total = op("Shape", ids, end=1), op("Shape", ids, start=1), op("Shape", mask, start=1)
@@ -169,7 +172,9 @@ class _Graph:
         rows = op("Reshape", op("Range", 0, op("Size", ids), 1), op("Shape", ids))
         self.rotation = [rows, *(op("Mul", op(f, angles), float(self.decoder.rotary_gain)) for f in ("Cos", "Sin"))]
 
-    def _behind_the_ghost(self, ids: Any, is_seen: Any, positions: Any, old: Any, total: Any) -> tuple[Any, Any]:
+    def _behind_the_ghost(
+        self, ids: Value, is_seen: Value, positions: Value, old: Value, total: Value
+    ) -> Sequence[Value]:
         """Return the mask and positions of tokens behind a ghost at position 0.
 
         Sink tokens that start a text are the ghost itself, and are hidden.
@@ -184,7 +189,7 @@ class _Graph:
         shift = op("Sub", 1, op("ReduceSum", op("Cast", is_ghost, to=LONG), [1]))
         return op("Xor", is_seen, is_ghost), op("Add", positions, shift)
 
-    def _cache(self, value: ir.Value, prefix: str, index: int) -> ir.Value:
+    def _cache(self, value: Value, prefix: str, index: int) -> Value:
         name, length = f"{prefix}.{index // 2}.{('key', 'value')[index % 2]}", "past" if prefix == PAST else "present"
         return _named(
             value, name, FLOAT, "batch_size", self.decoder.heads[1], f"{length}_length", self.decoder.head_dim

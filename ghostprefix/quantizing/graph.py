@@ -8,10 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 from torch import Tensor, nn
 from transformers import DynamicCache
@@ -19,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import UnsupportedModelError, causes_of, first_line
 from ..ghost import by_attention, cache_name_of, layers_of
+from ..internals import overriding
 from ..options import Json
 from ..verification.reference.swap import implementation
 from .engine import EXACT_SUMS, PAST, PRESENT, Feed
@@ -29,7 +28,24 @@ _PROTOBUF_LIMIT = 2**31 - 2**26  # of the float model, which calibration saves a
 
 
 _IN_INTEGERS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
-_WIDTH = 64
+# It reads the size of `input_ids`, or it would all be computed once, in float, as the graph loads.
+_GUARD = f"""guard () => () <
+    float guard_one = {{1}}, uint8 guard_zero = {{0}}, int8 guard_signed_zero = {{0}}, float guard_least = {{LEAST}},
+    float[1, 64] guard_inputs = {{{"255, " * 63}255}}, int8[64, 1] guard_weights = {{{"127, " * 63}127}},
+    int64[1] guard_table = {{0}}
+> {{
+    guard_size = Size(input_ids)
+    guard_more = Cast<to = 1>(guard_size)
+    guard_large = Add(guard_inputs, guard_more)
+    guard_bytes = QuantizeLinear(guard_large, guard_one, guard_zero)
+    guard_left = DequantizeLinear(guard_bytes, guard_one, guard_zero)
+    guard_right = DequantizeLinear(guard_weights, guard_one, guard_signed_zero)
+    guard_sum = Gemm(guard_left, guard_right)
+    guard_saturates = Less(guard_sum, guard_least)
+    guard_index = Cast<to = 7>(guard_saturates)
+    guard_nothing = Gather(guard_table, guard_index)
+    guarded_mask = Add(attention_mask, guard_nothing)
+}}"""
 
 
 class _Step(nn.Module):
@@ -37,7 +53,7 @@ class _Step(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.cache_name = model, cache_name_of(model) or "past_key_values"
 
     def forward(self, ids: Tensor, mask: Tensor, positions: Tensor, past: list[Tensor]) -> tuple[Tensor, ...]:
         cache = DynamicCache()
@@ -46,10 +62,6 @@ class _Step(nn.Module):
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, self.cache_name: cache}
         logits = self.model(**inputs, use_cache=True).logits
         return logits, *(states for layer in cache.layers for states in (layer.keys, layer.values))
-
-    @property
-    def cache_name(self) -> str:
-        return cache_name_of(self.model) or "past_key_values"
 
 
 @contextmanager
@@ -74,9 +86,9 @@ def _biases_apart(model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         for attention in by_attention(layers_of(model), 1):
             for linear in (part for part in attention.children() if isinstance(part, Conv1D) and part.nf > part.nx):
-                undo.callback(setattr, linear, "bias", bias := linear.bias)
-                undo.enter_context(linear.register_forward_hook(lambda _, __, output, bias=bias.data: output + bias))
-                linear.bias = nn.Parameter(torch.zeros_like(bias))
+                bias = linear.bias.data
+                undo.enter_context(linear.register_forward_hook(lambda _, __, output, bias=bias: output + bias))
+                undo.enter_context(overriding(linear, bias=nn.Parameter(torch.zeros_like(bias))))
         yield
 
 
@@ -201,7 +213,8 @@ def _leave_in_float(path: Path, name: str) -> None:
 
     head = next(node for node in nodes if node.name == name)
     if rounding := reader(head, "QuantizeLinear"):
-        head.output[0] = (back := reader(rounding, "DequantizeLinear")).output[0]
+        back = reader(rounding, "DequantizeLinear")
+        head.output[0] = back.output[0]
         for node in (back, rounding):
             nodes.remove(node)
         for unused in [weight for weight in model.graph.initializer if weight.name in back.input]:
@@ -215,36 +228,13 @@ def add_guard(path: Path, *, least: float = 0.99) -> None:
     It multiplies the largest bytes, and looks up a table with one entry at the index of "the sum fell short".
     """
     model = onnx.load(path, load_external_data=False)
-    constants = {
-        "one": np.float32(1),
-        "unsigned_zero": np.uint8(0),
-        "signed_zero": np.int8(0),
-        "inputs": np.full((1, _WIDTH), 255, np.float32),
-        "weights": np.full((_WIDTH, 1), 127, np.int8),
-        "least": np.float32(least * _WIDTH * 255 * 127),
-        "table": np.zeros(1, np.int64),
-    }
-    steps: list[tuple[str, str, str, dict[str, int]]] = [
-        ("Size", "input_ids", "size", {}),  # or it would all be computed once, in float, as the graph loads
-        ("Cast", "size", "more", {"to": TensorProto.FLOAT}),
-        ("Add", "inputs more", "large", {}),
-        ("QuantizeLinear", "large one unsigned_zero", "bytes", {}),
-        ("DequantizeLinear", "bytes one unsigned_zero", "left", {}),
-        ("DequantizeLinear", "weights one signed_zero", "right", {}),
-        ("Gemm", "left right", "sum", {}),
-        ("Less", "sum least", "saturates", {}),
-        ("Cast", "saturates", "index", {"to": TensorProto.INT64}),
-        ("Gather", "table index", "nothing", {}),
-        ("Add", "attention_mask nothing", "mask", {}),
-    ]
-    own = {name: f"guard.{name}" for name in (*constants, *(step[2] for step in steps))}
+    guard = onnx.parser.parse_graph(_GUARD.replace("LEAST", str(least * 64 * 255 * 127)))
+    guard.node[-2].name = f"this CPU needs the session option {EXACT_SUMS}=1"
     for node in model.graph.node:
-        node.input[:] = [own["mask"] if name == "attention_mask" else name for name in node.input]
-    for index, (kind, inputs, output, attributes) in enumerate(steps):
-        name = f"this CPU needs the session option {EXACT_SUMS}=1" if kind == "Gather" else own[output]
-        names = [own.get(each, each) for each in inputs.split()]
-        model.graph.node.insert(index, helper.make_node(kind, names, [own[output]], name, **attributes))
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), own[name]) for name, x in constants.items())
+        node.input[:] = ["guarded_mask" if name == "attention_mask" else name for name in node.input]
+    for index, node in enumerate(guard.node):
+        model.graph.node.insert(index, node)
+    model.graph.initializer.extend(guard.initializer)
     onnx.save(model, path)
 
 

@@ -94,7 +94,7 @@ class Quantizer:
         with evaluating(model):
             ids = torch.cat([batch["input_ids"][0] for batch in texts.held_out.batches(1)])
             self.probe = Probe.of(source.name, model, ids[: min(_PROBE_TOKENS, texts.seq_len - 1)], self.sink_token)
-        self.rows = [ids for row in rows if len(ids := sink.without_leading(self.sink_token, row))]
+        self.rows = [*filter(len, (sink.without_leading(self.sink_token, row) for row in rows))]
         with progress("rotating and smoothing"):
             self.model, self.is_rotated = condition(self._reloaded, _plain(model), self.rows, self.probe)
 
@@ -111,7 +111,8 @@ class Quantizer:
             scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)
         result = self._settings() | scores | {"integer_share": graph.integer_share(narrow, self.scratch / "run.onnx")}
         result["warnings"] = report.warnings_for(result, self._remedies())
-        remove_ghost(model := self.model)
+        model = self.model
+        remove_ghost(model)
         keep_saveable(model)
         runner = config_for(model.config, model.generation_config, int8.shapes, result)
         with writing(folder):
@@ -134,7 +135,8 @@ class Quantizer:
 
     def _checked_perplexity(self, model: Any) -> float:
         require_finite_weights(self.source.name, model)
-        if not math.isfinite(found := perplexity(model, self.texts.held_out.batches_to_score(1))):
+        found = perplexity(model, self.texts.held_out.batches_to_score(1))
+        if not math.isfinite(found):
             raise InputError(f"{self.source.name} is broken: its perplexity in float32 is {found}.")
         return found
 
@@ -173,10 +175,8 @@ class Quantizer:
     def _write_fused(self, wide: Path, narrow: Path) -> None:
         from . import fused
 
-        weights, ranges = (
-            decoder.read(self.model, self.n),
-            Ranges(self.options.activations == "all", self.options.symmetric),
-        )
+        weights = decoder.read(self.model, self.n)
+        ranges = Ranges(self.options.activations == "all", self.options.symmetric)
         if self.sink_token is not None:
             sink.shift_to_ghost(weights, self.sink_token)
         fused.write(weights, wide)

@@ -1,9 +1,10 @@
 """Measure the graphs in their engine, and say what was found."""
 
-import time
+import timeit
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from .engine import Engine
 
 QUALITY_LIMIT = 0.05  # of perplexity
 _PROMPT_TOKENS = 128
-_ROUNDS, _STEPS_A_ROUND = 7, 6
+_ROUNDS, _STEPS = 7, 6
 _ROWS = {
     "perplexity": "perplexity",
     "megabytes": "size, MB",
@@ -33,16 +34,11 @@ def speeds(graphs: dict[str, Engine], prompt: Tensor) -> dict[str, dict[str, flo
     """
     pasts = {name: graph.step(prompt)[1] for name, graph in graphs.items()}  # also the warm-up
 
-    def seconds(name: str, *inputs: Any) -> float:
-        start = time.perf_counter()
-        graphs[name].step(*inputs)
-        return time.perf_counter() - start
-
-    prefills: dict[str, list[float]] = {name: [] for name in graphs}
-    steps: dict[str, list[float]] = {name: [] for name in graphs}
-    for name in [*graphs] * _ROUNDS:
-        steps[name] += [seconds(name, prompt[:, -1:], None, pasts[name]) for _ in range(_STEPS_A_ROUND)]
-        prefills[name].append(seconds(name, prompt))
+    prefills: Json = defaultdict(list)
+    steps: Json = defaultdict(list)
+    for name, graph in [*graphs.items()] * _ROUNDS:
+        steps[name] += timeit.repeat(partial(graph.step, prompt[:, -1:], None, pasts[name]), number=1, repeat=_STEPS)
+        prefills[name].append(timeit.timeit(partial(graph.step, prompt), number=1))
     return {
         name: {
             "prefill_tokens_per_second": prompt.shape[1] / median(prefills[name]),

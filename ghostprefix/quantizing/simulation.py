@@ -1,6 +1,7 @@
 """Run a decoder in torch, in float or with its activations rounded as the graph will round them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +9,17 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from ..ghost import attend_with_ghost
-from .decoder import Block, Decoder, Linear, run_block
+from .decoder import Block, Decoder, Linear
 
+Value = Any  # a tensor, or in fused.py a value of the graph
 Rounding = Callable[[Tensor, str], Tensor]
 
 
 class Simulation:
-    """Runs a decoder on rows that are padded on the right, and do not start with the sink token."""
+    """Runs a decoder on rows that are padded on the right, and do not start with the sink token.
+
+    fused.py overrides the operations that `run_block` calls, so that the graph is the same computation.
+    """
 
     def __init__(self, decoder: Decoder, rounding: Rounding = lambda x, name: x) -> None:
         self.decoder, self.rounding = decoder, rounding
@@ -24,41 +29,65 @@ class Simulation:
         """Return the head's input."""
         x = self.rounded(self.decoder.table[ids], "embeddings")
         for block in self.decoder.blocks:
-            x = run_block(self, block, x)
+            x = self.run_block(block, x)
         return self.rounded(self.norm(self.stretched(x), self.decoder.gain), "head.in")
+
+    def run_block(self, block: Block, x: Value) -> Value:
+        def through(name: str, states: Value) -> Value:
+            linear, prefix = block.linears[name], f"{block.index}.{name}"
+            states = self.rounded(self.linear(self.rounded(states, f"{prefix}.in"), linear), f"{prefix}.out")
+            states = states if linear.float_scale is None else self.multiply(states, linear.float_scale)
+            return states if linear.float_bias is None else self.add(states, linear.float_bias)
+
+        def normed(name: str, states: Value) -> Value:
+            states = self.norm(states, block.gains[name]) if name in block.gains else states
+            return self.add(states, block.norm_biases[name]) if name in block.norm_biases else states
+
+        queries, keys = (heads * self.decoder.head_dim for heads in self.decoder.heads)
+        states = self.by_row(through("qkv", normed("attention", self.stretched(x))))
+        query, key, value = self.split(states, [queries, keys, keys])
+        query, key = normed("q", query), normed("k", key)
+        x = self.rounded(
+            self.add(x, through("o", self.attend(block, query, key, value))), f"{block.index}.attention.sum"
+        )
+        states = through("gate_up", normed("mlp", self.stretched(x)))
+        states = self.gated(*self.split(states, [block.linears["down"].weight.shape[1]] * 2))
+        return self.rounded(self.add(x, through("down", states)), f"{block.index}.mlp.sum")
 
     def logits(self, ids: Tensor) -> Tensor:
         return self.linear(self.states(ids), self.decoder.head)
 
-    def rounded(self, x: Tensor, name: str) -> Tensor:
+    def rounded(self, x: Value, name: str) -> Value:
+        """Round an activation to 8 bits, if its name is among those that are. A linear map's input ends in "in"."""
         return self.rounding(x, name)
 
-    def stretched(self, x: Tensor) -> Tensor:
-        return x if (pair := self.decoder.stretching) is None else x + x @ pair[0] @ pair[1]
+    def stretched(self, x: Value) -> Value:
+        pair = self.decoder.stretching
+        return x if pair is None else x + x @ pair[0] @ pair[1]
 
-    def norm(self, x: Tensor, gain: Tensor) -> Tensor:
+    def norm(self, x: Value, gain: Tensor) -> Value:
         return F.rms_norm(x.unflatten(-1, (-1, len(gain))), gain.shape, gain, self.decoder.eps).flatten(-2)
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def linear(self, x: Value, linear: Linear) -> Value:
         return F.linear(x, linear.weight, linear.bias)
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
+    def add(self, x: Value, y: Value) -> Value:
         return x + y
 
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+    def multiply(self, x: Value, y: Value) -> Value:
         return x * y
 
-    def by_row(self, x: Tensor) -> Tensor:
+    def by_row(self, x: Value) -> Value:
         return x
 
-    def split(self, x: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+    def split(self, x: Value, widths: list[int]) -> Sequence[Value]:
         return x.split(widths, -1)
 
-    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+    def gated(self, gate: Value, up: Value) -> Value:
         x, spreading = ACT2FN[self.decoder.activation](gate) * up, self.decoder.spreading
         return x if spreading is None else (x.unflatten(-1, (-1, len(spreading))) @ spreading).flatten(-2)
 
-    def attend(self, block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, block: Block, query: Value, key: Value, value: Value) -> Value:
         query, key, value = (x.unflatten(-1, (-1, self.decoder.head_dim)).transpose(1, 2) for x in (query, key, value))
         if block.has_rotary:
             query, key = self._rotated(query), self._rotated(key)

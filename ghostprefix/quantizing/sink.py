@@ -7,6 +7,7 @@ Let one token stand in front of every text, with key k and value v. Softmax igno
 That token has become the zero token. No real token is first any more, so none gets a sink's massive activations.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -42,18 +43,16 @@ def is_massive(states: Tensor) -> Tensor:
     return norms > _MASSIVE * norms.median()
 
 
-def sinks_in(model: Any, ids: Tensor) -> Tensor:
-    """Return which tokens of a row get massive activations."""
-    with capturing((layer.module for layer in layers_of(model)), is_massive) as found:
-        model.base_model(input_ids=ids[None], use_cache=False)
-    return torch.cat([calls[0] for calls in found.values()]).any(0)
+def behind(token: int | None, ids: Tensor) -> Tensor:
+    """Return a row as a batch of one, behind the sink token if there is one."""
+    return (ids if token is None else F.pad(ids, (1, 0), value=token))[None]
 
 
-def behind(model: Any, token: int, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the stock model's output for `ids` behind `token`, and which of them become sinks too."""
+def with_sinks_found(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a model's output for a batch of one row, and which of its tokens get massive activations."""
     with capturing((layer.module for layer in layers_of(model)), is_massive) as found:
-        output = model(input_ids=F.pad(ids, (1, 0), value=token)[None], use_cache=False)[0]
-    return output[0, 1:], torch.cat([calls[0] for calls in found.values()]).any(0)[1:]
+        output = model(input_ids=ids, use_cache=False)[0]
+    return output[0], torch.cat([calls[0] for calls in found.values()]).any(0)
 
 
 def choose(model: Any, tokens: list[int], rows: list[Tensor]) -> int:
@@ -62,11 +61,12 @@ def choose(model: Any, tokens: list[int], rows: list[Tensor]) -> int:
     def cost(token: int) -> float:
         total = 0.0
         for row in rows:
-            if len(ids := without_leading(token, row)) > 1:
-                logits, are_sinks = behind(model, token, ids)
+            ids = without_leading(token, row)
+            if len(ids) > 1:
+                logits, are_sinks = with_sinks_found(model, behind(token, ids))
                 scored = min(len(ids), len(row) - 1) - 1  # the same tokens for each candidate
-                total += F.cross_entropy(logits[:-1], ids[1:], reduction="none")[len(ids) - 1 - scored :].sum().item()
-                total += are_sinks.sum().item() * torch.tensor(logits.shape[1]).log().item()
+                total += F.cross_entropy(logits[1:-1], ids[1:], reduction="none")[len(ids) - 1 - scored :].sum().item()
+                total += are_sinks[1:].sum().item() * math.log(logits.shape[1])
         return total
 
     return tokens[0] if len(tokens) == 1 else min(tokens, key=cost)
@@ -84,7 +84,8 @@ class _Recording(Simulation):
 
 def keys_and_values(decoder: Decoder, token: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
     """Return a lone token's key and value by layer, each [1, key heads, 1, head_dim], and the head's input."""
-    state = (recording := _Recording(decoder)).states(torch.tensor([[token]]))
+    recording = _Recording(decoder)
+    state = recording.states(torch.tensor([[token]]))
     return recording.found, state.flatten()
 
 

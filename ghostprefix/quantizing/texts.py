@@ -1,14 +1,16 @@
 """The text to calibrate on, and other text to score on."""
 
 import logging
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..data.chat import Rendered
+from ..data.chat import render_chat
 from ..data.corpus import Corpus
 from ..data.encoding import Encoder
 from ..errors import InputError
@@ -43,7 +45,8 @@ class Texts:
             return
         self.corpus, self.held_out = self._with_its_end_held_out() if options.eval_data is None else self._both()
         self.given = self._drawn()
-        if (distinct := len(torch.cat(self.given).unique())) < min(_LEAST_DISTINCT_TOKENS, options.tokens // 8):
+        distinct = len(torch.cat(self.given).unique())
+        if distinct < min(_LEAST_DISTINCT_TOKENS, options.tokens // 8):
             raise InputError(
                 f"{self.corpus.name} has only {distinct} different tokens, so it cannot show the ranges that other "
                 "text needs. Give --data like the text that the model will read, or none."
@@ -66,11 +69,9 @@ class Texts:
             row.tensor_split([len(row) // 6, len(row) // 2])[:2], skip_special_tokens=True
         )
         turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), parts, strict=True)]
-        try:
-            text = Rendered(self.tokenizer, turns, None, "").text if self.tokenizer.chat_template else None
-        except InputError:
-            return row
-        return row if text is None else torch.tensor(Encoder(self.tokenizer).started(text)[: self.seq_len])
+        with suppress(InputError):
+            return torch.tensor(Encoder(self.tokenizer).started(render_chat(self.tokenizer, turns))[: self.seq_len])
+        return row
 
     def _with_its_end_held_out(self) -> tuple[Corpus, Corpus]:
         """Split the data as `finetune` does, so that a model which was tuned on it is scored on what it never saw."""
@@ -93,11 +94,12 @@ class Texts:
     def _samples(self, model: Any, scratch: Path) -> Path:
         if path := self.source.file(SAMPLES_FILE):  # `handover` leaves its own
             return path
-        tokens = -(-self.options.tokens // 2)  # since drawing a token takes as long as calibrating on it
+        tokens = math.ceil(self.options.tokens / 2)  # since drawing a token takes as long as calibrating on it
         log.info("Sampling %s tokens to calibrate on", f"{tokens:,}")
         sizes = {"tokens": tokens, "length": min(_SAMPLE_TOKENS, self.seq_len)}
         with evaluating(model):
-            write_samples(model, path := scratch / SAMPLES_FILE, self.tokenizer, seed=self.options.seed, **sizes)
+            path = scratch / SAMPLES_FILE
+            write_samples(model, path, self.tokenizer, seed=self.options.seed, **sizes)
         return path
 
     def _read(self, data: Name | None, tokens: int) -> Corpus:
@@ -112,6 +114,7 @@ def first_tokens(rows: Iterable[Tensor], tokens: int) -> list[Tensor]:
     taken = []
     for row in rows:
         taken.append(row)
-        if (tokens := tokens - len(row)) <= 0:
+        tokens -= len(row)
+        if tokens <= 0:
             break
     return taken

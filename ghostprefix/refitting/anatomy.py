@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from ..api import disabled
 from ..errors import UnsupportedModelError
 from ..ghost import cache_name_of, context_of, layers_of, parameters_of, windows_in
+from ..internals import Tensors
 
 _USUAL_SPAN = 4096  # of a model that states no context
 
@@ -133,7 +134,7 @@ class _Probe:
     The keys then depend on the last part that makes them, and on no other.
     """
 
-    outputs: dict[str, Tensor] = field(default_factory=dict)  # one for each pair of rows
+    outputs: Tensors = field(default_factory=dict)  # one for each pair of rows
     ran_later: list[str] = field(default_factory=list)
     cached: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
@@ -147,7 +148,8 @@ class _Probe:
 
     def replace(self, name: str, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         self.outputs[name] = torch.ones_like(output[::2]).requires_grad_()
-        self.ran_later += [name] * bool(self.cached)
+        if self.cached:
+            self.ran_later.append(name)
         return self.outputs[name].repeat_interleave(2, 0)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

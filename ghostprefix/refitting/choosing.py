@@ -22,7 +22,7 @@ _MARK = "~"
 _OPENINGS, _OPENING = 10, 24  # rows, and their tokens, to find sinks on
 _PROBES, _PROBE = 96, 3  # more of them, because without a BOS any token may come first
 _STILL_MASSIVE = 0.2  # of the stock model's largest activation
-_HARMLESS = 1.05  # times the distance from the stock model
+_HARMLESS, _HARMLESS_NEURON = 1.05, 1.02  # times the distance from the stock model, for a layer's neurons and for one
 
 
 @dataclass
@@ -73,9 +73,9 @@ def _sparing_useful_neurons(refit: Refit, trial: "_Trial") -> Refit:
     for name in [name for name in refit.changes if name.endswith("silenced")]:
         neurons = refit.changes[name]
         if not trial.is_harmless(refit, beside=refit.changed({name: neurons[:0]})):
-            for neuron in neurons:
+            for neuron in neurons.repeat(2):  # two may cancel, so that waking one helps only once the other is awake
                 spared = refit.changed({name: refit.changes[name][refit.changes[name] != neuron]})
-                if not trial.favours(refit, over=spared):
+                if not trial.favours(refit, over=spared, margin=_HARMLESS_NEURON):
                     refit = spared
     return Refit({name: values for name, values in refit.changes.items() if values.numel()})
 
@@ -102,14 +102,14 @@ class _Trial:
             self.outcomes[refit.digest] = _Outcome(distance, peak / self.stock_peak)
         return self.outcomes[refit.digest]
 
-    def is_harmless(self, refit: Refit, *, beside: Refit) -> bool:
-        return self.of(refit).distance <= _HARMLESS * self.of(beside).distance
+    def is_harmless(self, refit: Refit, *, beside: Refit, margin: float = _HARMLESS) -> bool:
+        return self.of(refit).distance <= margin * self.of(beside).distance
 
-    def favours(self, quieter: Refit, *, over: Refit) -> bool:
+    def favours(self, quieter: Refit, *, over: Refit, margin: float = _HARMLESS) -> bool:
         """Say whether to silence more neurons: if that does no harm, or removes a sink of nearly the stock size."""
         before, after = self.of(over), self.of(quieter)
         removes_a_sink = before.peak > _STILL_MASSIVE and after.peak < before.peak / 2
-        return removes_a_sink or self.is_harmless(quieter, beside=over)
+        return removes_a_sink or self.is_harmless(quieter, beside=over, margin=margin)
 
     def _run(self) -> tuple[Tensor, float]:
         with largest_activations(self.model) as peaks:

@@ -19,11 +19,12 @@ from torch import Tensor
 
 from ..api import disabled
 from ..ghost import POSITIONS, position_path
+from ..internals import Tensors
 from ..running import capturing, watching
 from .anatomy import Attention
 
 
-def closed_form(model: Any, attentions: list[Attention], token: int) -> dict[str, Tensor]:
+def closed_form(model: Any, attentions: list[Attention], token: int) -> Tensors:
     """Return the changes of a refit that makes `token` the ghost."""
     changes = {POSITIONS: torch.tensor(True)} if position_path(model) else {}
     makers = {part.module for each in attentions for part in (each.key_maker, each.value_maker)}

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..api import disabled
 from ..errors import UnsupportedModelError
 from ..ghost import Refit, parameters_of, unpaused
+from ..internals import Function, Tensors
 from ..options import Json
 from .anatomy import Attention
 from .closed_form import slowness
@@ -82,7 +83,7 @@ def fit(
     ]
     calls: dict[nn.Module, list[_Call]] = {attention.module: [] for attention in attentions}
 
-    def teach(batch: _Batch, attention: Attention, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def teach(batch: _Batch, attention: Attention, forward: Function, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(parameters_of(attention.module), args, strict=False)) | kwargs
         mask = arguments.get("attention_mask")
         if not isinstance(mask, Tensor) or mask.ndim != 4 or not mask.is_floating_point():
@@ -113,7 +114,7 @@ def fit(
 
 
 @contextmanager
-def _calling(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def _calling(module: nn.Module, forward: Function) -> Iterator[None]:
     """Have a module call `forward` in place of its own for the block. Its hooks still run."""
     own = vars(module).get("forward")  # accelerate gives an offloaded module one
     vars(module)["forward"] = forward
@@ -130,9 +131,7 @@ def _states(output: Any) -> Tensor:
 
 
 @torch.enable_grad()
-def _fitted_biases(
-    attention: Attention, start: dict[str, Tensor], calls: list[_Call], iterations: int
-) -> dict[str, Tensor]:
+def _fitted_biases(attention: Attention, start: Tensors, calls: list[_Call], iterations: int) -> Tensors:
     """Return the biases of one attention's queries and keys that bring it nearest to the teacher."""
     device, parts = calls[0].expected.device, (attention.query_maker, attention.key_maker)
     is_free = (attention.is_query, attention.is_key)
@@ -140,7 +139,7 @@ def _fitted_biases(
     steps = [torch.zeros_like(mask, requires_grad=True) for mask in masks]
     fixed = {name: start[name].to(device) for name in attention.places if name in start}
 
-    def biases() -> dict[str, Tensor]:
+    def biases() -> Tensors:
         made = dict(fixed)
         for part, mask, step in zip(parts, masks, steps, strict=True):
             made[part.output_bias] = made.get(part.output_bias, 0) + part.as_bias(mask * step)
@@ -167,7 +166,7 @@ def _fitted_biases(
     return {name: bias.detach() for name, bias in biases().items()} if error() < first_error else {}
 
 
-def _run(attention: Attention, call: _Call, biases: dict[str, Tensor]) -> Tensor:
+def _run(attention: Attention, call: _Call, biases: Tensors) -> Tensor:
     """Return an attention's output under the ghost, with these biases. Its first projections are computed only once."""
 
     def project(module: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

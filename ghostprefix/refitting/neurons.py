@@ -33,7 +33,8 @@ def sink_neurons(model: Any, ids: Tensor, *, silences: bool) -> dict[str, tuple[
         usual = streams[layer][0].float().norm(dim=-1).median().item()
         if written.numel() == ids.numel():  # and not an expert's few tokens, which may all be sinks
             usual = max(usual, written.median().item())
-        if not (is_massive := written > _MASSIVE * usual).any():
+        is_massive = written > _MASSIVE * usual
+        if not is_massive.any():
             return None
         is_rerunning, rerun = True, partial(writer, *args, **kwargs)
         culprits = _culprits(neurons, rerun, is_massive, _NOTABLE * usual)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..api import wrap
 from ..data.corpus import ENOUGH_SCORED_TOKENS, IGNORED, Corpus
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import MAX_LENGTH, Refit, context_of, ghost_count, is_encoder, transformers_models_in
+from ..ghost import MAX_LENGTH, Refit, context_of, ghost_count, is_decoder, transformers_models_in
 from ..loading.loader import sequence_length
 from ..options import Asked, Cutting, Data, Json, Reading, require_number
 from ..output.text import number
@@ -83,7 +83,7 @@ def refit(
         >>> model.save_pretrained("refitted")
     """
     ghost_count(model)  # which refuses a name
-    if not can_be_refitted(model):
+    if not is_decoder(model):
         raise UnsupportedModelError(
             f"the refit needs a transformers decoder, and {type(model).__name__} is none. Use `wrap`."
         )
@@ -99,14 +99,9 @@ def refit(
     return result
 
 
-def can_be_refitted(model: nn.Module) -> bool:
-    outermost = transformers_models_in(model)[:1]
-    return any(inner.main_input_name == "input_ids" and not is_encoder(inner.config) for inner in outermost)
-
-
 def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -> None:
     """Refit a stock model that a command has just wrapped. Its tokens look back `window` tokens at most."""
-    if can_be_refitted(model):
+    if is_decoder(model):
         log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
         corpus = text_to_score(model, tokenizer, None, Reading(), None, window)
         require_quality(try_refit(model, tokenizer, corpus, window), way_out="--no-refit")

@@ -41,9 +41,10 @@ def extra_biases(config: Any) -> dict[str, list[int]]:
 def fold(model: Any) -> Any:
     """Write the refit of a model with no adapter into its weights, if it has one. Returns the model."""
     state = snapshot(model)
-    if not (state and (ghost := state.ghosts[BASE]) and (refit := ghost.refit)):
+    ghost = state.ghosts[BASE] if state else None
+    if not (state and ghost and ghost.refit):
         return model
-    layers = layer_list(model)
+    refit, layers = ghost.refit, layer_list(model)
     add_biases(model, {name: [*bias.shape] for name, bias in refit.changes.items() if name.endswith("bias")})
     for name, values in refit.changes.items():
         if name.endswith("bias"):

@@ -224,7 +224,8 @@ def requested_record(
             raise InputError("the model has a learned n, which this would lose. Unwrap it first.")
     for inner in transformers_models_in(model):  # which a model's own class may have loaded without us
         unmark(vars(inner.config))
-    if (known := record_of(model)) is None:
+    known = record_of(model)
+    if known is None:
         require_no_ghost_token(model)
         known = Record(learn_n=learns)
     elif known.learn_n and known.needs_hooks and learn_n is None and not learned_in(model):

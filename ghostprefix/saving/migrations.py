@@ -38,7 +38,9 @@ from .state import Ghost, Origin, State
 from .weights import Sample
 
 _TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
-_GONE = re.compile(r"saved|wrapping|ghost\.(attention|baked|bypass|guard|own|projections|record|sinks|witness)$")
+_GONE = re.compile(
+    r"saved|wrapping|ghost\.(attention|baked|bypass|guard|multihead|own|projections|record|sinks|witness)$"
+)
 _STILL_USED = {  # by a pickled model, and so not stood in for
     **dict.fromkeys(("_write", "_compare"), own_models),
     **dict.fromkeys(("_add_input_bias", "_add_output_bias"), folding),
@@ -213,7 +215,8 @@ def model_to_resume(model: nn.Module, state: Json, checkpoint: Path) -> list[Tra
 def add_biases_of(model: nn.Module, checkpoint: Path) -> None:
     """Give a model the biases of a Trainer's checkpoint from before 0.2, which has its refit among its weights."""
     if (checkpoint / "config.json").exists():
-        drop_record(config := transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False))
+        config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+        drop_record(config)
         with torch.device("meta"):
             shapes = {name: weight.shape for name, weight in type(model)(config).state_dict().items()}
     else:

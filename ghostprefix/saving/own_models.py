@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import warnings
 from typing import Any
 
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from ..errors import InputError, UnsupportedModelError
 from ..ghost.attaching import is_damaged
 from ..ghost.counts import checked_n
-from ..ghost.custom.attaching import Findings, attach_own, inner_model, own_hooks, remember, run_trial
+from ..ghost.custom.attaching import attach_own, inner_model, own_hooks, remember, run_trial
 from ..ghost.custom.borrowing import Inputs
 from ..ghost.hooks import hooks_in
-from ..ghost.learned import LEARNED, learned_in
+from ..ghost.learned import learned_in
 from ..options import Asked, Json
 from .patches import Method
 from .record import LOG_N, Record
@@ -30,7 +29,7 @@ def wrap_own(model: nn.Module, n: Asked, learn_n: bool | None, inputs: Inputs | 
     if root in own_hooks(root) and STATE_KEY not in vars(root) and n is None and learn_n is None:
         return remember(root, found or {})  # it is a part of a wrapped model, whose n it keeps
     current, record = own_record(root), _requested_record(root, n, learn_n)
-    if record.learn_n > bool(current and current.learn_n) and isinstance(model, nn.parallel.DistributedDataParallel):
+    if record.learn_n and not (current and current.learn_n) and isinstance(model, nn.parallel.DistributedDataParallel):
         raise InputError("DDP would not average the gradient of a new parameter. Wrap first, and then apply DDP.")
     is_as_asked = record == current and STATE_KEY in vars(root) and not is_damaged(root)
     if is_as_asked and (found or {}).keys() <= own_hooks(root).keys():
@@ -39,7 +38,7 @@ def wrap_own(model: nn.Module, n: Asked, learn_n: bool | None, inputs: Inputs | 
         attach_own(root, record.n, learn_n=record.learn_n, found=found)
         _start_recording(root, record)
     if found:
-        _report(root, found, has_new_parameters=record.learn_n and not is_as_asked)
+        log.info("The ghost is in %s.", ", ".join(hooks.name for hooks in found.values() if hooks.heads))
 
 
 def _requested_record(model: nn.Module, n: Asked, learn_n: bool | None) -> Record:
@@ -48,26 +47,12 @@ def _requested_record(model: nn.Module, n: Asked, learn_n: bool | None) -> Recor
     known = next(iter(records.values()), Record())
     record = Record(known.n if n is None else checked_n(n), learn_n=known.learn_n if learn_n is None else learn_n)
     for path, each in records.items():
-        if each.n != record.n or each.learn_n > record.learn_n:
+        if each.n != record.n or (each.learn_n and not record.learn_n):
             raise InputError(
                 f"{path or 'the model'} already has {each.formula}. Unwrap it before you ask for {record.formula}"
-                f"{', or wrap the other parts one by one' * bool(path)}."
+                f"{', or wrap the other parts one by one' if path else ''}."
             )
     return record
-
-
-def _report(model: nn.Module, found: Findings, *, has_new_parameters: bool) -> None:
-    attending = {path: found[part] for path, part in model.named_modules() if part in found and found[part].heads}
-    log.info("The ghost is in %s.", ", ".join(hooks.name for hooks in attending.values()))
-    in_a_list = re.match(r"(.*?\.)?\d+\b", next(iter(attending), ""))
-    block = model.get_submodule(in_a_list[0]) if in_a_list else model
-    others = [weight.ndim for name, weight in block.named_parameters() if not name.endswith(LEARNED)]
-    if has_new_parameters and set(others) == {2}:
-        log.warning(
-            "The learned n is a vector, `%s`, among blocks that hold only matrices. If those go to Muon, give it to "
-            "another optimizer.",
-            LEARNED,
-        )
 
 
 def own_records(model: nn.Module) -> dict[str, Record]:
@@ -110,7 +95,7 @@ def decoded(text: Tensor) -> Record:
 
 
 def as_arguments(record: Record) -> str:
-    return f"n={record.to_dict()['n']}" + ", learn_n=True" * record.learn_n
+    return f"n={record.to_dict()['n']}" + (", learn_n=True" if record.learn_n else "")
 
 
 def require_same_softmax(model: nn.Module, entry: Tensor, key: str) -> None:
@@ -124,7 +109,8 @@ def require_same_softmax(model: nn.Module, entry: Tensor, key: str) -> None:
 
 def adapter_fields(model: Any) -> Json | None:
     """Return the record to save with a PEFT adapter, with the learned n: PEFT saves no weight of the base."""
-    if (record := own_record(model)) is None:
+    record = own_record(model)
+    if record is None:
         return None
     if not all(model.get_submodule(path) in (model, model.get_base_model()) for path in own_records(model)):
         raise UnsupportedModelError("only a part of this model has the ghost, and it would not reload so. Wrap it all.")
@@ -149,7 +135,8 @@ def _write(model: nn.Module, state: Json, prefix: str, metadata: Any) -> None:
 
 
 def _compare(model: nn.Module, state: Json, prefix: str, *_: Any) -> None:
-    if (key := prefix + STATE_KEY) in state:
+    key = prefix + STATE_KEY
+    if key in state:
         require_same_softmax(model, state.pop(key), key)
     else:  # stock weights, which the user has chosen to give the ghost
         state |= {prefix + name: log_n for name, log_n in learned_in(model).items() if prefix + name not in state}
@@ -164,7 +151,7 @@ def load_state_dict(original: Method, model: nn.Module, /, state_dict: Any, *arg
             warnings.warn(
                 f"These weights were trained with the ghost, and this {type(model).__name__} runs stock softmax. Call "
                 f"`ghostprefix.wrap(model, {as_arguments(saved)}, inputs=...)`"
-                f"{', and load them again for their learned n' * saved.learn_n}.",
+                f"{', and load them again for their learned n' if saved.learn_n else ''}.",
                 stacklevel=3,
             )
     return result

@@ -1,7 +1,6 @@
 """Settings that transformers 5 loses as it saves, or writes in a form which version 4 ignores or fails on."""
 
 import inspect
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,15 @@ from transformers import GenerationConfig
 
 from ..errors import UnsupportedModelError
 from ..options import Json
-from ..output.files import scratch, write_json
+from ..output.files import read_json, scratch, write_json
 
 _OLD_ROTARY_NAMES = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
 def add_old_rotary_settings(config: Json) -> None:
     """Add transformers 4's rotary settings beside `rope_parameters`, in place, so that both versions read the same."""
-    if isinstance(text := config.get("text_config"), dict):
+    text = config.get("text_config")
+    if isinstance(text, dict):
         add_old_rotary_settings(text)
     rope = dict(config.get("rope_parameters") or {})
     if "rope_theta" not in rope:
@@ -31,7 +31,8 @@ def add_old_rotary_settings(config: Json) -> None:
 def keep_tokenizer_settings(tokenizer: Any) -> Any:
     """Make a tokenizer save all the switches that it was built with. Llama's would lose `legacy`."""
     for name in inspect.signature(type(tokenizer).__init__).parameters:
-        if isinstance(value := vars(tokenizer).get(name), bool):
+        value = vars(tokenizer).get(name)
+        if isinstance(value, bool):
             tokenizer.init_kwargs.setdefault(name, value)
     return tokenizer
 
@@ -50,7 +51,8 @@ def require_saveable(tokenizer: Any) -> None:
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
-    config = json.loads((path := folder / "tokenizer_config.json").read_text(encoding="utf-8"))
+    path = folder / "tokenizer_config.json"
+    config = read_json(path)
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if config.get("tokenizer_class") == "TokenizersBackend":

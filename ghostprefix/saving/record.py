@@ -1,10 +1,10 @@
 """The record that tells a saved model's readers that it needs the ghost. docs/saving.md has the format."""
 
-from contextlib import suppress
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, blaming
 from ..ghost import N, checked_n
 from ..options import Json
 
@@ -68,30 +68,27 @@ class Record:
         return fields | ({} if self.token_id is None else baked) | ({"sinks": True} if self.sinks else {})
 
     @classmethod
-    def from_dict(cls, fields: Any) -> "Record":
-        if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
-            raise InputError(
-                f"this model was saved in ghostprefix format {fields['format']}, and this release reads up to "
-                f"format {FORMAT}. Upgrade ghostprefix."
-            )
-        n = None
-        with suppress(InputError):
-            if isinstance(fields, dict) and is_count(fields.get("format")):
-                n = checked_n(fields.get("n"))
-        if n is None or (fields["format"] < 3 and not is_count(fields["n"])):
-            raise InputError(f"the {KEY!r} entry in this model's config is damaged: {fields!r}")
-        if fields.get("token_id") is not None and not (fields["token_id"] == 0 or is_count(fields["token_id"])):
-            raise InputError(f"the {KEY!r} entry in this model's config has a damaged token_id: {fields!r}")
-        n = n if fields.get("token_id") is None else fields["n"]  # a count, however large
-        untested, is_bos = bool(fields.get("allow_untested")), bool(fields.get("ghost_is_bos"))
-        sinks, learn_n = bool(fields.get("sinks")), bool(fields.get("learn_n"))
-        channel, digest = fields.get("marker_channel"), fields.get("refit_digest")
-        return cls(n, untested, fields.get("token_id"), is_bos, sinks, learn_n, channel, digest)
+    def from_dict(cls, stored: Any) -> "Record":
+        with blaming(f"the {KEY!r} entry in this model's config is damaged, as {stored!r}"):
+            if stored["format"] > FORMAT:
+                raise InputError(
+                    f"this model was saved in ghostprefix format {stored['format']}, and this release reads up to "
+                    f"format {FORMAT}. Upgrade ghostprefix."
+                )
+            record = cls(**{each.name: stored[each.name] for each in dataclasses.fields(cls) if each.name in stored})
+            if record.token_id not in (None, 0) and not is_count(record.token_id):
+                raise ValueError("it has a damaged token_id")
+            if not is_count(stored["format"]) or (stored["format"] < 3 and not is_count(stored["n"])):
+                raise ValueError("its format does not have such an n")
+            try:  # an export's n is a count, however large
+                return replace(record, n=checked_n(stored["n"])) if record.token_id is None else record
+            except InputError as error:
+                raise ValueError(error) from None
 
 
 def formula(n: Any, learn_n: bool = False) -> str:
     if isinstance(n, list | tuple):
-        return f"softmax_n, n {'learned from ' * learn_n}{','.join(map(str, n))} by layer"
+        return f"softmax_n, n {'learned from ' if learn_n else ''}{','.join(map(str, n))} by layer"
     return f"softmax_n, n learned from {n}" if learn_n else f"softmax_{n}"
 
 
@@ -119,7 +116,8 @@ def marked(config: Json, record: Record) -> Json:
     # Not as "model_type": a model's own class adopts any nested dictionary that has its type.
     stock = {"stock_type": config["model_type"], "stock_auto_map": config.get("auto_map")}
     classes = [name + CLASS_SUFFIX for name in config.get("architectures") or ()]
-    if isinstance(text := config.get(_TEXT), dict) and "model_type" in text:  # a text-only class would adopt it
+    text = config.get(_TEXT)
+    if isinstance(text, dict) and "model_type" in text:  # a text-only class would adopt it
         config = config | {_TEXT: marked(text, record)}
     marks = {"model_type": MODEL_TYPE, "architectures": classes, "auto_map": _AUTO_MAP}
     return config | marks | {_WEIGHTS: f"{STUB}.safetensors", KEY: record.to_dict() | stock | {"format": FORMAT}}

@@ -237,3 +237,9 @@ def active_weights(layer: Any) -> list[str]:
 
 def an_adapted_layer(model: nn.Module) -> Any:
     return next((module for module in model.modules() if "merged_adapters" in vars(module)), None)
+
+
+def needs_hooks(model: nn.Module) -> bool:
+    """Return whether a model has a ghost that only ghostprefix gives it. A stock model or an export has none."""
+    record = record_of(model)
+    return record is not None and record.needs_hooks

@@ -1,7 +1,6 @@
 """The files that hold a model's weights, and ways to tell that they have changed, on disk or in memory."""
 
 import hashlib
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from ..ghost import layers_of
+from ..internals import Tensors
+from ..output.files import read_json
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -24,8 +25,8 @@ def weight_files(name: str, candidates: Iterable[str], **hub: Any) -> list[Path]
         if whole := find_file(name, file, **hub):
             return [whole]
         if index := find_file(name, f"{file}.index.json", **hub):
-            shards = sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
-            found = [path for shard in shards if (path := find_file(name, shard, **hub))]
+            shards = sorted(set(read_json(index)["weight_map"].values()))
+            found = [*filter(None, (find_file(name, shard, **hub) for shard in shards))]
             return found if len(found) == len(shards) else []
     return []
 
@@ -62,7 +63,7 @@ def origin_digest(model: Any) -> str | None:
 class Sample:
     """A few values of each matrix in a model's layers, which show later whether it was trained or merged in memory."""
 
-    values: dict[str, Tensor]
+    values: Tensors
     has_changed: bool = False
 
     @classmethod

@@ -105,7 +105,8 @@ def lora_config(options: Training) -> Any:
         return None
     peft = imported("peft", "train", "--lora")
     _require_fields(peft.LoraConfig, overrides)
-    if (start := overrides.get("init_lora_weights", True)) not in (True, False, "gaussian", "orthogonal"):
+    start = overrides.get("init_lora_weights", True)
+    if start not in (True, False, "gaussian", "orthogonal"):
         raise InputError(
             f"lora.init_lora_weights={start} draws on the base's weights or on data, and the adapter "
             "would reload as another model. Use true, gaussian or orthogonal."

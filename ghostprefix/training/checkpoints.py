@@ -1,6 +1,5 @@
 """A run's checkpoints. One counts only once it is complete, and is resumed only if it is whole."""
 
-import json
 import shutil
 import zipfile
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
+from ..output.files import read_json
 from ..saving.stored import REFIT_FILE
 
 _COMPLETE = "complete"  # written into a checkpoint after all else
@@ -58,7 +58,8 @@ class Checkpoints:
             self.path.rmdir()
 
     def require_whole(self) -> None:
-        if (latest := self.latest()) is None:
+        latest = self.latest()
+        if latest is None:
             return
         faults = [f"{name.rstrip('*')} is missing" for name in _NEEDED if not any(latest.glob(name))]
         faults += [f"{file.name} is damaged" for file in sorted(latest.iterdir()) if not _is_whole(file)]
@@ -89,7 +90,7 @@ def load_weights(model: Any, checkpoint: str) -> None:
 def _is_whole(file: Path) -> bool:
     try:
         if file.suffix == ".json":
-            json.loads(file.read_bytes())
+            read_json(file)
         elif file.suffix == ".safetensors":
             safe_open(file, "pt")
     except (ValueError, SafetensorError):

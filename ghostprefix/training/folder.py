@@ -1,6 +1,5 @@
 """A run's output folder. docs/saving.md has its layout."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 from ..errors import InputError, blaming
 from ..ghost import Refit
 from ..options import Json
-from ..output.files import LOCK_FILE, RUN_FILE, claimed, write_json, writing
+from ..output.files import LOCK_FILE, RUN_FILE, claimed, read_json, write_json, writing
 from ..output.progress import is_first_process
 from ..saving.migrations import migrated_run
 from ..saving.stored import read_refit, write_refit
@@ -32,7 +31,7 @@ class RunFolder:
         has_run = (path / RUN_FILE).is_file()
         if has_run and resume:
             with blaming(f"{path / RUN_FILE} is damaged"):
-                state = json.loads((path / RUN_FILE).read_bytes())
+                state = read_json(path / RUN_FILE)
                 if state["format"] > FORMAT:
                     raise InputError(f"{path} has format {state['format']}, from a later release. Upgrade ghostprefix.")
                 self.state = migrated_run(state, path, has_checkpoint=bool(self.checkpoints.complete()))

@@ -88,7 +88,8 @@ def trainable_model(source: Source, loading: Loader, options: Training, lora: An
             remove_ghost(model)
             source.wrap(model, by_hooks=True)
     elif lora:
-        if (unreached := _beside_the_decoder(model)) and lora.exclude_modules is None:
+        unreached = _beside_the_decoder(model)
+        if unreached and lora.exclude_modules is None:
             lora.exclude_modules = [name for name, module in unreached.items() if isinstance(module, nn.Linear)]
         return _with_lora(model, source, lora)
     for module in _beside_the_decoder(model).values():

@@ -24,7 +24,8 @@ _SAMPLES_A_BOUNDARY = 3
 def write_samples(model: Any, path: Path, tokenizer: Any, *, tokens: int, length: int, seed: int) -> None:
     """Sample text from the start of a document, which draws on all that the model knows, and write it as JSON."""
     encoder = Encoder(tokenizer)
-    if not (start := encoder.start or encoder.end):
+    start = encoder.start or encoder.end
+    if not start:
         raise InputError("the tokenizer has no BOS or EOS for a sample to start from. Give it data.")
     # These replace the model's own settings, which would fill in all that they leave unsaid.
     inner, new = transformers_models_in(model)[0], length - len(start)

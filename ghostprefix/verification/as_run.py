@@ -67,7 +67,7 @@ def worst_token(
             actual, expected = (torch.cat(calls[attention], 1) for calls in (replay.outputs, replay.expected))
             errors = _errors(actual.cpu().double(), expected.cpu(), mask)
             row, token = divmod(int(errors.argmax()), errors.shape[1])
-            place = f"{layer.name}, token {token}" + f" of row {row}" * (len(errors) > 1)
+            place = f"{layer.name}, token {token}" + (f" of row {row}" if len(errors) > 1 else "")
             # A fused kernel keeps its scores in float32, where they cannot be recorded.
             precision = 0 if backend == "eager" else 2.0**-23 if reference == "sdpa" else _precision(actual)
             rounding = _precision(actual) * (1 + _log_n(n[attention]) / MARGIN) + precision * replay.peaks[attention]

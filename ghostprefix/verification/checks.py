@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,18 +14,20 @@ from ..ghost import (
     attention_backend,
     by_attention,
     find_backbones,
+    is_decoder,
     layers_of,
     transformers_models_in,
     zero_tokens_in,
 )
+from ..internals import Tensors
 from ..running import watching, where_float64_is
 from ..saving.installing import without_zero_tokens
 from ..saving.record import Record
 from . import runs
 from .as_run import Token, worst_token
-from .float64 import in_float64
-from .reference.swap import Observer, explicit_softmax, implementation
-from .report import CONTROL, Check
+from .float64 import exactly
+from .reference.swap import Observer, explicit_softmax
+from .report import CONTROL, Check, within
 from .runs import Run
 
 TOLERANCE = 1e-9  # of the largest reference value; float64 rounding stays near 1e-13
@@ -47,7 +48,7 @@ def summarise(name: str, errors: dict[str, float], tolerance: float, *, blame: s
     """Report the worst of `errors`, and name the first place that is over the limit."""
     worst = math.nan if any(map(math.isnan, errors.values())) else max(errors.values(), default=math.nan)
     culprit = next((place for place, error in errors.items() if not error <= tolerance), None)
-    return Check(name, worst, tolerance, worst <= tolerance, f"{blame} {culprit}" if culprit else "")
+    return within(name, worst, tolerance, f"{blame} {culprit}")
 
 
 def compare(name: str, actual: Run, expected: Run, tolerance: float = TOLERANCE) -> Check:
@@ -77,19 +78,18 @@ def n_by_attention(model: nn.Module, record: Record, learned: str) -> dict[nn.Mo
 class Checker:
     """Runs the checks on a model that has the ghosts of `record` attached."""
 
-    PASSES = 13
-
-    def __init__(self, model: nn.Module, inputs: runs.Inputs, record: Record, on_pass: Callable[[], Any]) -> None:
-        self.model, self.plain, self.on_pass = model, inputs, on_pass
+    def __init__(self, model: nn.Module, inputs: Tensors, record: Record) -> None:
+        self.model, self.plain = model, inputs
         self.n = n_by_attention(model, record, LEARNED)
         self.own_backend = attention_backend(find_backbones(model)[0].module.config)
         self.wide_backend = "sdpa" if self.own_backend == "sdpa" else "eager"  # the others lack float64
         self.cases: dict[str, Callable[[], Run]] = {}
-        self.masks: dict[str, Tensor] = {}
+        self.masks: Tensors = {}
         for ids in inputs.get("input_ids", ()):
-            self.cases["padding"] = partial(runs.run, model, padded := runs.padded(ids))
+            padded = runs.padded(ids)
+            self.cases["padding"] = partial(runs.run, model, padded)
             self.masks["padding"] = padded["attention_mask"]
-            if runs.can_decode(model):
+            if is_decoder(model):
                 self.cases["packing"] = partial(runs.run, model, runs.packed(ids))
                 self.cases[_DECODING] = partial(runs.run_cached, model, ids)
 
@@ -119,17 +119,12 @@ class Checker:
         ]
 
     @contextmanager
-    def _float64(self) -> Iterator[dict[str, Tensor]]:
-        with (
-            where_float64_is(self.model),
-            implementation(self.model, attn=self.wide_backend, experts="eager"),
-            in_float64(self.model) as sketches,
-        ):
+    def _float64(self) -> Iterator[Tensors]:
+        with where_float64_is(self.model), exactly(self.model, self.wide_backend) as sketches:
             yield sketches
-        self.on_pass()
 
     @contextmanager
-    def _explicit(self, observer: Observer | None = None) -> Iterator[dict[str, Tensor]]:
+    def _explicit(self, observer: Observer | None = None) -> Iterator[Tensors]:
         with (
             without_zero_tokens(self.model),
             self._float64() as sketches,
@@ -214,11 +209,11 @@ class Checker:
         """
         own = self.own_backend or "eager"
         check = partial(worst_token, self.model, case, mask, backend=own)
-        self.on_pass()
         if own == self.wide_backend:
             return check(self.n, reference=own)
         for reference in ("sdpa", "eager") if find_backbones(self.model)[0].module._supports_sdpa else ("eager",):
-            if (token := check(self.n, reference=reference)).passed:
+            token = check(self.n, reference=reference)
+            if token.passed:
                 return token
             with without_zero_tokens(self.model):
                 if check(dict.fromkeys(self.n, 0), reference=reference).passed:

@@ -10,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..internals import viewed_tensor, without_function_modes
+from ..internals import Tensors, viewed_tensor, without_function_modes
+from ..running import evaluating
+from .reference.swap import implementation
 
 BLOCK = 2**20  # weights widened at a time: small enough to stay in the cache and reuse freed memory
 SKETCH = 8  # random projections kept of each gradient
 _NARROWING = {Tensor.float, Tensor.half, Tensor.bfloat16}
-_SELECTING = {F.embedding, Tensor.__getitem__}
+_TABLE_ARGUMENT = {F.embedding: 1, Tensor.__getitem__: 0}  # of the functions that select rows
 _QUERIES = {"__get__", "size", "dim", "numel", "stride", "is_floating_point", "is_contiguous", "data_ptr"}
 
 
@@ -54,7 +56,8 @@ class Float64(TorchFunctionMode):
             kwargs = {"dtype": self.dtype, **kwargs}
         if func is F.linear and not kwargs and self.in_blocks:
             return self._linear(*args)
-        if func in _SELECTING and isinstance(table := args[func is F.embedding], nn.Parameter):
+        table = args[_TABLE_ARGUMENT[func]] if func in _TABLE_ARGUMENT else None
+        if isinstance(table, nn.Parameter):
             with torch.no_grad():
                 selected = func(*args, **kwargs).detach()
             return self._widen_weight(table, selected)
@@ -108,9 +111,7 @@ def _unpack(packed: Any) -> Tensor:
 
 
 @contextmanager
-def in_float64(
-    model: nn.Module, *, in_blocks: bool = True, dtype: torch.dtype = torch.float64
-) -> Iterator[dict[str, Tensor]]:
+def in_float64(model: nn.Module, *, in_blocks: bool = True, dtype: torch.dtype = torch.float64) -> Iterator[Tensors]:
     """Run a model in float64 for the block, and yield a tensor for each parameter.
 
     Its gradient is a sketch of that parameter's gradient. `in_blocks` saves memory. Two runs' sketches then agree only
@@ -119,3 +120,10 @@ def in_float64(
     mode = Float64(model, in_blocks=in_blocks, dtype=dtype)
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), mode:
         yield mode.sketches
+
+
+@contextmanager
+def exactly(model: nn.Module, backend: str = "eager") -> Iterator[Tensors]:
+    """Do as `in_float64` does, in eval mode and on back ends that have float64."""
+    with evaluating(model), implementation(model, attn=backend, experts="eager"), in_float64(model) as sketches:
+        yield sketches

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, UnsupportedModelError
 from ..ghost import context_of, find_backbones, layers_of
+from ..internals import Tensors
 from ..loading.loader import require_memory
 
 TEXT = (
@@ -31,7 +32,7 @@ def require_plain_weights(model: nn.Module) -> None:
             )
 
 
-def inputs_for(model: Any, tokenizer: Any, text: str | None) -> dict[str, Tensor]:
+def inputs_for(model: Any, tokenizer: Any, text: str | None) -> Tensors:
     """Return the input to check on: one row of tokens, or one image."""
     if model.main_input_name != "pixel_values":
         return {"input_ids": input_ids(model, tokenizer, text)[None].clone()}
@@ -44,7 +45,7 @@ def inputs_for(model: Any, tokenizer: Any, text: str | None) -> dict[str, Tensor
     return {"pixel_values": pixels.to(model.device, model.dtype)}
 
 
-def token_count(model: Any, inputs: dict[str, Tensor]) -> int:
+def token_count(model: Any, inputs: Tensors) -> int:
     if "input_ids" in inputs:
         return inputs["input_ids"].shape[1]
     patch = getattr(getattr(model.config, "vision_config", model.config), "patch_size", 16)

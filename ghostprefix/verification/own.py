@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from ..api import unwrap, wrap
 from ..errors import InputError, UnsupportedModelError, first_line
 from ..ghost import LEARNED, Inputs, borrowed, call, copy_of, ghost_count, inner_model, unpaused
-from ..internals import tensors_in, without_function_modes
+from ..internals import Tensors, tensors_in, without_function_modes
 from ..options import Verify
 from ..running import evaluating, float64_device, where_float64_is
 from ..saving.own_models import own_records
@@ -22,7 +22,7 @@ from .checks import CONTROL_MARGIN, TOLERANCE, compare, compare_gradients, contr
 from .float64 import in_float64
 from .inputs import require_plain_weights
 from .reference.swap import Site, attention_by_hand, explicit_attention
-from .report import Check, Report
+from .report import Check, Report, within
 from .runs import Run
 
 # For each dtype: what follows a check's name, its limit, and how many limits away stock softmax must be.
@@ -35,7 +35,8 @@ def verify_own(model: nn.Module, options: Verify) -> Report:
         raise InputError(
             f"{type(model).__name__} is no transformers model, so `verify` needs `inputs=(x,)` for it, and no `text`."
         )
-    require_plain_weights(model := inner_model(model))
+    model = inner_model(model)
+    require_plain_weights(model)
     with where_float64_is(model), borrowed(model), unpaused():
         inputs = copy_of(inputs, model, lambda x: x.to(float64_device(x.device)))
         if not own_records(model) or n is not None or learn_n is not None:  # or else it is checked as the user left it
@@ -80,7 +81,7 @@ def _checks(model: nn.Module, inputs: Inputs, sites: set[Site], dtype: torch.dty
         compare_gradients(actual, expected, limit),
     )
     hidden = [name or type(model).__name__ for name, _ in sorted(sites - reference.swapped)]
-    missed = [Check("attention", math.nan, 0, False, f"stock softmax, out of reach, in {name}") for name in hidden]
+    missed = [within("attention", math.nan, fault=f"stock softmax, out of reach, in {name}") for name in hidden]
     return outputs, gradients, control(stock, expected, margin * limit), *missed
 
 
@@ -100,7 +101,7 @@ def _n_by_module(model: nn.Module, attending: set[str]) -> dict[nn.Module, float
 
 def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[str], reference: Any) -> Run:
     """Run a model with its ghost, or else unwrapped within `reference`. Keep the outputs of the modules that attend."""
-    layers: dict[str, Tensor] = {}
+    layers: Tensors = {}
 
     def widened(tensor: Tensor) -> Tensor:  # as a cache that is written in place has to be
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
@@ -118,7 +119,8 @@ def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[st
                 unwrap(model)
         if reference:
             modes.enter_context(reference)
-        if not (output := _joined(call(model, given))).requires_grad:
+        output = _joined(call(model, given))
+        if not output.requires_grad:
             raise UnsupportedModelError(f"{type(model).__name__} returns no tensor that has a gradient.")
         direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
         loss = (output * direction).sum()

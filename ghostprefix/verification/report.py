@@ -75,3 +75,8 @@ class Report:
         title = f"{self.model} against explicit {formula(self.n, self.learn_n)}"
         why = ": on this input, stock softmax would have passed too" if self.verdict == "inconclusive" else ""
         return f"{title}\n{table(rows, 'lrrll')}\n{self.verdict.upper()}{why}"
+
+
+def within(name: str, error: float, tolerance: float = 0.0, fault: str = "") -> Check:
+    """Return a check that passes if the error is within the tolerance, and otherwise names the fault."""
+    return Check(name, error, tolerance, error <= tolerance, "" if error <= tolerance else fault)

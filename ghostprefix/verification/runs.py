@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ghost import CACHE_NAMES, is_encoder, layers_of, transformers_models_in
-from ..internals import without_function_modes
+from ..ghost import CACHE_NAMES, is_decoder, layers_of
+from ..internals import Tensors, without_function_modes
 from ..options import Json
 from ..running import capturing
-
-Inputs = dict[str, Tensor]
 
 
 @dataclass
@@ -19,15 +17,15 @@ class Run:
     """The results of one pass, on the CPU. Outputs and layers are [tokens, width], without padding."""
 
     output: Tensor
-    layers: dict[str, Tensor]
-    gradients: dict[str, Tensor] = field(default_factory=dict)
+    layers: Tensors
+    gradients: Tensors = field(default_factory=dict)
 
 
-def plain(ids: Tensor) -> Inputs:
+def plain(ids: Tensor) -> Tensors:
     return {"input_ids": ids[None]}
 
 
-def padded(ids: Tensor) -> Inputs:
+def padded(ids: Tensor) -> Tensors:
     """Return two rows of half the length: one padded on the left, one on the right."""
     half = len(ids) // 2
     mask = torch.ones(2, half, dtype=torch.long, device=ids.device)
@@ -35,19 +33,14 @@ def padded(ids: Tensor) -> Inputs:
     return {"input_ids": ids[: 2 * half].view(2, half), "attention_mask": mask}
 
 
-def packed(ids: Tensor) -> Inputs:
+def packed(ids: Tensor) -> Tensors:
     """Return three documents in one row, the second of one token."""
     lengths = (len(ids) // 2, 1, len(ids) - len(ids) // 2 - 1)
     positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
     return {"input_ids": ids[None], "position_ids": positions[None]}
 
 
-def can_decode(model: nn.Module) -> bool:
-    config = transformers_models_in(model)[0].config
-    return not is_encoder(config) and transformers_models_in(model)[0].main_input_name != "pixel_values"
-
-
-def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = None, keep: Tensor | None = None) -> Run:
+def run(model: nn.Module, inputs: Tensors, sketches: Tensors | None = None, keep: Tensor | None = None) -> Run:
     """Run a model, and keep its output and each layer's.
 
     With `sketches`, also take the gradient of a fixed random function of the output. `keep` picks the tokens to return,
@@ -55,7 +48,7 @@ def run(model: nn.Module, inputs: Inputs, sketches: dict[str, Tensor] | None = N
     """
     inputs = {name: tensor.to(next(model.parameters()).device) for name, tensor in inputs.items()}
     with _layer_outputs(model) as layers, torch.set_grad_enabled(sketches is not None):
-        output = model(**inputs, **{"use_cache": False} if can_decode(model) else {}, return_dict=True)[0]
+        output = model(**inputs, **{"use_cache": False} if is_decoder(model) else {}, return_dict=True)[0]
         gradients = {} if sketches is None else _gradients(output, sketches)
     mask = inputs.get("attention_mask", keep)
     return Run(_real_tokens(output, mask), _by_name(model, layers, mask), gradients)
@@ -74,7 +67,7 @@ def run_cached(model: nn.Module, ids: Tensor) -> Run:
     return Run(_real_tokens(torch.cat(outputs, 1), None), _by_name(model, layers, None))
 
 
-def _gradients(output: Tensor, sketches: dict[str, Tensor]) -> dict[str, Tensor]:
+def _gradients(output: Tensor, sketches: Tensors) -> Tensors:
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
     loss = (output * direction).sum()
     with without_function_modes():  # backward is in float64 already
@@ -93,6 +86,6 @@ def _layer_outputs(model: nn.Module) -> Any:
     return capturing((layer.module for layer in layers_of(model)), lambda states: states.detach().cpu())
 
 
-def _by_name(model: nn.Module, outputs: dict[nn.Module, list[Tensor]], mask: Tensor | None) -> dict[str, Tensor]:
+def _by_name(model: nn.Module, outputs: dict[nn.Module, list[Tensor]], mask: Tensor | None) -> Tensors:
     names = {layer.module: layer.name for layer in layers_of(model)}
     return {names[layer]: _real_tokens(torch.cat(states, -2), mask) for layer, states in outputs.items()}

@@ -102,12 +102,12 @@ def _verify(model: nn.Module, tokenizer: Any, options: Verify) -> Report:
     inputs = inputs_for(outermost, tokenizer, text)
     require_room(model, token_count(outermost, inputs), outermost.device)
     with (
-        progress("verifying", Checker.PASSES, "passes", shown=options.progress) as advance,
+        progress("verifying", shown=options.progress),
         evaluating(model),
         unpaused(),
         ghost_attached(model, record),
     ):
-        checks = Checker(_token_level(model), inputs, record, advance).all_checks()
+        checks = Checker(_token_level(model), inputs, record).all_checks()
     return Report(outermost.config.name_or_path or outermost.config.model_type, record.n, tuple(checks), record.learn_n)
 
 

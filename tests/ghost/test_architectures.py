@@ -11,7 +11,7 @@ import transformers
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
-from ghostprefix.ghost import layers_of, learned_in
+from ghostprefix.ghost import is_decoder, layers_of, learned_in
 from ghostprefix.ghost.transformers import tested
 from ghostprefix.verification import runs
 from ghostprefix.verification.float64 import in_float64
@@ -39,9 +39,7 @@ def prefill_and_decode(model, softmax=None):
     with in_float64(model), softmax or nullcontext():
         if model.main_input_name == "pixel_values":
             return runs.run(model, inputs_for(model, None, None)).output
-        second = (
-            runs.run_cached(model, tokens(8)) if runs.can_decode(model) else runs.run(model, runs.padded(tokens(8)))
-        )
+        second = runs.run_cached(model, tokens(8)) if is_decoder(model) else runs.run(model, runs.padded(tokens(8)))
         return runs.run(model, runs.plain(tokens(8))).output, second.output
 
 

@@ -1,12 +1,10 @@
 """Ordinary training code goes on working with the record in a model of one's own."""
 
 import copy
-import logging
 
 import pytest
 import torch
 from huggingface_hub import PyTorchModelHubMixin
-from torch import nn
 
 import ghostprefix
 from ghostprefix.ghost import learned_in
@@ -65,11 +63,3 @@ def test_an_adapter_brings_its_ghost(learn_n, tmp_path):
     ghostprefix.wrap((partly := own.net()).blocks[0])
     with pytest.raises(ValueError, match="only a part"):
         peft.get_peft_model(partly, config).save_pretrained(tmp_path)
-
-
-def test_a_learned_n_among_matrices_names_muon(caplog):
-    with caplog.at_level(logging.WARNING, "ghostprefix"):
-        ghostprefix.wrap(own.net(), learn_n=True, inputs=IDS)
-        assert not caplog.text
-        ghostprefix.wrap(nn.MultiheadAttention(16, 2, bias=False), learn_n=True, inputs=(torch.ones(3, 16),) * 3)
-    assert "ghost_log_n" in caplog.text and "Muon" in caplog.text

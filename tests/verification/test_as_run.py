@@ -17,7 +17,7 @@ HALF = [torch.bfloat16, torch.float16]
 
 
 def as_run(model):
-    return Checker(ghostprefix.wrap(model), runs.plain(IDS), Record(), lambda: None).as_run()
+    return Checker(ghostprefix.wrap(model), runs.plain(IDS), Record()).as_run()
 
 
 def chaotic(backend, dtype):

@@ -65,7 +65,8 @@ def run_trial(model: nn.Module, inputs: Inputs) -> Findings:
     with borrowed(model), unpaused(), torch.inference_mode(False):
         detach(model)
         _attach(model, 1, dict.fromkeys(model.modules(), ZeroTokens(1)), is_tried=True)
-        for hooks in (found := own_hooks(model)).values():
+        found = own_hooks(model)
+        for hooks in found.values():
             hooks.is_trial = True
         with torch.no_grad():
             call(model.eval(), copy_of(inputs, model))
@@ -135,7 +136,8 @@ def _kernel_named_by(module: nn.Module, *, is_tried: bool) -> str:
 
     A trial run sees into TorchScript, and tells a router there from attention.
     """
-    for name, value in (names := _names_in_code(module)).items():
+    names = _names_in_code(module)
+    for name, value in names.items():
         is_scripted = not is_tried and isinstance(value, torch.jit.ScriptFunction) and _graph_attends(value)
         is_operation = "aten" in names and (FUSED.search(name) or name == "softmax")
         if is_scripted or is_operation or (value is not None and name.islower() and KERNELS.search(name)):

@@ -3,11 +3,11 @@
 import functools
 import inspect
 import types
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
 from typing import Any
 
-Run = Callable[..., Any]  # takes a function, and then its arguments
+from ...internals import Function
 
 
 def is_deferred(output: Any) -> bool:
@@ -15,7 +15,7 @@ def is_deferred(output: Any) -> bool:
     return is_closure or isinstance(output, types.GeneratorType | types.CoroutineType | types.AsyncGeneratorType)
 
 
-def running_through(run: Run, output: Any) -> Any:
+def running_through(run: Function, output: Any) -> Any:
     """Return a stand-in for a deferred output, which does each piece of its work by `run`."""
     if inspect.isfunction(output):
         return functools.wraps(output)(lambda *args, **kwargs: run(output, *args, **kwargs))
@@ -25,7 +25,7 @@ def running_through(run: Run, output: Any) -> Any:
 
 
 @types.coroutine
-def _stepped(run: Run, steps: Any) -> Generator[Any, Any, Any]:
+def _stepped(run: Function, steps: Any) -> Generator[Any, Any, Any]:
     resume, sent = steps.send, None
     while True:
         try:
@@ -38,11 +38,11 @@ def _stepped(run: Run, steps: Any) -> Generator[Any, Any, Any]:
             resume, sent = steps.throw, error
 
 
-async def _awaited(run: Run, coroutine: Any) -> Any:
+async def _awaited(run: Function, coroutine: Any) -> Any:
     return await _stepped(run, coroutine)
 
 
-async def _iterated(run: Run, items: Any) -> AsyncGenerator[Any, Any]:
+async def _iterated(run: Function, items: Any) -> AsyncGenerator[Any, Any]:
     sent = None
     async with aclosing(items):
         try:

@@ -195,7 +195,8 @@ def calls_in_history(outputs: Any) -> int:
     """Count the calls of softmax and of attention kernels that autograd has recorded, in whichever thread."""
     nodes, waiting = set(), [x.grad_fn for x in tensors_in(outputs)]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
+        node = waiting.pop()
+        if node is not None and node not in nodes:
             nodes.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return sum(node.name().startswith("Softmax") or bool(FUSED.search(node.name())) for node in nodes)
@@ -274,6 +275,7 @@ def weights_in(model: nn.Module) -> list[Tensor]:
     """Return all parameters and buffers, without running any method that the model overrides."""
     modules, waiting = set(), [model]
     while waiting:
-        modules.add(module := waiting.pop())
+        module = waiting.pop()
+        modules.add(module)
         waiting += [child for child in module._modules.values() if child is not None and child not in modules]
     return [x for each in modules for x in (*each._parameters.values(), *each._buffers.values()) if x is not None]

@@ -1,6 +1,6 @@
 """The hooks of a model of one's own, which run each of its methods within mode.py's `GhostMode`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...errors import UnsupportedModelError
-from ...internals import SDPA, tensors_in
+from ...internals import SDPA, Function, tensors_in
 from .. import subclass
 from ..compiler import assign, is_in_autograd_function
 from ..counts import N
@@ -48,13 +48,15 @@ class OwnHooks(Hooks):
         return hasattr(type(module), subclass.STOCK)
 
     def describe(self) -> str:
-        return f"ghost: n={self.tokens.n}{', learned' * self.tokens.learns}" if self.heads and self.tokens else ""
+        return (
+            f"ghost: n={self.tokens.n}{', learned' if self.tokens.learns else ''}" if self.heads and self.tokens else ""
+        )
 
     def note_heads(self, heads: int) -> None:
         """Note that the module attends. If its attentions differ in their heads, they share one n."""
         self.heads = heads if self.heads in (0, heads) else 1
 
-    def around(self, module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def around(self, module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> Any:
         for mode in torch.overrides._get_current_function_mode_stack():
             if isinstance(mode, GhostMode):
                 return run_in_mode(module, self, mode, method, args, kwargs)
@@ -71,7 +73,7 @@ class OwnHooks(Hooks):
                     tensor.register_hook(partial(self.require_same_side, self.is_paused()))
         return running_through(partial(self._resume, module), output) if is_deferred(output) else output
 
-    def _resume(self, module: nn.Module, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _resume(self, module: nn.Module, step: Function, /, *args: Any, **kwargs: Any) -> Any:
         return self.around(module, lambda _: step(*args, **kwargs), (), {})
 
     def require_attention(self, module: nn.Module, has_attended: bool) -> None:
@@ -85,7 +87,8 @@ class OwnHooks(Hooks):
             is_replaced = F.scaled_dot_product_attention is not SDPA
             raise UnsupportedModelError(
                 f"{self.name} ran no attention that the ghost can reach: no F.scaled_dot_product_attention"
-                f"{', which something has replaced' * is_replaced}, and no softmax over two or more keys. {PASS_INPUTS}"
+                f"{', which something has replaced' if is_replaced else ''}, and no softmax over two or more keys. "
+                f"{PASS_INPUTS}"
             )
 
 

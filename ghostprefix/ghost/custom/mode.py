@@ -16,8 +16,8 @@ from ...errors import UnsupportedModelError
 from ...internals import SDPA, without_function_modes
 from .. import sdpa, softmax
 from ..compiler import assign, is_in_autograd_function, never_compiled_alone, pass_on, replay_traced_local
+from ..kernels import attend_in_multihead
 from ..slot import Args, Kwargs
-from . import multihead
 from .callers import FOREIGN, find_caller
 from .flow import FUSED, Flow, Softmax, weights_in
 
@@ -81,7 +81,7 @@ class GhostMode(TorchFunctionMode):
         try:
             if func is SDPA:
                 return sdpa.attend(count, log_n, *args, **kwargs) if count else sdpa.kernel(*args, **kwargs)
-            return multihead.attend(count, log_n, args, kwargs) if count else func(*args, **kwargs)
+            return attend_in_multihead(count, log_n, args, kwargs) if count else func(*args, **kwargs)
         finally:
             assign(self, "_is_hidden", False)
 

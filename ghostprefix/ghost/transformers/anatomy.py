@@ -13,12 +13,6 @@ from transformers.models.auto import modeling_auto as names
 
 CACHE_NAMES = ("cache", "past_key_values", "layer_past", "past_key_value", "cache_params")
 _SOFTMAX_NAMES = {"softmax", "scaled_dot_product_attention", "eager_attention_forward"}
-# What a layer only hands on to its attention. Any other input might be combined with the tokens.
-_PLAIN_INPUTS = {
-    *CACHE_NAMES,
-    *"""hidden_states attention_mask position_ids position_embeddings cache_position use_cache head_mask
-    layer_head_mask output_attentions encoder_hidden_states encoder_attention_mask kwargs""".split(),
-}
 
 
 @dataclass
@@ -26,19 +20,6 @@ class Layer:
     name: str
     module: nn.Module
     attentions: dict[str, nn.Module]  # by their path within the layer
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether attention is all that looks across tokens: it has no router, and no other kind of mixer."""
-        parameters = parameters_of(self.module)
-        if not self.attentions or parameters[0] != "hidden_states" or not set(parameters) <= _PLAIN_INPUTS:
-            return False
-        return not any(
-            re.search("expert|router|moe", f"{path} {type(module).__name__}", re.IGNORECASE)
-            or (cache_name_of(module) and path not in self.attentions)
-            for path, module in self.module.named_modules()
-            if path
-        )
 
 
 @dataclass
@@ -166,3 +147,8 @@ def has_values(weight: Tensor) -> bool:
 def windows_in(config: Any, window: int) -> list[int]:
     """Return each layer's window, which is its own where that is shorter."""
     return [min(window, getattr(layer, "sliding_window", window)) for layer in DynamicCache(config=config).layers]
+
+
+def is_decoder(model: nn.Module) -> bool:
+    """Return whether a model continues text, and so has a cache."""
+    return any(x.main_input_name == "input_ids" and not is_encoder(x.config) for x in transformers_models_in(model)[:1])

@@ -1,7 +1,6 @@
 """The hooks that `wrap` puts on attention: slot.py, for any n and any back end, with the shortcuts in fast/."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch.nn.attention.flex_attention import BlockMask
 from transformers import EncoderDecoderCache
 
 from ...errors import UnsupportedModelError
+from ...internals import Function
 from .. import subclass
 from ..hooks import Hooks
+from ..kernels import AtTheKernel
 from ..learned import LEARNED
 from ..slot import Args, GhostCache, Kwargs, ZeroToken
 from . import weighting
@@ -39,7 +40,8 @@ class AttentionHooks(ZeroToken, Hooks):
             args, kwargs = args[:1], dict(zip(list(self.positions)[1:], args[1:], strict=False), **kwargs)
         if self.enters_at_the_kernel(attention, args, kwargs):
             return args, kwargs
-        if isinstance(cache := kwargs.get(self.cache_name), EncoderDecoderCache):  # some BERTs' decoders make one
+        cache = kwargs.get(self.cache_name)
+        if isinstance(cache, EncoderDecoderCache):  # some BERTs' decoders make one
             kwargs[self.cache_name] = cache.self_attention_cache
         return super().before(attention, args, kwargs)
 
@@ -61,11 +63,11 @@ class AttentionHooks(ZeroToken, Hooks):
         takes_a_mask = is_lone and (hidden.is_cpu or kwargs.get("attention_mask") is not None)
         return not takes_a_mask and subclass.is_extended(attention)
 
-    def around(self, attention: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def around(self, attention: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> Any:
         is_on = method.__name__ == "forward" and not (self.pauses and self.is_paused())
         if not is_on or not self.enters_at_the_kernel(attention, args, kwargs):
             return method(attention, *args, **kwargs)
-        mode = weighting.AtTheKernel(self.log_n_in(attention))
+        mode = AtTheKernel(1, self.log_n_in(attention))
         with mode:
             output = method(attention, *args, **kwargs)
         if not mode.was_reached:
@@ -92,7 +94,8 @@ class AttentionHooks(ZeroToken, Hooks):
         if kind_of(backend) == "flash":
             kwargs[self.cache_name] = flash.reveal(attention, hidden, kwargs, ghost)
             return
-        if isinstance(mask := kwargs.get("attention_mask"), BlockMask):
+        mask = kwargs.get("attention_mask")
+        if isinstance(mask, BlockMask):
             kwargs["attention_mask"] = once_a_forward(flex.with_ghost, mask, ghost.keys, ghost.rows)
         elif mask is not None:
             self._reveal_in_dense_mask(attention, hidden, kwargs, ghost, is_sdpa=backend == "sdpa")
@@ -113,7 +116,8 @@ class AttentionHooks(ZeroToken, Hooks):
             kwargs["attention_mask"] = weighting.weighted(mask, self.log_n_in(attention), ghost.keys - 1)
 
     def after(self, attention: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        if not isinstance(ghost := kwargs.get(self.cache_name), GhostCache):
+        ghost = kwargs.get(self.cache_name)
+        if not isinstance(ghost, GhostCache):
             if self.enters_at_the_kernel(attention, args, kwargs):
                 return None
             raise UnsupportedModelError("attention lost one of its hooks. Call `ghostprefix.wrap` again.")

@@ -123,7 +123,8 @@ def _inspect(backbone: nn.Module) -> str | None:
     every_attention: list[nn.Module] = []
     for stack in guard.stacks:
         for index, layer in enumerate(follow(backbone, stack)._modules.values()):
-            if (layer := _owner(layer, ATTENTION_PATHS)) is None:
+            layer = _owner(layer, ATTENTION_PATHS)
+            if layer is None:
                 return f"layer {index} was added {_REWRAP}"
             attentions = [_owner(follow(layer, path), ATTRIBUTE) for path in vars(layer)[ATTENTION_PATHS]]
             if fault := _fault_in(attentions, index):
@@ -133,7 +134,8 @@ def _inspect(backbone: nn.Module) -> str | None:
             every_attention += attentions
     if bypass.is_patched(backbone):
         bypass.watch(backbone, every_attention, guard.n, at_least=1)
-    kind_of(backend := attention_backend(backbone.config))
+    backend = attention_backend(backbone.config)
+    kind_of(backend)
     return why_sharded(backend, every_attention[0], allow_untested=guard.allow_untested)
 
 
@@ -141,7 +143,8 @@ def _fault_in(attentions: list[nn.Module], index: int) -> str | None:
     for attention in attentions:
         if attention is None or not is_hooked(attention):
             return f"the attention of layer {index} was replaced, or lost its hooks, {_REWRAP}"
-        if isinstance(hooks := vars(attention)[ATTRIBUTE][0], CachelessAttentionHooks):
+        hooks = vars(attention)[ATTRIBUTE][0]
+        if isinstance(hooks, CachelessAttentionHooks):
             hooks.hook_projections(attention)
             if not all(map(is_hooked, projections_of(attention))):
                 return f"a projection in layer {index} lost its hooks {_REWRAP}"

@@ -19,14 +19,8 @@ _FUSED = re.compile(r"W?qkv(_proj)?")
 def projections_of(attention: nn.Module) -> list[nn.Module]:
     """Return the linear maps that make the keys and values, or none if they cannot be told."""
     for pattern, count in ((_APART, 2), (_FUSED, 1)):
-        if (
-            len(
-                found := [
-                    child for name, child in attention._modules.items() if child is not None and pattern.fullmatch(name)
-                ]
-            )
-            == count
-        ):
+        found = [child for name, child in attention._modules.items() if child is not None and pattern.fullmatch(name)]
+        if len(found) == count:
             return found
     return []
 

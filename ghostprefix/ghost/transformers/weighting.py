@@ -8,27 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ...errors import UnsupportedModelError
-from ...internals import IS_TRANSFORMERS_5, SDPA
-from .. import sdpa
-from ..compiler import never_compiled_alone, pass_on
+from ...internals import IS_TRANSFORMERS_5
 from ..slot import GhostCache, Kwargs
 from .backends import backend_of, kind_of
-
-
-class AtTheKernel(TorchFunctionMode):
-    def __init__(self, log_n: Tensor | float) -> None:
-        super().__init__()
-        self.log_n, self.was_reached = log_n, False
-
-    @never_compiled_alone
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not SDPA:
-            return pass_on(func, args, kwargs or {})
-        self.was_reached = True
-        return sdpa.attend(1, self.log_n, *args, **(kwargs or {}))
 
 
 def require_dense(attention: nn.Module) -> None:

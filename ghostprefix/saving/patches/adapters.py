@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from ...errors import InputError
 from ...ghost import BASE, LEARNED, ghost_count, learned_in, lift_hooks, transformers_models_in
 from ...options import Json
+from ...output.files import read_json
 from .. import patches
 from ..admitting import admit, require_place
 from ..installing import wrap_as_saved
@@ -39,13 +40,14 @@ def saved_record(name: str, **hub: Any) -> Json | None:
         config = find_file(name, CONFIG_FILE, **hub)
     except OSError:  # whoever loads the adapter says why
         return None
-    if config and (fields := json.loads(config.read_text(encoding="utf-8")).get(KEY)) is not None:
+    if config and (fields := read_json(config).get(KEY)) is not None:
         return fields
     return record_in_card(config and find_file(name, "README.md", **hub))
 
 
 def read_config(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if KEY in (config := original(cls, *args, **kwargs)):
+    config = original(cls, *args, **kwargs)
+    if KEY in config:
         patches.require(patches.LOADING_ADAPTERS)
     return unmarked_adapter(config)
 
@@ -54,7 +56,7 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
     path, model, fields, ghost = Path(save_directory, CONFIG_FILE), saving.get(), None, None
     if model is None:  # saved on its own, so the weights beside it stay what they were
         with suppress(OSError, ValueError):
-            fields = json.loads(path.read_text(encoding="utf-8")).get(KEY)
+            fields = read_json(path).get(KEY)
     elif record := record_of(model):
         name = next((name for name, each in getattr(model, "peft_config", {}).items() if each is config), BASE)
         state = snapshot(model)
@@ -66,7 +68,7 @@ def write_config(original: Method, config: Any, save_directory: Any, **kwargs: A
     if ghost and ghost.refit:
         write_refit(ghost.refit, path.parent)
     if fields:
-        written = marked_adapter(json.loads(path.read_text(encoding="utf-8")), fields)
+        written = marked_adapter(read_json(path), fields)
         path.write_text(json.dumps(written, indent=2, sort_keys=True), encoding="utf-8")
 
 
@@ -162,7 +164,7 @@ def _honour_the_rest(base: Any, fields: Json, place: str, hub: Json) -> None:
             stacklevel=2,
         )
     if settings := find_file(place, "generation_config.json", **hub):
-        add_end_tokens(base, [*end_tokens(GenerationConfig.from_dict(json.loads(settings.read_bytes())))])
+        add_end_tokens(base, [*end_tokens(GenerationConfig.from_dict(read_json(settings)))])
 
 
 def add_adapter(original: Method, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:

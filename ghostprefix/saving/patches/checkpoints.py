@@ -17,11 +17,12 @@ from ...ghost import BASE, LEARNED, find_backbones
 from ...internals import IS_TRANSFORMERS_5
 from ...options import Json
 from ...output import cards
+from ...output.files import read_json
 from ...output.progress import is_first_process
 from .. import folding, patches, portable
 from ..installing import make_room_for_learned_n, require_whole, wrap_as_saved
 from ..record import CLASS_SUFFIX, KEY, MODEL_TYPE, REFITTED, STUB, Record, drop_record, marked, record_in, unmark
-from ..state import ghost_of_config, record_of, snapshot, state_of
+from ..state import ghost_of_config, needs_hooks, record_of, snapshot, state_of
 from ..stored import write_refit
 from ..weights import Sample, find_file
 from . import Method
@@ -90,14 +91,14 @@ def _keep_classes_marked(config: Json) -> None:
 
 def convert(original: Method, converter: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = original(converter, *args, **kwargs)
-    if (record := record_of(model)) and record.needs_hooks:
+    if needs_hooks(model):
         raise UnsupportedModelError("ctranslate2 would run this model without its ghost. Use `ghostprefix export`.")
     return model
 
 
 def start_batching(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Refuse continuous batching now. Its own thread would only log the refusal, and return empty texts."""
-    if (record := record_of(model)) and record.needs_hooks:
+    if needs_hooks(model):
         raise UnsupportedModelError("continuous batching has a paged cache, with no place for the ghost. Turn it off.")
     return original(model, *args, **kwargs)
 
@@ -114,7 +115,7 @@ def write_config(original: Method, config: Any, json_file_path: Any, *args: Any,
     if ghost or (record is None and path.name == "config.json"):
         write_refit(ghost.refit if ghost else None, path.parent)
     if record:
-        fields = json.loads(path.read_text(encoding="utf-8"))
+        fields = read_json(path)
         unmark(fields)
         portable.add_old_rotary_settings(fields)
         path.write_text(json.dumps(marked(fields, record), indent=2, sort_keys=True) + "\n", encoding="utf-8")
@@ -165,7 +166,7 @@ def _with_own_record(config: Any, name: str, cls: Any, hub: Json) -> Any:
         file = find_file(
             name, "config.json", **hub | ({"local_files_only": True} if given.name_or_path == name else {})
         )
-        saved = file and json.loads(file.read_text(encoding="utf-8"))
+        saved = file and read_json(file)
     if not saved:
         return config
     if (REFITTED in (saved.get("text_config") or saved)) != folding.is_folded(given):
@@ -182,7 +183,7 @@ def _with_own_record(config: Any, name: str, cls: Any, hub: Json) -> Any:
 
 def save_model(original: Method, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     require_whole(model)
-    if record := record_of(model):
+    if record_of(model):
         patches.require(patches.saving_of(model))
     with setting(saving, model), setting(given_weights, kwargs.get("state_dict")):
         result = original(model, save_directory, *args, **kwargs)
@@ -193,5 +194,5 @@ def save_model(original: Method, model: Any, /, save_directory: Any, *args: Any,
         model.name_or_path = model.config.name_or_path = str(Path(save_directory).resolve())
         state.base_sample = Sample.of(model)
     if kwargs.get("is_main_process", True) and is_first_process() and Path(save_directory).is_dir():
-        cards.set_note(Path(save_directory), needs_ghost=bool(record and record.needs_hooks))
+        cards.set_note(Path(save_directory), needs_ghost=needs_hooks(model))
     return result

@@ -1,6 +1,5 @@
 """Keep what a Trainer runs beside its model, such as TRL's reference and rollouts, on the model's own softmax."""
 
-import json
 import warnings
 from functools import partial
 from pathlib import Path
@@ -12,13 +11,14 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ...errors import InputError, UnsupportedModelError
 from ...ghost import BASE, LEARNED, ghost_count, learned_in, transformers_models_in
+from ...output.files import read_json
 from .. import migrations, patches
 from ..admitting import admit, require_place
 from ..folding import has_folded_refit
 from ..installing import install, remove_ghost, require_whole
 from ..own_models import STATE_KEY, own_record
 from ..record import KEY, REFITTED
-from ..state import State, active_ghost, described, record_of
+from ..state import State, active_ghost, described, needs_hooks
 from ..stored import read_ghost
 from . import Method
 from .checkpoints import on_load, setting
@@ -54,7 +54,8 @@ def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     for companion in (getattr(trainer, name, None) for name in ("ref_model", "teacher_model")):
         if isinstance(companion, nn.Module) and any(_IS_RELOADED in vars(part) for part in companion.modules()):
             _match(companion, trainer.model)
-    if isinstance(reference := getattr(trainer, "ref_model", None), nn.Module) and ghost_count(reference) != n:
+    reference = getattr(trainer, "ref_model", None)
+    if isinstance(reference, nn.Module) and ghost_count(reference) != n:
         patches.require(patches.REFERENCES)
         warnings.warn(
             f"The model has {n} ghosts, and the `ref_model` given has {ghost_count(reference)}.", stacklevel=3
@@ -73,8 +74,8 @@ def _admit_checkpoint(model: nn.Module, folder: Path) -> None:
 
     The Trainer reads only its weights, and not strictly.
     """
-    if (file := folder / "config.json").is_file() and transformers_models_in(model):
-        config = json.loads(file.read_text(encoding="utf-8"))
+    if (folder / "config.json").is_file() and transformers_models_in(model):
+        config = read_json(folder / "config.json")
         ghost = read_ghost(config.get(KEY), str(folder))
         require_place(model, ghost, str(folder))
         if REFITTED in (config.get("text_config") or config):
@@ -82,8 +83,8 @@ def _admit_checkpoint(model: nn.Module, folder: Path) -> None:
         elif has_folded_refit(model):
             raise InputError(f"this model has a refit in its weights, and {folder} has none. Load that checkpoint.")
         admit(model, BASE, ghost)
-    elif (file := folder / "model.safetensors").is_file() and not own_record(model):
-        with safe_open(file, "pt") as weights:
+    elif (folder / "model.safetensors").is_file() and not own_record(model):
+        with safe_open(folder / "model.safetensors", "pt") as weights:
             if any(key.endswith(STATE_KEY) for key in weights.keys()):  # noqa: SIM118
                 raise InputError(f"{folder} was trained with the ghost. Wrap the model as it was, and resume again.")
 
@@ -108,14 +109,15 @@ def _match(companion: nn.Module, model: nn.Module) -> None:
         return
     remove_ghost(companion)
     if ghost:
-        install(companion, state := State.new(companion, ghost.record, ghost))
+        state = State.new(companion, ghost.record, ghost)
+        install(companion, state)
         state.give_parameters_to(companion, state.owner)
     for log_n in learned_in(companion).values():
         log_n.requires_grad_(False)
 
 
 def _require_support(trainer: Any) -> None:
-    if (record := record_of(trainer.model)) is None or not record.needs_hooks:
+    if not needs_hooks(trainer.model):
         return
     require_whole(trainer.model)
     patches.require(patches.TRAINING, patches.saving_of(trainer.model))  # now, and not after the training

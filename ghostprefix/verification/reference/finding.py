@@ -72,7 +72,8 @@ class Tape(OperationMode):
         takes_a_shape = step.name.startswith("new_") or step.name.endswith("_like")
         is_activation = not takes_a_shape and any(each.is_activation for each in step.inputs)
         for tensor in tensors_in(result):
-            step.outputs.append(value := _Value(tensor.detach(), is_activation, step))
+            value = _Value(tensor.detach(), is_activation, step)
+            step.outputs.append(value)
             self._values[id(tensor)] = tensor, value
             if has_storage(tensor):
                 (self._weights.discard if is_activation else self._weights.add)(tensor.untyped_storage())
@@ -85,7 +86,8 @@ class Tape(OperationMode):
         is_activation = tensor.ndim > 0 and not (has_storage(tensor) and tensor.untyped_storage() in self._weights)
         _, value = self._values.get(id(tensor), (None, None))
         if value is None or is_activation > value.is_activation:  # an input, or filled in through a view
-            self._values[id(tensor)] = tensor, (value := _Value(tensor.detach(), is_activation))
+            value = _Value(tensor.detach(), is_activation)
+            self._values[id(tensor)] = tensor, value
         return value
 
     def attentions(self) -> Iterator[Any]:
@@ -100,7 +102,8 @@ class Tape(OperationMode):
     def _weighs_vectors(self, softmax: _Step, marks: Marks) -> bool:
         marked, weighted = {softmax.outputs[0]: marks}, set[_Value]()
         for step in self._steps[self._steps.index(softmax) + 1 :]:
-            if not (carriers := [each for each in step.inputs if each in marked]):
+            carriers = [each for each in step.inputs if each in marked]
+            if not carriers:
                 continue
             meets_values = any(each not in marked for each in step.activations())
             is_product, was_weighted = step.name in _PRODUCTS, not weighted.isdisjoint(carriers)
@@ -130,7 +133,8 @@ def _marks_in(weights: Tensor, dim: int) -> Marks:
 
 def _came_from_an_activation(value: _Value, marks: Marks) -> bool:
     """Follow the marks back, as gradients, to the product that made their axis."""
-    if (step := value.maker) is None or step.name == "embedding":
+    step = value.maker
+    if step is None or step.name == "embedding":
         return True
     with torch.enable_grad():
         leaves = {each: each.with_nan().requires_grad_() for each in step.activations()}

@@ -71,7 +71,8 @@ class CopyFreeCache(GhostCache):
         """Write into a static cache's layer with no copy, as stock decoding does."""
         if not (torch.compiler.is_compiling() or keys.requires_grad or values.requires_grad or self._buffers(layer)):
             self._make_room(layer, keys, values)
-        if (buffers := self._buffers(layer)) is None:
+        buffers = self._buffers(layer)
+        if buffers is None:
             return super().store_and_add_ghost(keys, values, *args, **kwargs)
         # Written through views made here, a compiled step has each buffer as one input, and not as two aliases.
         own = layer.keys, layer.values

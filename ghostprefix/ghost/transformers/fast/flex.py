@@ -1,5 +1,6 @@
 """Give flex attention's mask the ghost, by blocks: to build one anew would visit every pair of tokens."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -23,7 +24,7 @@ def with_ghost(mask: BlockMask, n: int, rows: int) -> BlockMask:
         return blocks
 
     used = shifted(mask.to_dense().bool(), torch.logical_or)
-    used[..., : -(-n // mask.BLOCK_SIZE[1])] = True
+    used[..., : math.ceil(n / mask.BLOCK_SIZE[1])] = True
     full = torch.zeros_like(used)  # those that need no look at `mask_mod`
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         old = BlockMask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices).to_dense().bool()

@@ -1,10 +1,11 @@
 """Share work between the layers of one forward. No longer, because a caller may then change a mask in place."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from ....internals import Function
 
 
 class _ThisThread(threading.local):
@@ -20,7 +21,7 @@ def set_remembering(is_on: bool) -> None:
         _this_thread.results = {} if is_on else None
 
 
-def once_a_forward(make: Callable[..., Any], given: Any, *settings: Any) -> Any:
+def once_a_forward(make: Function, given: Any, *settings: Any) -> Any:
     """Return `make(given, *settings)`, computed once for all layers that are given the same object."""
     results = None if torch.compiler.is_dynamo_compiling() else _this_thread.results
     if results is None:
