@@ -1,6 +1,7 @@
 """Every public function on the stand-in of accelerator.py. test_accelerator.py runs this in a process of its own."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -141,3 +142,21 @@ def test_the_monitors_callback(kind, folder, tmp_path):
     rows, callbacks = [{"input_ids": ids, "labels": ids} for ids in IDS], [ghostprefix.MonitorCallback()]
     (trainer := Trainer(ghostprefix.load(folder), arguments, train_dataset=rows, callbacks=callbacks)).train()
     assert trainer.model.device == FIRST and trainer.state.log_history[0]["block_kurtosis"] > 1
+
+
+CALLED = set()
+
+
+@pytest.fixture(autouse=True)
+def _noting_calls(monkeypatch):
+    def noting(name, function, *args, **kwargs):
+        result = function(*args, **kwargs)
+        CALLED.add(name)
+        return result
+
+    for name in set(ghostprefix.__all__) - {"UnsupportedModelError"}:
+        monkeypatch.setattr(ghostprefix, name, partial(noting, name, getattr(ghostprefix, name)))
+
+
+def test_the_tests_above_have_run_every_public_function():
+    assert set(ghostprefix.__all__) - CALLED == {"UnsupportedModelError"}

@@ -42,6 +42,17 @@ def explicit(model, n=1, *, part=""):
     return model
 
 
+class Formula(torch.overrides.TorchFunctionMode):
+    """Computes softmax_1 in place of each softmax over a square of scores, for eager attention of any type."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        is_softmax = func in (torch.softmax, torch.Tensor.softmax, torch.nn.functional.softmax)
+        if not is_softmax or args[0].ndim < 3 or args[0].shape[-1] != args[0].shape[-2]:
+            return func(*args, **kwargs or {})
+        log_denominator = torch.logaddexp(torch.zeros(()), args[0].double().logsumexp(-1, keepdim=True))
+        return (args[0] - log_denominator).exp().to(args[0].dtype)
+
+
 def error(actual, expected):
     """The worst relative difference over two nests of tensors. NaN and a wrong shape count as infinite."""
     worst = 0.0

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,14 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import ghostprefix
-
 CHECKS = Path(__file__).with_name("on_an_accelerator.py")
-
-
-def test_every_public_function_is_among_the_checks():
-    used = set(re.findall(r"ghostprefix\.(\w+)", CHECKS.read_text(encoding="utf-8")))
-    assert set(ghostprefix.__all__) - used == {"UnsupportedModelError"}
 
 
 @pytest.mark.slow

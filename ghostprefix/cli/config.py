@@ -101,7 +101,11 @@ def _setting(key: str, word: Any, value: Any) -> Any:
     """Return a value under `set`, given how it is spelled and what YAML makes of it."""
     if isinstance(value, bool):
         return "no" if "strategy" in key else value  # a bare `no`, as none of the strategies is a boolean
-    return _parsed(_word(key, word)) if isinstance(word, str) else json.loads(json.dumps(value, default=str))
+    return (
+        _parsed(_word(key, word))
+        if isinstance(word, str)
+        else json.loads(json.dumps(value, default=str, check_circular=False))
+    )
 
 
 def _parsed(word: str) -> Any:

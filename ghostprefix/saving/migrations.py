@@ -29,6 +29,7 @@ from ..ghost import POSITIONS, Refit, layers_of, slot
 from ..ghost.attaching import detach
 from ..ghost.custom import hooks
 from ..options import Json
+from ..verification.reference import attention
 from . import folding, own_models
 from .folding import add_biases, layer_list
 from .installing import install_or_defer
@@ -38,13 +39,15 @@ from .state import Ghost, Origin, State
 from .weights import Sample
 
 _TAG = re.compile(r"ghostprefix-format(\d+)-n(\d+)")  # in the card of a format 1 adapter that was added after `wrap`
-_GONE = re.compile(
-    r"saved|wrapping|ghost\.(attention|baked|bypass|guard|multihead|own|projections|record|sinks|witness)$"
-)
+_GONE = """ghost.attention ghost.baked ghost.bypass ghost.guard ghost.multihead ghost.own ghost.projections ghost.record
+ghost.sinks ghost.witness reference reference.attention saved saved.own_models saved.record saved.sink_export
+saved.softmaxes saved.token_export wrapping wrapping.adapter_ghosts wrapping.biases wrapping.folding wrapping.own_models
+wrapping.record wrapping.refits wrapping.sink_export wrapping.state wrapping.token_export""".split()
 _STILL_USED = {  # by a pickled model, and so not stood in for
     **dict.fromkeys(("_write", "_compare"), own_models),
     **dict.fromkeys(("_add_input_bias", "_add_output_bias"), folding),
     "OwnHooks": hooks,
+    "QuietAttention": attention,
 }
 _MATRIX = re.compile(r"lora_([AB])\.default$")  # A has a row for each rank, and B a column
 _COLUMNS_SINCE_2 = """audio audios chosen functions history image images kto_tag label loss_weight system_prompt tools
@@ -74,7 +77,7 @@ class GoneModule:
     def find_spec(cls, name: str) -> ModuleSpec | None:
         vars(slot).update(Slot=Inert, Rows=Inert)  # which such a pickle names next
         loader: Any = cls()
-        return ModuleSpec(name, loader, is_package=True) if _GONE.match(name.partition(".")[2]) else None
+        return ModuleSpec(name, loader, is_package=True) if name.partition(".")[2] in _GONE else None
 
     def create_module(self, spec: ModuleSpec) -> None:
         """Leave that to Python."""

@@ -84,3 +84,19 @@ def test_the_command_line_wins_however_either_says_it(arguments, config, flags):
 def test_a_bad_file_is_named(cli, tmp_path, config, cause):
     (file := tmp_path / "config.yaml").write_text(config)
     assert cause in cli("finetune", "--config", file, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("n: " + "[" * 2000 + "]" * 2000, "10 levels"),
+        ("n: &a [*a]", "refers to itself"),
+        ("set: &a {b: *a}", "refers to itself"),
+        ("n: [&a0 [1], " + ", ".join(f"&a{i} [*a{i - 1}, *a{i - 1}]" for i in range(1, 30)) + "]", "10 aliases"),
+        ("steps: 1" + " " * 32_768, "32,768 bytes"),
+    ],
+    ids=["deep", "cycle", "cycle in set", "aliases", "large"],
+)
+def test_a_file_past_the_limits_is_refused(cli, tmp_path, config, cause):
+    (file := tmp_path / "config.yaml").write_text(config)
+    assert cause in cli("finetune", "--config", file, status=2).stderr

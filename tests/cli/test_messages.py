@@ -62,3 +62,13 @@ def test_a_lora_that_starts_from_the_bases_weights(cli, folder, text_file, tmp_p
     pytest.importorskip("peft")
     options = ["-o", tmp_path, "--lora", "--set", "lora.init_lora_weights=pissa"]
     assert "would reload as another model" in cli("finetune", folder, text_file, *options, status=2).stderr
+
+
+@pytest.mark.parametrize("what", ["TemporaryFile", "TemporaryDirectory"])
+def test_a_full_temporary_folder(cli, folder, text_file, tmp_path, monkeypatch, what):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(f"tempfile.{what}", full)
+    message = cli("finetune", folder, text_file, "-o", tmp_path / "out", status=2).stderr
+    assert "temporary folder" in message and "No space left" in message

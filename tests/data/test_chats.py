@@ -193,3 +193,32 @@ def test_an_unknown_mark_on_a_turn_is_refused_and_a_note_is_not():
     assert messages_in("row 1", "messages", [turn | {"training_set": "web"}])
     with pytest.raises(InputError, match="'train_on_turn' may say whether to learn it"):
         messages_in("row 1", "messages", [turn | {"train_on_turn": False}])
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(read, tokenizer, monkeypatch, kind):
+    calls, apply = [], tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(1) or apply(*a, **k))
+    counts = []
+    for rounds in (2, 20):
+        calls.clear()
+        learned = read(
+            {"system": "Be brief.", "messages": TWO_TURNS * rounds}, TEMPLATES[kind][0], assistant_only=True
+        )[2]
+        assert learned.count("Ten.") == learned.count("Two.") == rounds and "Legs" not in learned
+        counts.append(len(calls))
+    assert counts[0] == counts[1]
+
+
+def test_answers_in_a_row_and_a_template_that_rewrites_questions_are_still_told_apart(read):
+    chat = {"messages": [user(" Legs?"), assistant("Eight.", weight=0), assistant("Ten."), *TWO_TURNS[2:]]}
+    for template in (zoo.CHAT_TEMPLATE, zoo.CHAT_TEMPLATE.replace("m['content']", "m['content'] | replace(' L', 'L')")):
+        assert read(chat, template)[2] == "Ten.</s>Two.</s>"
+
+
+def test_a_long_record_is_tokenized_in_pieces_to_the_same_ids(read, tokenizer, monkeypatch):
+    rows = [{"messages": [user(zoo.TEXT[:300]), assistant(zoo.TEXT[300:600])] * 2}, {"text": zoo.TEXT[:900]}]
+    whole, lengths, encode = read(rows, assistant_only=True)[0].digest, [], type(tokenizer).__call__
+    monkeypatch.setattr("ghostprefix.data.encoding._LONGEST", 100)
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda s, x, **k: lengths.append(len(x)) or encode(s, x, **k))
+    assert read(rows, assistant_only=True)[0].digest == whole and max(lengths) < 200

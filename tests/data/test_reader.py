@@ -156,6 +156,8 @@ BAD = {
     "cut.json": ('[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
     "number.jsonl": ('{"text": "a"}\n{"text": 7}', "line 2: 'text' must be text"),
     "unknown.jsonl": ('{"body": "a"}', "line 1: found no known columns among ['body']"),
+    "inner.jsonl": ('{"id": 1, "turns": [{"said": "a"}]}', "line 1: found no known columns among ['id', 'turns']"),
+    "enveloped.json": ('{"data": [{"body": "a"}]}', "line 1: found no known columns among ['body']"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', "line 1: the key 'text' appears twice"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: 'text' is not UTF-8 text"),
     "chat.jsonl": ('{"messages": [{"role": "user"}]}', "line 1: 'messages' must be a list of messages"),

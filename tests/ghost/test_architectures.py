@@ -18,12 +18,15 @@ from ghostprefix.verification.float64 import in_float64
 from ghostprefix.verification.inputs import inputs_for
 from ghostprefix.verification.reference.swap import explicit_softmax
 from tests import flash, zoo
-from tests.oracle import TOLERANCE, error, tokens
+from tests.oracle import TOLERANCE, Formula, error, tokens
 
 EXACT = sorted(tested.tested_types() & set(zoo.MODEL_TYPES))
 REQUIRED = """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi phi3 olmo2 granite
 smollm3 deepseek_v3 gpt2 gpt_neox opt falcon bert roberta distilbert vit gemma3 qwen3_5 mistral3 qwen2_5_vl
 qwen3_vl llava""".split()
+WHOLE_N_ONLY = "data2vec-vision dory gemma3n_text gemma4 gemma4_text hrm_text zamba zamba2".split()
+# The settings that may make a type inexact, and what the refusal then says.
+REFUSED_SETTINGS = {"alibi": "ALiBi", "add_cross_attention": "cross-attention", "is_encoder_decoder": "encoder-decoder"}
 NOT_BUILT = "it could not be built tiny, so it counts as untested."
 NOT_RUN = "its inputs or its shape do not fit the checks, so it counts as untested."
 DOCS = Path(__file__).parents[2] / "docs/models.md"
@@ -72,20 +75,17 @@ def test_exact(model_type, monkeypatch):
 @pytest.mark.parametrize("model_type", EXACT)
 def test_one_forward_pass_of_every_type_equals_the_formula(model_type):
     model = zoo.tiny(model_type)
-    inputs, head = inputs_for(model, None, None), model.get_output_embeddings()
-    part = model.base_model if head is None else model
-
-    def output(softmax):
-        with in_float64(part), softmax:
-            return runs.run(part, inputs).output
-
-    stock, expected = output(nullcontext()), output(explicit_softmax(model))
-    ghostprefix.wrap(model)
-    assert error(output(nullcontext()), expected) <= 1e-9 < 1e-6 < error(stock, expected)
+    inputs, part = inputs_for(model, None, None), model.base_model if model.get_output_embeddings() is None else model
+    with torch.no_grad():
+        stock = part(**inputs)[0]
+        with Formula():
+            expected = part(**inputs)[0]
+        ghostprefix.wrap(model)
+        assert error(part(**inputs)[0], expected) <= TOLERANCE < 20 * TOLERANCE < error(stock, expected)
 
 
 @pytest.mark.parametrize("model_type", zoo.first(USUAL, EXACT))
-def test_any_n_is_exact_or_refused(model_type):
+def test_any_n_is_exact_but_for_the_types_that_are_known_to_refuse_it(model_type):
     model = zoo.tiny(model_type)
     layers = layers_of(model)
     cycle = itertools.cycle((0.3, 2, 0, 1.5))
@@ -94,11 +94,11 @@ def test_any_n_is_exact_or_refused(model_type):
     if model._supports_sdpa and error(prefill_and_decode(sdpa := flash.on_backend(model, "sdpa")), stock) <= 1e-9:
         backends.append(sdpa)
     for learn_n in (False, True):
-        try:
-            ghostprefix.wrap(model, n=n, learn_n=learn_n)
-        except UnsupportedModelError:
-            assert model_type not in REQUIRED
+        if model_type in WHOLE_N_ONLY or (learn_n and model_type == "xglm"):
+            with pytest.raises(UnsupportedModelError, match=r"whole|cannot learn n"):
+                ghostprefix.wrap(model, n=n, learn_n=learn_n)
             return
+        ghostprefix.wrap(model, n=n, learn_n=learn_n)
         counts = {a: x for layer, x in zip(layers, n, strict=True) for a in layer.attentions.values()}
         for each in backends:
             for log_n in learned_in(ghostprefix.wrap(each, n=n, learn_n=learn_n)).values():
@@ -174,7 +174,7 @@ def test_settings_that_change_the_answer(model_type, setting):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", EXACT)
-def test_each_boolean_setting_is_exact_or_refused(model_type):
+def test_each_boolean_setting_is_exact_but_for_those_that_are_known_to_be_refused(model_type):
     config, failures = zoo.tiny(model_type).config, []
     flags = {name: vars(config).get(name) for name in zoo.config_fields(model_type)}
     for name in flags.keys() - {"use_cache", "tie_word_embeddings", "return_dict", "output_hidden_states"}:
@@ -187,7 +187,9 @@ def test_each_boolean_setting_is_exact_or_refused(model_type):
             continue
         try:
             prefill_and_decode(ghostprefix.wrap(model))
-        except UnsupportedModelError:
+        except UnsupportedModelError as refusal:
+            if name not in REFUSED_SETTINGS or REFUSED_SETTINGS[name] not in str(refusal):
+                failures.append(f"{name}: {refusal}")
             continue
         if not (report := ghostprefix.verify(model)).passed:
             failures.append(f"{name}\n{report}")

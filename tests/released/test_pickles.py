@@ -1,6 +1,7 @@
 """Pickles and saved folders name our classes by their modules, and open after those have moved."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 import ghostprefix
 from tests.oracle import TOLERANCE, error
+from tests.released.folders import restored
 
 ROOT = Path(__file__).with_name("pickles-85b1880")
 PINNED = json.loads((ROOT / "pinned.json").read_text())
@@ -30,6 +32,15 @@ def test_a_pickle_with_any_kind_of_hook_runs_and_saves(name, tmp_path):
     assert not ghostprefix.is_wrapped(ghostprefix.unwrap(model))
 
 
-def test_the_stub_in_saved_folders_finds_its_class():
+def test_the_stub_in_saved_folders_finds_its_class(tmp_path):
     exec(PINNED["stub"], names := {})
-    assert names["GhostConfig"].from_pretrained(ROOT.with_name("format-3") / "checkpoint").model_type == "llama"
+    assert (
+        names["GhostConfig"].from_pretrained(restored("format-3", tmp_path / "old") / "checkpoint").model_type
+        == "llama"
+    )
+
+
+def test_a_module_that_only_pickles_name_offers_no_function():
+    assert not hasattr(import_module("ghostprefix.wrapping.state"), "record_of")
+    with pytest.raises(ModuleNotFoundError):
+        import_module("ghostprefix.recipes")

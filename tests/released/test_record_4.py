@@ -90,3 +90,8 @@ def test_a_trainer_of_the_users_own_resumes_from_a_refit_in_the_weights(tmp_path
     assert_gives(model, "finetune")
     model.save_pretrained("again")
     assert_gives(ghostprefix.load("again"), "finetune")
+
+
+def test_a_pickle_of_the_reference_runs():
+    module, x, output = unpickled("quiet-attention")
+    assert isinstance(module, ghostprefix.QuietAttention) and error(module(x), output) <= TOLERANCE

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from safetensors.torch import load_file
 import ghostprefix
 from tests.oracle import TOLERANCE, error
 from tests.released import surface
+from tests.released.folders import restored
 
 pytest.importorskip("peft")
 pytest.importorskip("matplotlib")
@@ -19,12 +19,7 @@ pytest.importorskip("matplotlib")
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
 def pinned(request, tmp_path, monkeypatch):
     """Works in a copy of the release's folder."""
-    root = shutil.copytree(request.param, tmp_path / "released")
-    for file in (file for file in root.rglob("*") if file.suffix in (".json", ".md")):
-        text = file.read_text(encoding="utf-8")
-        if "<ROOT>" in text:
-            file.write_text(text.replace("<ROOT>", root.as_posix()), encoding="utf-8")
-    monkeypatch.chdir(root)
+    monkeypatch.chdir(restored(request.param.name, tmp_path / "released"))
     return json.loads(Path("pinned.json").read_text())
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -12,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 import ghostprefix
 from ghostprefix.loading.source import Source
 from tests.oracle import TOLERANCE, error, explicit, tokens
+from tests.released.folders import restored
 
 peft = pytest.importorskip("peft")
 IDS = tokens(2, 7)
-FORMAT_1 = Path(__file__).parents[1] / "released/format-1"
 
 
 @pytest.fixture
@@ -87,8 +86,8 @@ def test_the_ghost_that_loading_brings_gives_way_to_one_that_is_asked_for(folder
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "adapter", "adapter-added-later"])
-def test_format_1_opens_with_its_ghost_through_the_auto_classes(monkeypatch, name):
-    monkeypatch.chdir(FORMAT_1)
+def test_format_1_opens_with_its_ghost_through_the_auto_classes(monkeypatch, tmp_path, name):
+    monkeypatch.chdir(restored("format-1", tmp_path / "released"))
     pins = load_file("logits.safetensors")
     assert error(AutoModelForCausalLM.from_pretrained(name)(pins["ids"]).logits, pins[name]) <= TOLERANCE
 
