@@ -54,7 +54,7 @@ __all__ = ["UnsupportedModelError", *_HOMES]
 
 
 class _NamesInOldPickles:
-    """Hears of each of our modules that does not exist, since a pickle of an earlier release may name it."""
+    """Lets a pickle of an earlier release import the modules of ours that it names and that are gone."""
 
     def find_spec(self, name: str, *_: Any) -> Any:
         if name.startswith(f"{__name__}."):

@@ -1,4 +1,4 @@
-"""Look at, keep or replace the hidden states that go into modules and come out of them."""
+"""Run and score a model without changing it, and look at or replace the hidden states inside it."""
 
 import inspect
 import math

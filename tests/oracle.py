@@ -43,13 +43,17 @@ def explicit(model, n=1, *, part=""):
 
 
 class Formula(torch.overrides.TorchFunctionMode):
-    """Computes softmax_1 in place of each softmax over a square of scores, for eager attention of any type."""
+    """Computes softmax_n in float64 for each softmax over a square of scores, in any type's eager attention."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.log_n = torch.tensor(float(n)).log()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         is_softmax = func in (torch.softmax, torch.Tensor.softmax, torch.nn.functional.softmax)
         if not is_softmax or args[0].ndim < 3 or args[0].shape[-1] != args[0].shape[-2]:
             return func(*args, **kwargs or {})
-        log_denominator = torch.logaddexp(torch.zeros(()), args[0].double().logsumexp(-1, keepdim=True))
+        log_denominator = torch.logaddexp(self.log_n, args[0].double().logsumexp(-1, keepdim=True))
         return (args[0] - log_denominator).exp().to(args[0].dtype)
 
 

@@ -1,4 +1,4 @@
-"""What the model that the user named gives, which its export must give too."""
+"""Record the source model's token ids, logits and end tokens, and compare its export with them."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

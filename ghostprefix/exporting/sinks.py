@@ -1,4 +1,4 @@
-"""Lay a model's weights out as Granite with sliding windows, a LLaMA that has a sink in each head.
+"""Turn a model into a `granite_swa`, which is a LLaMA with an attention sink in each head.
 
 One with norms on its queries and keys becomes Flint, which has those too.
 """

@@ -1,4 +1,12 @@
-"""Give a model a token that is a ghost: one whose embedding is zero, or, where biases would fill that, marker.py's."""
+"""Give a model a token that acts as the ghost, by having an embedding of zero.
+
+Biases would give that token a key and a value, so a model that has any takes three more steps:
+
+1. It gets one more group of heads, all empty, and as many channels in its residual stream, since engines expect a
+   head's width to be the model's over its heads. The norms are rescaled, so that real tokens give what they gave.
+2. The ghost's embedding is large in the first new channel, the marker. Nothing else writes to it.
+3. In each layer, the keys and values read the marker with the weights that cancel the rest on the ghost.
+"""
 
 import math
 import re

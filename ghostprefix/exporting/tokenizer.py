@@ -1,4 +1,4 @@
-"""Write a tokenizer that puts the ghost first, exactly once.
+"""Write a tokenizer that puts the ghost first, exactly once, for transformers or for llama.cpp.
 
 A post-processor, which is how tokenizers add a BOS, cannot see that a rendered chat has the ghost already, and
 would make softmax_2. So the normalizer adds the ghost, and the BOS behind it, to any text that lacks it.

@@ -1,4 +1,4 @@
-"""The mechanism, and nothing about files. Start with slot.py. These names are its front door."""
+"""Add the zero token to a model in memory. Start with slot.py. The other folders import the names below."""
 
 from .attaching import attach, ghost_count, zero_tokens_by_name, zero_tokens_in
 from .compiler import allow_modes_in_checkpoints, never_compiled_alone, pass_on, run_while_tracing

@@ -79,7 +79,7 @@ def learns_n(model: nn.Module) -> bool:
 
 
 def zero_tokens_in(attention: nn.Module) -> int:
-    """Return how many a call would get now, which is none inside `disabled`."""
+    """Return how many zero tokens this attention would get in a call now, which is none inside `disabled`."""
     return sum(hooks.n for hooks in _attention_hooks(attention, recurse=False) if not hooks.is_paused())
 
 

@@ -67,7 +67,7 @@ class Hooks:
         return self.handles[0].id in module._forward_pre_hooks and self.handles[1].id in module._forward_hooks
 
     def ask(self, state: Any) -> None:
-        """Have each call ask the model's state which ghost the active weights need. None stops that."""
+        """Make each call look up in `state` which ghost the active adapter needs. Pass None to stop that."""
         _count_pause([self], (state is not None) - (self.state is not None))
         self.state = state
 

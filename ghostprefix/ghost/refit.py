@@ -39,7 +39,7 @@ class Refit:
         return Refit(self.changes | changes)
 
     def as_read(self, ids: Tensor) -> Tensor:
-        """Return the ids whose embeddings these get."""
+        """Return the ids as the refitted model reads them, with the BOS replaced by its plain word."""
         return _replaced(ids, self.changes[BOS]) if BOS in self.changes else ids
 
     def to_bytes(self) -> bytes:
@@ -116,7 +116,7 @@ def _replaced(ids: Tensor, old_and_new: Tensor) -> Tensor:
 
 
 def set_refits(model: nn.Module, refits: Mapping[str, Refit]) -> None:
-    """Give each layer its share of the refits, which are named by their weights. `place_hooks` puts them to work."""
+    """Store on each layer its part of each refit, by adapter name. `place_hooks` then applies them."""
     lift_hooks(model)
     for module in model.modules():
         vars(module).pop(_CHANGES, None)

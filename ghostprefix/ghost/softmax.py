@@ -34,7 +34,7 @@ def _weights(ghost: Tensor, scores: Tensor, dim: int, dtype: torch.dtype) -> Ten
 
 
 class _AtStockCost(torch.autograd.Function):
-    """`_weights`, with no second matrix kept or built for backward. The ghost's weight has no gradient to pass on."""
+    """Computes `_weights` with no more memory than stock softmax, by keeping no second matrix for backward."""
 
     @staticmethod
     def forward(ctx: Any, ghost: Tensor, scores: Tensor, dim: int, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""Describe a LLaMA's layer, once for the exports and the int8 graph: its weights under LLaMA's names."""
+"""Give a model's weights LLaMA's names, for the exports and the int8 graph."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""Open a hub model, a checkpoint or an adapter folder, and honour its record."""
+"""Open a hub model, a checkpoint or an adapter folder, and load it with the ghost that it was saved with."""
 
 import re
 import shutil
@@ -45,7 +45,7 @@ ADAPTER_OPTIONS = ("adapter_name", "is_trainable", "config", "autocast_adapter_d
 
 @dataclass
 class Source:
-    """What a name points to, read without touching the weights."""
+    """A checkpoint or an adapter, in a folder or on the hub. Opening it reads no weights."""
 
     name: str
     config: Any

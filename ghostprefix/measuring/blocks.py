@@ -1,4 +1,4 @@
-"""Find the blocks of any model."""
+"""Find the blocks of any model, and the residual stream after each, also where the block's parent adds the residual."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ def blocks_of(model: nn.Module, named: Named = None) -> list[Layer]:
 
 
 def parts_of(module: nn.Module) -> list[nn.Module]:
-    """Return the modules that stand for this one in a call: itself, or what a list holds."""
+    """Return the module itself, or if it is a list, which is never called, the modules in it."""
     return [part for child in module.children() for part in parts_of(child)] if isinstance(module, LISTS) else [module]
 
 
@@ -64,7 +64,7 @@ def _listed(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _is_stack(module: nn.Module) -> bool:
-    """Return whether this holds blocks. A list of unlike parts, such as an attention and an MLP, is one block."""
+    """Return whether a module is a list of blocks. A list of an attention and an MLP is itself one block."""
     children = list(module.children())
     if isinstance(module, nn.ModuleList):
         return len({type(child) for child in children}) == 1 and all(map(_has_parts, children))
@@ -102,7 +102,7 @@ def _parent_of(model: nn.Module, block: Layer) -> nn.Module:
 
 @dataclass
 class Stream:
-    """Calls `see(block, OWN or HANDED_ON, states)`, as it is told what goes into modules and what comes out."""
+    """Passes `see` each block's own output, and the next tensor of that shape that its parent hands on."""
 
     blocks: list[Layer]
     see: Callable[[int, str, Tensor], None]

@@ -30,7 +30,7 @@ UNREADABLE = "has unreadable padding"
 
 @dataclass
 class _Call:
-    """What one thread knows of the model's present call."""
+    """The arguments and the progress of the model's current call, in one thread."""
 
     stream: Stream
     arguments: Json = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The tables that `outliers` prints."""
+"""The tables and the figure of `outliers`."""
 
 import math
 from itertools import cycle

@@ -109,5 +109,5 @@ def _is_telling(name: str) -> bool:
 
 
 def mark_as_watched(module: nn.Module, is_watched: bool) -> None:
-    """Do for a monitor's hooks what `mark_for_compiler` does for the ghost's."""
+    """Make `torch.compile` trace a module again after it gains or loses a gatherer's hooks."""
     module._parameters = (OrderedDict if is_watched else dict)(module._parameters)

@@ -1,4 +1,4 @@
-"""Which kinds of token carry the outliers."""
+"""Name tokens, and say which kinds of them carry the outliers."""
 
 import string
 import unicodedata

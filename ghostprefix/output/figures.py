@@ -1,4 +1,4 @@
-"""What the figures share. matplotlib is an extra, so nothing imports it until a figure is wanted."""
+"""Draw and save figures, and show results in a notebook. matplotlib is an extra, so it is imported late."""
 
 import io
 import sys

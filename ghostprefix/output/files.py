@@ -1,4 +1,4 @@
-"""Write results so that a reader never sees half of one."""
+"""Write files and folders so that a reader never sees half of one, and only one process writes at a time."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Under torchrun, one process writes and speaks for all."""
+"""Show the progress of long steps. Under torchrun, only the first process prints and writes."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Show text and numbers safely."""
+"""Format text, numbers and tables for a terminal or for Markdown."""
 
 import math
 from collections.abc import Sequence

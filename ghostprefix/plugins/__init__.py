@@ -1,1 +1,1 @@
-"""What saved folders import."""
+"""The modules that a saved folder's remote code imports."""

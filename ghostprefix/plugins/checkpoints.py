@@ -1,4 +1,4 @@
-"""Every saved checkpoint imports this module by its name, so it must stay where it is."""
+"""Load a saved checkpoint under `trust_remote_code`. Each imports this module by its name, so it cannot move."""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""Rotate and smooth a model, and check against what the user gave that it still computes the same."""
+"""Even out a model's activations by rotation and smoothing, and check that it still computes the same.
+
+Rotation is QuaRot's. An RMS norm without a weight commutes with an orthogonal R, so the embeddings and the maps that
+read the residual stream become W R, and those that write it Rᵀ W. Smoothing is SmoothQuant's: it moves the range of a
+map's largest inputs into its weights.
+"""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -75,7 +80,7 @@ def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Pr
 
 
 def _batch(model: Any, row: Tensor, sink_token: int | None) -> Batch:
-    """Return a row as a batch in which no sink counts: the sink token will be gone, and any other will be clipped."""
+    """Return a row as a batch whose `counts` leave out the sinks, which the int8 graph removes or clips."""
     ids = sink.behind(sink_token, row)
     if sink_token is None and not ghost_count(model):
         return {"input_ids": ids}

@@ -1,4 +1,4 @@
-"""Run a folder that `quantize` wrote, in ONNX Runtime."""
+"""Run a folder that `quantize` wrote in ONNX Runtime, directly or through transformers' `generate`."""
 
 import os
 from functools import cache

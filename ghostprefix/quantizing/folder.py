@@ -1,4 +1,4 @@
-"""The config with which onnxruntime-genai opens the folder."""
+"""Write the int8 folder's config for onnxruntime-genai, and its README.md with programs that run it there."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""For any other layout than LLaMA's: export with torch, ghost and all, and use ONNX Runtime's quantizer."""
+"""Quantize a model of another layout than LLaMA's with torch's exporter and ONNX Runtime's quantizer."""
 
 import ast
 import logging

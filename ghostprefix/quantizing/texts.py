@@ -1,4 +1,4 @@
-"""The text to calibrate on, and other text to score on."""
+"""Read or sample the text that `quantize` calibrates on, and other text to score on."""
 
 import logging
 import math

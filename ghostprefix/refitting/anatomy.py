@@ -40,7 +40,7 @@ class Part:
 
     @property
     def restoring_bias(self) -> str:
-        """The bias of a reader of the mixed values. A norm must get it before it scales them."""
+        """The name of the bias that adds the sink's value back after attention. A norm gets it on its input."""
         return self.output_bias if self.is_linear else f"{self.name}.input_bias"
 
     def as_bias(self, values: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Part:
 
 @dataclass
 class Attention:
-    """Where one attention takes its biases. Each tensor has the shape of its part's output for one token."""
+    """The modules of one attention that get a refit's biases. Each tensor is shaped as one token's output there."""
 
     module: nn.Module
     span: int  # how far back its tokens can look

@@ -31,7 +31,7 @@ def closed_form(model: Any, attentions: list[Attention], token: int) -> Tensors:
     readers = {each.reader.module: each.reader for each in attentions}
 
     def restore(module: Any, mixed: Tensor) -> None:
-        """Keep what gives vₛ back. A lone token attends only to itself, so its mixed values are vₛ."""
+        """Store the bias that adds vₛ back. A lone token attends only to itself, so its mixed values are vₛ."""
         reader = readers[module]
         changes[reader.restoring_bias] = reader.as_bias(
             (reader.product(mixed) if reader.is_linear else mixed.float())[0]

@@ -55,7 +55,7 @@ class _Batch:
 
     @classmethod
     def of(cls, ids: Tensor, weight: float, longest: int = 0) -> "_Batch":
-        """Give the first rows gaps that take them to `longest` tokens, and to ever fewer."""
+        """Make a batch. Its first rows get gaps in their positions, which stretch them to `longest` tokens or fewer."""
         (rows, length), generator = ids.shape, torch.Generator().manual_seed(0)
         gaps = torch.zeros(rows, _PIECES)  # after each piece
         for row in range(_ROWS_WITH_GAPS if longest else 0):

@@ -136,12 +136,12 @@ def try_refit(model: nn.Module, tokenizer: Any, corpus: Corpus, window: int | No
     inner = transformers_models_in(model)[0]
     with evaluating(model), torch.no_grad():
         with stock_softmax(model):
-            stock = Outputs.of(model, corpus)
+            stock = Predictions.of(model, corpus)
         if inner.dtype == torch.float16 and stock.largest_activation == torch.inf:
             raise InputError(
                 "this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards."
             )
-        before = Outputs.of(model, corpus).compared_with(stock)
+        before = Predictions.of(model, corpus).compared_with(stock)
         result |= {"scored_tokens": len(stock.values), "largest_activation_stock": stock.largest_activation}
         result |= {"perplexity_stock": stock.perplexity, "perplexity_before": before["perplexity"]}
         result |= {"cosine_before": before["cosine"]}
@@ -150,7 +150,7 @@ def try_refit(model: nn.Module, tokenizer: Any, corpus: Corpus, window: int | No
         except UnsupportedModelError as obstacle:
             return _reported(result | {"reason": str(obstacle)})
         give_refit(model, choice.refit)
-        result |= Outputs.of(model, corpus).compared_with(stock)
+        result |= Predictions.of(model, corpus).compared_with(stock)
     silenced = sum(len(neurons) for name, neurons in choice.refit.changes.items() if name.endswith("silenced"))
     result |= {"token": tokenizer.decode([choice.token]), "reach": choice.reaches, "silenced_neurons": silenced}
     if not _helps(result):
@@ -221,15 +221,15 @@ def _reported(result: Json) -> Json:
 
 
 @dataclass
-class Outputs:
-    """What a model gives on the first scored tokens of a corpus."""
+class Predictions:
+    """A model's predictions, perplexity and largest activation, on the first scored tokens of a corpus."""
 
     values: Tensor  # log-probabilities by token, or the last hidden states of a model that predicts no tokens
     perplexity: float | None
     largest_activation: float
 
     @classmethod
-    def of(cls, model: nn.Module, corpus: Corpus) -> "Outputs":
+    def of(cls, model: nn.Module, corpus: Corpus) -> "Predictions":
         inner, values, labels = transformers_models_in(model)[0], [], []
         predicts = inner.get_output_embeddings() is not None
         with largest_activations(model) as peaks:
@@ -247,7 +247,7 @@ class Outputs:
         perplexity = F.nll_loss(joined, torch.tensor(labels)).double().exp().item() if predicts else None
         return cls(joined, perplexity, max(peaks))
 
-    def compared_with(self, stock: "Outputs") -> Json:
+    def compared_with(self, stock: "Predictions") -> Json:
         """Return the figures of `refit`'s result that describe these outputs."""
         figures = {"perplexity": self.perplexity, "largest_activation": self.largest_activation, "cosine": None}
         if self.perplexity is None:

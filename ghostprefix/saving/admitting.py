@@ -1,4 +1,4 @@
-"""The one rule for weights that enter a model: they bring the ghost that they were trained with.
+"""Make weights that are loaded into a model run with the ghost that they were trained with.
 
 If the user has called `wrap`, stock weights get the base's ghost, and weights with another n are refused.
 """
@@ -43,7 +43,7 @@ def require_place(model: nn.Module, ghost: Ghost | None, source: str, name: str 
 
 
 def admit(model: Any, name: str, ghost: Ghost | None, *, trains: bool = False) -> None:
-    """Have the weights `name`, which have just come in, run with their ghost."""
+    """Make the base or adapter `name`, which has just been loaded, run with the ghost that it was saved with."""
     state = snapshot(model) or (State.new(model, ghost.record, None) if ghost else None)
     if state is None or not state.record.needs_hooks:
         return

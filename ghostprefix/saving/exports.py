@@ -1,6 +1,7 @@
-"""An export carries its ghost as a token with a zero embedding, so wrapping it must not add another.
+"""Check an export's own ghost, which is a token with a zero embedding or attention sinks, and add no other.
 
-These hooks only check that the token is in place, and keep gradients away from it.
+The hooks for a token check that it is in place, and keep gradients away from it. A sink logit of ln n adds n to
+softmax's denominator, as n ghosts do.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A refit that is folded into the weights: for an engine without hooks, and in folders of earlier releases.
+"""Write a refit into the weights, for an engine that has no hooks.
 
 The config then has the key `REFITTED`. It lists the biases that the architecture has no setting for.
 """

@@ -47,7 +47,7 @@ def wrap_transformers_model(
 
 
 def _for_all_weights(model: nn.Module, record: Record) -> State:
-    """Return the state in which all of a model's weights have this record. Stock ones get the base's refit."""
+    """Return a state in which the base and all adapters have this record. A stock adapter gets the base's refit."""
     state = snapshot(model) or State.new(model, record, ghost_in_config(transformers_models_in(model)[0].config))
     base = state.ghosts[BASE] or Ghost(record)
     for name, ghost in state.ghosts.items():
@@ -59,7 +59,7 @@ def _for_all_weights(model: nn.Module, record: Record) -> State:
 
 
 def give_refit(model: nn.Module, refit: Refit | None) -> None:
-    """Give all the weights of a wrapped model this refit, in place of any that they have."""
+    """Give a wrapped model's base and adapters this refit, in place of any that they have."""
     state = snapshot(model)
     assert state is not None
     state.ghosts = {name: ghost and replace(ghost, refit=refit) for name, ghost in state.ghosts.items()}

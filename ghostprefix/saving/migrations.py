@@ -71,7 +71,7 @@ class Inert:
 
 
 class GoneModule:
-    """Makes a module that only old pickles name."""
+    """Imports a stand-in for a module that is gone, and that an old pickle names."""
 
     @classmethod
     def find_spec(cls, name: str) -> ModuleSpec | None:

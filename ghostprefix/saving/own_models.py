@@ -1,4 +1,4 @@
-"""A model of one's own has no config, so its record goes in its `state_dict`. docs/saving.md has the format."""
+"""Wrap a user's own model, and keep its record in its `state_dict`, since it has no config."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Settings that transformers 5 loses as it saves, or writes in a form which version 4 ignores or fails on."""
+"""Save the settings that transformers would lose or refuse, in a form that both versions 4 and 5 read."""
 
 import inspect
 from pathlib import Path

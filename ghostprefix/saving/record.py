@@ -1,4 +1,4 @@
-"""The record that tells a saved model's readers that it needs the ghost. docs/saving.md has the format."""
+"""The record of a saved model's ghost, and the marks in its config that stop stock loaders. See docs/saving.md."""
 
 import dataclasses
 from dataclasses import dataclass, replace

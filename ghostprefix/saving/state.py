@@ -30,7 +30,7 @@ _ATTRIBUTE = "_ghostprefix_state"
 
 @dataclass(frozen=True, eq=False)
 class Ghost:
-    """What one set of weights runs with. Stock weights have None in its place."""
+    """The n and the refit that the base, or one adapter, runs with. Stock weights have None in its place."""
 
     record: Record
     refit: Refit | None = None
@@ -128,7 +128,7 @@ class State:
                 parameter.copy_(values)
 
     def one_of(self, names: list[str]) -> str:
-        """Return the first of some weights that are to run together, or raise if they differ in their ghost."""
+        """Return the first of several adapters that are to run together, or raise if their ghosts differ."""
         known = [name if name in self.descriptions else BASE for name in names]
         ghosts = [self.descriptions[name] for name in known]
         if any([ghost != ghosts[0] for ghost in ghosts]):

@@ -1,4 +1,4 @@
-"""Text from the model itself, for commands that were given no data."""
+"""Sample text from the model itself, for commands that were given no data."""
 
 import math
 import random

@@ -1,4 +1,4 @@
-"""Under FSDP2, no device holds the whole model, and one process alone reads it."""
+"""Load and score a model for FSDP2, so that one process reads it and no device holds all of it."""
 
 import copy
 import os

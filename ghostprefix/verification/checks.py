@@ -28,7 +28,7 @@ from .as_run import Token, worst_token
 from .float64 import exactly
 from .reference.swap import Observer, explicit_softmax
 from .report import CONTROL, Check, within
-from .runs import Run
+from .runs import Outputs
 
 TOLERANCE = 1e-9  # of the largest reference value; float64 rounding stays near 1e-13
 CONTROL_MARGIN = 1000
@@ -51,19 +51,19 @@ def summarise(name: str, errors: dict[str, float], tolerance: float, *, blame: s
     return within(name, worst, tolerance, f"{blame} {culprit}")
 
 
-def compare(name: str, actual: Run, expected: Run, tolerance: float = TOLERANCE) -> Check:
+def compare(name: str, actual: Outputs, expected: Outputs, tolerance: float = TOLERANCE) -> Check:
     errors = {layer: relative_error(actual.layers[layer], states) for layer, states in expected.layers.items()}
     return summarise(name, {**errors, "the output": relative_error(actual.output, expected.output)}, tolerance)
 
 
-def compare_gradients(actual: Run, expected: Run, tolerance: float = TOLERANCE) -> Check:
+def compare_gradients(actual: Outputs, expected: Outputs, tolerance: float = TOLERANCE) -> Check:
     # A gradient that is zero in theory is rounding noise in practice, so it needs a scale from the others.
     floor = min(1e5 * tolerance, 1) * max(gradient.abs().max().item() for gradient in expected.gradients.values())
     errors = {name: relative_error(actual.gradients[name], g, floor) for name, g in expected.gradients.items()}
     return summarise("gradients", errors, tolerance)
 
 
-def control(stock: Run, expected: Run, margin: float = CONTROL_MARGIN * TOLERANCE) -> Check:
+def control(stock: Outputs, expected: Outputs, margin: float = CONTROL_MARGIN * TOLERANCE) -> Check:
     # Stock softmax gives NaN in a row that is all padding, which is as far from the reference as can be.
     distance = relative_error(stock.output.nan_to_num(), expected.output)
     return Check(CONTROL, distance, margin, distance > margin)
@@ -83,7 +83,7 @@ class Checker:
         self.n = n_by_attention(model, record, LEARNED)
         self.own_backend = attention_backend(find_backbones(model)[0].module.config)
         self.wide_backend = "sdpa" if self.own_backend == "sdpa" else "eager"  # the others lack float64
-        self.cases: dict[str, Callable[[], Run]] = {}
+        self.cases: dict[str, Callable[[], Outputs]] = {}
         self.masks: Tensors = {}
         for ids in inputs.get("input_ids", ()):
             padded = runs.padded(ids)
@@ -166,12 +166,12 @@ class Checker:
         zero_slot = summarise("zero slot", slot, 0.0, blame="first not zero in")
         return [zero_slot, summarise("attention weights", weights_errors, TOLERANCE)]
 
-    def _forward_and_backward(self, expected: Run) -> list[Check]:
+    def _forward_and_backward(self, expected: Outputs) -> list[Check]:
         with self._float64() as sketches:
             actual = runs.run(self.model, self.plain, sketches)
         return [compare("logits", actual, expected), compare_gradients(actual, expected)]
 
-    def _same_on(self, name: str, prefilled: Run) -> list[Check]:
+    def _same_on(self, name: str, prefilled: Outputs) -> list[Check]:
         with self._float64():
             actual = self.cases[name]()
         # Some stock models decode differently from how they prefill, and are then compared like with like.
@@ -185,7 +185,7 @@ class Checker:
         return f"as run: {dtype}, {self.own_backend}"
 
     def as_run(self) -> Check:
-        cases: dict[str, Callable[[], Run]] = {"one row": partial(runs.run, self.model, self.plain), **self.cases}
+        cases: dict[str, Callable[[], Outputs]] = {"one row": partial(runs.run, self.model, self.plain), **self.cases}
         tokens = {name: self._worst_token(case, self.masks.get(name)) for name, case in cases.items()}
         compared = {name: token for name, token in tokens.items() if token}
         if not compared:
@@ -202,7 +202,7 @@ class Checker:
             detail = f"differs on {name} in {token.place}"
         return Check(self._as_run_name(), token.error, token.limit, token.passed, detail)
 
-    def _worst_token(self, case: Callable[[], Run], mask: Tensor | None) -> Token | None:
+    def _worst_token(self, case: Callable[[], Outputs], mask: Tensor | None) -> Token | None:
         """Return the token that is nearest to failing in the model's own back end.
 
         Flash and flex kernels have no explicit form, so another back end stands in if the stock model agrees.

@@ -1,4 +1,4 @@
-"""What the checks need: plain weights, token ids, and enough memory."""
+"""Make the input for `verify`'s checks, and refuse a model that cannot run them."""
 
 import math
 from typing import Any

@@ -23,7 +23,7 @@ from .float64 import in_float64
 from .inputs import require_plain_weights
 from .reference.swap import Site, attention_by_hand, explicit_attention
 from .report import Check, Report, within
-from .runs import Run
+from .runs import Outputs
 
 # For each dtype: what follows a check's name, its limit, and how many limits away stock softmax must be.
 _PRECISIONS = {torch.float64: ("", TOLERANCE, CONTROL_MARGIN), torch.float32: (" in float32", 1e-4, 10)}
@@ -99,7 +99,7 @@ def _n_by_module(model: nn.Module, attending: set[str]) -> dict[nn.Module, float
     return counts
 
 
-def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[str], reference: Any) -> Run:
+def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[str], reference: Any) -> Outputs:
     """Run a model with its ghost, or else unwrapped within `reference`. Keep the outputs of the modules that attend."""
     layers: Tensors = {}
 
@@ -127,7 +127,7 @@ def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[st
         # From an edge, and not a tensor, so that a checkpoint's second run is within the modes too.
         torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
     gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in sketches.items()}
-    return Run(output.detach().cpu(), layers, gradients)
+    return Outputs(output.detach().cpu(), layers, gradients)
 
 
 def _joined(output: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""What `verify` found."""
+"""The report that `verify` returns, and the checks in it."""
 
 import math
 from dataclasses import dataclass

@@ -13,7 +13,7 @@ from ..running import capturing
 
 
 @dataclass
-class Run:
+class Outputs:
     """The results of one pass, on the CPU. Outputs and layers are [tokens, width], without padding."""
 
     output: Tensor
@@ -40,7 +40,7 @@ def packed(ids: Tensor) -> Tensors:
     return {"input_ids": ids[None], "position_ids": positions[None]}
 
 
-def run(model: nn.Module, inputs: Tensors, sketches: Tensors | None = None, keep: Tensor | None = None) -> Run:
+def run(model: nn.Module, inputs: Tensors, sketches: Tensors | None = None, keep: Tensor | None = None) -> Outputs:
     """Run a model, and keep its output and each layer's.
 
     With `sketches`, also take the gradient of a fixed random function of the output. `keep` picks the tokens to return,
@@ -51,10 +51,10 @@ def run(model: nn.Module, inputs: Tensors, sketches: Tensors | None = None, keep
         output = model(**inputs, **{"use_cache": False} if is_decoder(model) else {}, return_dict=True)[0]
         gradients = {} if sketches is None else _gradients(output, sketches)
     mask = inputs.get("attention_mask", keep)
-    return Run(_real_tokens(output, mask), _by_name(model, layers, mask), gradients)
+    return Outputs(_real_tokens(output, mask), _by_name(model, layers, mask), gradients)
 
 
-def run_cached(model: nn.Module, ids: Tensor) -> Run:
+def run_cached(model: nn.Module, ids: Tensor) -> Outputs:
     """Run ids through a cache in four steps: a prompt, one token, a second turn, and one more token."""
     outputs = []
     cache: Json = {}
@@ -64,7 +64,7 @@ def run_cached(model: nn.Module, ids: Tensor) -> Run:
             result = model(input_ids=chunk, use_cache=True, return_dict=True, **cache)
             outputs.append(result[0])
             cache = next(({name: result[name]} for name in CACHE_NAMES if name in result), {})
-    return Run(_real_tokens(torch.cat(outputs, 1), None), _by_name(model, layers, None))
+    return Outputs(_real_tokens(torch.cat(outputs, 1), None), _by_name(model, layers, None))
 
 
 def _gradients(output: Tensor, sketches: Tensors) -> Tensors:

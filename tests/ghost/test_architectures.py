@@ -76,12 +76,14 @@ def test_exact(model_type, monkeypatch):
 def test_one_forward_pass_of_every_type_equals_the_formula(model_type):
     model = zoo.tiny(model_type)
     inputs, part = inputs_for(model, None, None), model.base_model if model.get_output_embeddings() is None else model
-    with torch.no_grad():
-        stock = part(**inputs)[0]
-        with Formula():
-            expected = part(**inputs)[0]
-        ghostprefix.wrap(model)
-        assert error(part(**inputs)[0], expected) <= TOLERANCE < 20 * TOLERANCE < error(stock, expected)
+
+    def output(n):  # 0 is stock softmax, without the rounding to float32 that a looped model magnifies
+        with torch.no_grad(), Formula(n):
+            return part(**inputs)[0]
+
+    stock, expected = output(0), output(1)
+    ghostprefix.wrap(model)
+    assert error(output(0), expected) <= TOLERANCE < 20 * TOLERANCE < error(stock, expected)
 
 
 @pytest.mark.parametrize("model_type", zoo.first(USUAL, EXACT))

@@ -20,7 +20,7 @@ from ghostprefix.quantizing import conditioning as rotation
 from ghostprefix.quantizing import conditioning as smoothing
 from ghostprefix.quantizing import engine as engine_model
 from ghostprefix.quantizing import quantize as support
-from ghostprefix.quantizing.engine import Engine, feed_for
+from ghostprefix.quantizing.engine import Engine, engine_of, feed_for
 from ghostprefix.quantizing.simulation import Simulation
 from ghostprefix.quantizing.structure import Structure
 from ghostprefix.saving.folding import untie
@@ -85,7 +85,7 @@ def rounded(out):
     graph = onnx.load(out / "model.onnx").graph
     from_bytes = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     to_bytes = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
-    own = (node for node in graph.node if not node.name.startswith("guard"))
+    own = (node for node in graph.node if not node.output[0].startswith("guard"))
     nodes = [node for node in own if node.op_type in ("MatMul", "Gemm", "Add") and set(node.input) <= from_bytes]
     return Counter(node.op_type for node in nodes), Counter(n.op_type for n in nodes if n.output[0] in to_bytes)
 
@@ -511,7 +511,7 @@ def test_past_longropes_switch_the_cache_is_computed_again(tmp_path, monkeypatch
     ghostprefix.quantize(source, tmp_path / "out", **SMALL)
     monkeypatch.setattr(engine_model, "CHUNK", 16)
     out, ids = Source.open(tmp_path / "out"), tokens(1, 33)
-    model = engine_model.EngineModel(out.config, out.in_its_engine(), out.generation_config())
+    model = engine_model.EngineModel(out.config, engine_of(out), out.generation_config())
     stale = model.engine.step(ids[:, 32:], past=model.engine.step(ids[:, :32])[1])[0]
     model(ids[:, :32])
     expected = ghostprefix.load(source)(ids).logits[:, -1:]

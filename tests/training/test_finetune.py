@@ -78,7 +78,7 @@ KILLS = {
     "at once": ("transformers.Trainer.training_step", 1),
     "between checkpoints": ("transformers.Trainer.training_step", 4),
     "while saving a checkpoint": ("transformers.Trainer._save_rng_state", 2),
-    "while saving the result": ("ghostprefix.training.folder.write_json", 4),
+    "while saving the result": ("ghostprefix.training.folder.write_json", 3),
 }
 KINDS = {"full": ("--refit",), "lora": ("--lora", "--set", "lora.lora_dropout=0.2")}
 CASES = [(when, kind) for when in KILLS for kind in KINDS]
@@ -277,7 +277,7 @@ import os, sys
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 from ghostprefix.cli import main
-from ghostprefix.models.source import Source
+from ghostprefix.loading.source import Source
 
 load, step = Source._with_weights, Trainer.training_step
 

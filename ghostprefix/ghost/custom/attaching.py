@@ -1,4 +1,4 @@
-"""Put hooks.py's hooks on a model, with what a trial run has shown of its attention."""
+"""Give a user's own model the ghost, using a trial run to find its attention."""
 
 from collections.abc import Mapping
 from typing import Any

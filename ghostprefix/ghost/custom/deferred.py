@@ -1,4 +1,4 @@
-"""What a method returns to be run later: a generator, a coroutine or a closure."""
+"""Keep the ghost in what a wrapped method returns to be run later: a generator, a coroutine or a closure."""
 
 import functools
 import inspect

@@ -232,7 +232,7 @@ def _past_a_product(labels: Labels | None) -> Labels | None:
 
 
 def _weighting(weights: Axes, values: Axes) -> Axes:
-    """Return what one factor of an elementwise product passes on, which differs if the other holds vectors."""
+    """Return the labels that one factor gives an elementwise product. They show if it weights the other's vectors."""
     ndim = max(len(weights), len(values))
     pairs = list(zip(*([None] * (ndim - len(axes)) + axes for axes in (weights, values)), strict=True))
     if not any(ours is None and theirs is not None for ours, theirs in pairs):

@@ -128,7 +128,7 @@ class GhostMode(TorchFunctionMode):
         return hooks.tokens.count, hooks.tokens.log_n_in(module)
 
     def begin_first_call(self, module: nn.Module, hooks: Any, method_name: str) -> bool:
-        """Return whether this method has yet to be followed, and if so get ready for that."""
+        """Return whether the flow has not yet watched this method run, and if so, start watching."""
         call = method_name, module.training
         is_first = self.is_trial or not (call in hooks.followed or (hooks, call) in self._first_calls)
         if is_first:
@@ -206,6 +206,6 @@ def _is_another_kernel(name: str) -> bool:
 
 @torch.compiler.assume_constant_result
 def _traced_scores_are_from_a_weight(dim: int) -> bool:
-    """Judge a softmax by the first half of the rule alone. The compiler has yet to see where its result goes."""
+    """Return whether a softmax that is being compiled runs over an axis that came from a weight, as a router's does."""
     with Flow(lambda: None) as flow:
         return flow.is_from_a_weight(replay_traced_local("scores"), dim)

@@ -74,7 +74,7 @@ class Guard(Hooks):
         return super()._before(module, args, kwargs)
 
     def _after(self, module: Any, args: Args, kwargs: Kwargs, output: Any) -> Any:
-        """Make a checkpointed backward pass check its side of `disabled`. This runs while paused too."""
+        """Arrange for a checkpointed backward pass to raise if `disabled` was entered or left since this call."""
         may_rerun = module.training and not torch.compiler.is_compiling() and output[0].requires_grad
         if may_rerun and is_checkpointing(module):
             output[0].register_hook(partial(self.require_same_side, self.is_paused()))
@@ -159,7 +159,7 @@ def _fault_in(attentions: list[nn.Module], index: int) -> str | None:
 
 
 def _owner(module: Any, name: str) -> Any:
-    """Return the module that has our attribute. Wrappers for checkpointing, sharding and compiling only pass it on."""
+    """Return the module that has this attribute itself, inside any wrappers for checkpointing or sharding."""
     if module is None or name in vars(module):
         return module
     value = getattr(module, name, None)

@@ -1,4 +1,4 @@
-"""Most encoders' attention takes no cache. There, the ghost's key and value are zeroed as they are projected."""
+"""Zero the ghost's key and value as they are projected, in attention that takes no cache, as in most encoders."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the ghost refuses, and why."""
+"""Refuse a transformers model on which the ghost would not be exact, and say why."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""A ghost whose score is ln n counts as n ghosts, for any n.
+"""Give a transformers model an n that is learned or not whole, as one zero token whose score is ln n.
 
 Under SDPA it goes in at the kernel, by sdpa.py. For eager attention and a lone token, a mask of floats carries ln n.
 """

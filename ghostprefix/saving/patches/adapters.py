@@ -147,7 +147,7 @@ def _admitted(load: Method, model: Any, name: str, place: str, *, trains: bool =
 
 
 def _may_lack(model: Any) -> bool:
-    """Return whether the model's softmax is settled, whatever an adapter's config would have said."""
+    """Return whether an adapter can be loaded without its config, because the user has fixed the model's ghost."""
     state = state_of(model)
     return state is None or not state.record.needs_hooks or (state.origin is Origin.WRAP and not learned_in(model))
 
@@ -168,7 +168,7 @@ def _honour_the_rest(base: Any, fields: Json, place: str, hub: Json) -> None:
 
 
 def add_adapter(original: Method, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-    """Give a new adapter the ghost of the active weights. A learned n trains with the first one."""
+    """Give a new adapter the ghost of the active adapter or base. A learned n trains with the first adapter."""
     state = state_of(model)
     if state is None or not state.record.needs_hooks:
         original(tuner, model, adapter_name, *args, **kwargs)
@@ -204,7 +204,7 @@ def _unfreeze_learned_n(model: Any) -> None:
 
 
 def unload(original: Method, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Leave the base with the ghost of the weights that it now holds."""
+    """Unload or merge adapters, and give the base the ghost of the weights that it then holds."""
     state = snapshot(tuner)
     if state is None or not state.record.needs_hooks:
         return original(tuner, *args, **kwargs)

@@ -40,7 +40,7 @@ def build_in_trl(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -
 
 
 def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Check again, because the model may have been wrapped since the trainer was built."""
+    """Check the model before a Trainer starts, and match its checkpoint and reference model to its ghost."""
     if checkpoint := args[0] if args else kwargs.get("resume_from_checkpoint"):
         folder = get_last_checkpoint(trainer.args.output_dir) if checkpoint is True else checkpoint
         _admit_checkpoint(trainer.model, Path(folder or trainer.args.output_dir))

@@ -147,7 +147,7 @@ def _train(job: Job, model: Any) -> Json:
 
 
 class _Measuring(TrainerCallback):
-    """Keeps its figures in the Trainer's history, which checkpoints save and restore."""
+    """Measures the model at even intervals, into the Trainer's history, which checkpoints save and restore."""
 
     def __init__(self, measure: Callable[[], Json], intervals: int) -> None:
         self.measure, self.intervals = measure, intervals

@@ -1,4 +1,4 @@
-"""What both arms of a seed start from: a new small LLaMA, a config, or pretrained weights."""
+"""Make the model and the tokenizer that an experiment's runs start from."""
 
 import copy
 import hashlib

@@ -1,1 +1,1 @@
-"""What only makes the ghost quicker. tests/ghost/test_plain.py compares each with slot.py."""
+"""Faster ways to do what slot.py does. tests/ghost/test_plain.py compares each with it."""

@@ -1,6 +1,6 @@
-"""Spare a decoding step the second copy of the cache that putting zeros in front of it would take.
+"""Keep the ghost's zeros in the KV cache, so that a step copies nothing.
 
-The cache's layers keep tensors that have the ghost's zeros in front, and show the rest.
+Each layer of the cache stores tensors that have the ghost's zeros in front, and shows its callers only the real tokens.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Flash attention takes no dense mask, so each packed document needs ghosts of its own among the keys."""
+"""Add the ghost under flash attention, which takes no dense mask, so each packed document gets its own zero keys."""
 
 from typing import Any
 

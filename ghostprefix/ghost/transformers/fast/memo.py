@@ -1,4 +1,4 @@
-"""Share work between the layers of one forward. No longer, because a caller may then change a mask in place."""
+"""Cache results across the layers of one forward pass. They last no longer, as a caller may change a mask in place."""
 
 import threading
 from typing import Any
