@@ -284,7 +284,7 @@ class Generate(Windowed, Seeded, Refitting, OfAModel):
     chat: bool = option(False, "Send the prompt as a user's message, through the chat template.")
     system: str | None = option(None, "A system message to start the chat with.")
     max_new_tokens: int = option(128, "The most tokens to generate.", least=1)
-    temperature: float = option(0.0, "The temperature to sample at. 0 takes the likeliest token.", least=0.0, most=101)
+    temperature: float = option(0.0, "The temperature to sample at. 0 takes the likeliest token.", least=0.0, most=1e6)
     on_text: Callable[[str], Any] | None = option(None, "Called with each piece of text as it comes.", flags="")
     ghost: bool | None = option(None, "Run with or without the ghost. The default is as the model was saved.")
 

@@ -169,12 +169,12 @@ def float64_device(device: torch.device) -> torch.device:
 
 @contextmanager
 def where_float64_is(model: nn.Module) -> Iterator[None]:
+    """Move a model to the CPU for the block if its device has no float64, as Apple's MPS has none."""
     own = next(model.parameters()).device
     with ExitStack() as undo:
-        other = float64_device(own)
-        if other != own:
+        if float64_device(own) != own:
             undo.callback(model.to, own)
-            model.to(other)
+            model.to(float64_device(own))
         yield
 
 

@@ -65,7 +65,9 @@ class Reader:
         if is_saved_dataset(folder):
             yield from self.documents(saved_rows(folder, self.notes))
             return
-        for path in sorted(folder.iterdir()):
+        with blaming(f"cannot read {folder}", OSError):
+            paths = sorted(folder.iterdir())
+        for path in paths:
             if path.name.startswith((".", "~$")) or (path.is_symlink() and not path.is_file()):  # "~$" is Excel's lock
                 self.notes["hidden files and linked folders skipped"] += 1
             elif path.is_dir() and is_output(path):

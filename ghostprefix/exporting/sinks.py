@@ -56,7 +56,7 @@ def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expecte
 
 
 def caveats(config: Any) -> list[str]:
-    """Return what the export uses that published Granite models do not, and that an engine may therefore ignore."""
+    """Return the export's features that published Granite models lack, and that an engine may therefore ignore."""
     if config.model_type == _NORMED:
         return []
     unusual = {

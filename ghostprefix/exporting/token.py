@@ -102,7 +102,7 @@ def _with_row(table: Tensor, index: int, row: Tensor | float) -> nn.Parameter:
 
 @torch.no_grad()
 def widened(model: Any, expected: Expected) -> Any:
-    """Return step 1: a wider stock model that gives the same logits, of the model's own type if that has the biases."""
+    """Return a stock model with one more group of heads that gives the same logits. It keeps its type if it can."""
     if not hasattr(model.config, "rms_norm_eps"):
         raise UnsupportedModelError("it has biases, and norms that take off a mean, which rules out cancelling them")
     attention, weights = attentions_of(model)[0], weights_of(model)
@@ -124,7 +124,7 @@ def widened(model: Any, expected: Expected) -> Any:
 
 @torch.no_grad()
 def mark_the_ghost(model: Any, record: Record, channel: int) -> Record:
-    """Take steps 2 and 3 in a widened model whose ghost token has a zero embedding so far."""
+    """Set the ghost's marker channel in a widened model, and the weights that cancel each layer's biases on it."""
     model.get_input_embeddings().weight[record.token_id, channel] = _MARKER / layout.embedding_multiplier(model)
     for layer in model.base_model.layers:
         layer.input_layernorm.weight[channel] = 1 - offset_of(layer.input_layernorm)

@@ -89,7 +89,7 @@ def _refusing_pairs(processor: Json | None) -> Json:
 
 
 def _take_leading_tokens(processor: Json | None) -> list[str]:
-    """Remove from a post-processor what it puts before the text, and return it."""
+    """Remove from a post-processor the special tokens that it puts before the text, and return them."""
     if processor is None:
         return []
     taken = [token for inner in processor.get("processors", ()) for token in _take_leading_tokens(inner)]

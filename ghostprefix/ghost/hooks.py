@@ -45,7 +45,7 @@ class Hooks:
         return None
 
     def around(self, module: nn.Module, method: Function, args: Args, kwargs: Kwargs, /) -> Any:
-        """Run one method of a module that subclass.py has extended."""
+        """Call one method of the module. Hooks override this to run the method inside a block; see subclass.py."""
         return method(module, *args, **kwargs)
 
     def describe(self) -> str:

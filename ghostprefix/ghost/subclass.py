@@ -17,7 +17,7 @@ _MIXINS = "_ghostprefix_mixins"
 
 
 def extend(module: nn.Module, *mixins: type) -> None:
-    """Route a module's methods through the `around` of its first hooks. It keeps its class's name."""
+    """Give a module a subclass of the same name, whose methods run through its hooks' `around`."""
     if not hasattr(type(module), STOCK) or not set(mixins) <= set(getattr(type(module), _MIXINS)):
         restore(module)
         stock: Any = type(module)

@@ -67,7 +67,13 @@ class Loader:
         return torch.float32 if self.target.type == "cpu" else None
 
     def dtype_or(self, default: torch.dtype | None) -> Any:
-        return default if self.dtype == "auto" else getattr(torch, str(self.dtype).removeprefix("torch."))
+        """Return the dtype that was asked for, or `default` for "auto"."""
+        if self.dtype == "auto":
+            return default
+        dtype = getattr(torch, self.dtype) if isinstance(self.dtype, str) else self.dtype
+        if not getattr(dtype, "is_floating_point", False):
+            raise InputError(f"dtype must be auto, float32, bfloat16 or float16, not {self.dtype!r}.")
+        return dtype
 
     def open(self, name: Name) -> Source:
         return Source.open(name, revision=self.options.revision, trust_remote_code=self.options.trust_remote_code)

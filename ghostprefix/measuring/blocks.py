@@ -22,9 +22,10 @@ _NORMALISED = 1e-2  # the spread of the tokens' norms, below which a norm has ju
 
 
 def blocks_of(model: nn.Module, named: Named = None) -> list[Layer]:
-    """Return a model's blocks, or those that the user has named: modules, their paths, or a list that holds them.
+    """Return a model's blocks, or those that the user has named as modules, as paths, or by their list.
 
-    In a model of one's own, they are the entries that have parts in its outermost lists, or else among its children.
+    In a user's own model, they are the entries of its outermost lists that have submodules with weights. If it has no
+    such list, they are those among its children.
     """
     if named is not None:
         found = _named(model, named)
@@ -84,7 +85,7 @@ def _attentions_in(block: nn.Module) -> dict[str, nn.Module]:
 
 
 def modules_to_watch(model: nn.Module, blocks: list[Layer], *, finds_the_stream: bool) -> dict[nn.Module, int]:
-    """Return the modules whose calls `Stream` must hear of, each with the number of its block."""
+    """Return the modules to hook to follow the residual stream, each with the number of its block."""
     watched = {part: index for index, block in enumerate(blocks) for part in parts_of(block.module)}
     for block in (block for block in blocks if finds_the_stream or isinstance(block.module, LISTS)):
         parent = _parent_of(model, block)

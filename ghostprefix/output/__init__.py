@@ -1,1 +1,1 @@
-"""Atomic files, tables, figures and printable text."""
+"""Write what commands produce: files, model cards, tables, figures and progress."""

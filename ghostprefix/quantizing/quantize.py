@@ -155,7 +155,7 @@ class Quantizer:
         return model
 
     def _remedies(self) -> list[str]:
-        """Return what the user can do about a loss of quality."""
+        """Return the options that may help after a loss of quality."""
         has_own_sink = self.options.ghost and bool(self.source.saved_n) and not is_folded(self.model.config)
         remedies = {
             "it without --no-ghost": not self.options.ghost,

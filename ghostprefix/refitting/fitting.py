@@ -20,6 +20,7 @@ from ..errors import UnsupportedModelError
 from ..ghost import Refit, parameters_of, unpaused
 from ..internals import Function, Tensors
 from ..options import Json
+from ..running import watching
 from .anatomy import Attention
 from .closed_form import slowness
 from .texts import Texts
@@ -174,19 +175,13 @@ def _run(attention: Attention, call: _Call, biases: Tensors) -> Tensor:
             call.projected[module] = forward(*args, **kwargs).detach()
         return call.projected[module]
 
-    def add_to_input(bias: Tensor, module: nn.Module, args: Any) -> Tensor:
-        return args[0] + bias.to(args[0].dtype)
-
-    def add_to_output(bias: Tensor, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return output + bias.to(output.dtype)
+    def add(bias: Tensor, module: nn.Module, states: Tensor) -> Tensor:
+        return states + bias.to(states.dtype)
 
     with ExitStack() as undo, unpaused():
         for module in attention.projections:
             undo.enter_context(_calling(module, partial(project, module, module.forward)))
         for name, bias in biases.items():
-            module = attention.places[name]
-            if name.endswith("input_bias"):
-                undo.enter_context(module.register_forward_pre_hook(partial(add_to_input, bias)))
-            else:
-                undo.enter_context(module.register_forward_hook(partial(add_to_output, bias)))
+            is_input = name.endswith("input_bias")
+            undo.enter_context(watching([attention.places[name]], partial(add, bias), inputs=is_input))
         return _states(attention.module(**call.arguments))

@@ -119,7 +119,7 @@ def bound_by_a_window(model: Any, window: int | None) -> None:
 def text_to_score(
     model: nn.Module, tokenizer: Any, data: Data, reading: Reading, seq_len: int | None, window: int | None = None
 ) -> Corpus:
-    """Read the start of `data`. Of a chat only the answers count, since nobody has a model predict the questions."""
+    """Read the start of `data`, to score a refit on. In a chat, only the answers are scored."""
     config = transformers_models_in(model)[0].config
     seq_len = sequence_length(seq_len, context_of(config), window)
     corpus = Corpus(data, tokenizer, seq_len, reading, max_tokens=_TOKENS_READ, assistant_only=tokenizer.is_fast)

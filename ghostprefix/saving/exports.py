@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -144,8 +145,8 @@ def sink_logit(n: float) -> float:
 
 
 def _with_n(model: nn.Module, n: N) -> list[tuple[nn.Parameter, float]]:
-    every = sinks_in(model)
-    return list(zip(every, n if isinstance(n, tuple) else [n] * len(every), strict=False))
+    """Return each layer's sinks, with its n."""
+    return list(zip(sinks_in(model), n if isinstance(n, tuple) else repeat(n), strict=False))
 
 
 def sink_limit(n: N) -> float:

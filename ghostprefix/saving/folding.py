@@ -75,7 +75,7 @@ def untie(model: Any) -> None:
 
 
 def add_biases(model: Any, shapes: dict[str, list[int]]) -> None:
-    """Give a model those of these biases that it lacks, as zeros, and mark it as holding a refit."""
+    """Add each named bias that a model lacks, as zeros, and mark its config as having a refit in the weights."""
     config, layers = transformers_models_in(model)[0].config, layer_list(model)
     present = dict(layers.named_parameters())
     lacking = {name: shape for name, shape in shapes.items() if name not in present}

@@ -77,7 +77,7 @@ def trying(model: nn.Module, refit: Refit) -> Iterator[None]:
 
 
 def install(model: nn.Module, state: State) -> None:
-    """Give a model a state, and the hooks that it calls for. If the model is refused, nothing is changed."""
+    """Give a model the ghost that a `State` describes. If the model is refused, nothing is changed."""
     record, backbones = state.record, find_backbones(model)
     by_hooks = record.needs_hooks or has_zero_tokens(model)
     _check(model, record, by_hooks=by_hooks)
@@ -95,7 +95,7 @@ def install(model: nn.Module, state: State) -> None:
 
 
 def install_or_defer(model: nn.Module, state: State) -> None:
-    """Install a state that came with saved weights. If the model is refused, so is every call until that is mended."""
+    """Give a loaded model its saved ghost. If the model is refused, each call raises until the cause is mended."""
     try:
         install(model, state)
     except UnsupportedModelError:  # the caller may yet choose another back end, or `allow_untested`
@@ -173,7 +173,7 @@ def without_zero_tokens(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def restoring(model: nn.Module) -> Iterator[ExitStack]:
-    """Give a model back, after the block, the ghost that it has now. To keep a change, `pop_all` what this yields."""
+    """Restore a model's present ghost after the block. To keep a change, call `pop_all` on what this yields."""
     state, learned = snapshot(model), learned_in(model)
     configs = [(inner.config, vars(inner.config).get(KEY)) for inner in transformers_models_in(model)]
 

@@ -80,7 +80,7 @@ class GoneModule:
         return ModuleSpec(name, loader, is_package=True) if name.partition(".")[2] in _GONE else None
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Leave that to Python."""
+        """Have Python create an ordinary empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = self._pickled
@@ -236,7 +236,7 @@ def add_biases_of(model: nn.Module, checkpoint: Path) -> None:
 
 
 class FreezeFirstHalf(TrainerCallback):
-    """Keeps gradients away from the first half of the ranks, and undoes the weight decay that they still get."""
+    """Freezes the first half of a LoRA adapter's ranks, against gradients and weight decay."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         self.kept = []

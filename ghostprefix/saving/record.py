@@ -1,6 +1,7 @@
 """The record of a saved model's ghost, and the marks in its config that stop stock loaders. See docs/saving.md."""
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,12 +79,11 @@ class Record:
             record = cls(**{each.name: stored[each.name] for each in dataclasses.fields(cls) if each.name in stored})
             if record.token_id not in (None, 0) and not is_count(record.token_id):
                 raise ValueError("it has a damaged token_id")
-            if not is_count(stored["format"]) or (stored["format"] < 3 and not is_count(stored["n"])):
-                raise ValueError("its format does not have such an n")
-            try:  # an export's n is a count, however large
-                return replace(record, n=checked_n(stored["n"])) if record.token_id is None else record
-            except InputError as error:
-                raise ValueError(error) from None
+            with suppress(InputError):
+                n = checked_n(stored["n"])
+                if is_count(stored["format"]) and (stored["format"] >= 3 or is_count(stored["n"])):
+                    return record if record.token_id is not None else replace(record, n=n)  # a count, however large
+            raise ValueError("its format has no such n")
 
 
 def formula(n: Any, learn_n: bool = False) -> str:

@@ -53,7 +53,7 @@ def worst_token(
     backend: str,
     reference: str,
 ) -> Token:
-    """Return the first layer's worst token that fails, or else the nearest to failing."""
+    """Compare each attention call with explicit softmax_n, and return the token that fails first or comes nearest."""
     replay = _Replay(model, n)
     replay.record(run, with_scores=backend == "eager")
     replay.repeat(run, reference)
@@ -97,7 +97,7 @@ def _precision(tensor: Tensor) -> float:
 
 
 def _log_n(n: float | Tensor) -> float:
-    """Return the size of the ghost's score, which is rounded as the mask is."""
+    """Return |ln n|, the size of the ghost's score, whose rounding adds to the allowed error."""
     return n.abs().max().item() if isinstance(n, Tensor) else 0 if isinstance(n, int) else abs(math.log(n))
 
 
@@ -106,7 +106,7 @@ def _visible(scores: Tensor) -> Tensor:
 
 
 def _snapped(value: Tensor, recorded: Tensor) -> Tensor:
-    """Take each entry from `recorded` that differs by rounding alone. The ghost's rows and columns come first in it."""
+    """Replace each entry of `value` that differs by rounding alone with its recorded one, past the ghost's rows."""
     if value.ndim != recorded.ndim or any(
         ours > theirs for ours, theirs in zip(value.shape, recorded.shape, strict=True)
     ):

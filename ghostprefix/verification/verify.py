@@ -112,7 +112,7 @@ def _verify(model: nn.Module, tokenizer: Any, options: Verify) -> Report:
 
 
 def _token_level(model: nn.Module) -> nn.Module:
-    """Return the model, or its backbone if its head pools tokens and so has no output for each."""
+    """Return the model, or its backbone if its head pools the tokens and so gives no output for each token."""
     outermost = transformers_models_in(model)[0]
     return model if outermost.get_output_embeddings() is not None else outermost.base_model
 

@@ -88,7 +88,7 @@ def _in_training(model: nn.Module, inputs: Inputs) -> Any:
 
 
 def remember(model: nn.Module, found: Findings) -> None:
-    """Add to a wrapped model's hooks what other hooks have seen of the same modules."""
+    """Copy into a wrapped model's hooks what a trial run, or earlier hooks, learned of its attention."""
     for module, hooks in own_hooks(model).items():
         if seen := found.get(module):
             hooks.sites = {**seen.sites, **hooks.sites} | {site: True for site in seen.sites if seen.sites[site]}

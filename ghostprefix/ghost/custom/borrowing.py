@@ -29,7 +29,7 @@ def copy_of(value: Any, model: nn.Module, convert: Convert | None = None) -> Any
 
 @contextmanager
 def borrowed(model: nn.Module, convert: Convert | None = None) -> Iterator[None]:
-    """Give a model's modules a copy of their state for the block. They stay themselves, as a closure may hold them."""
+    """Undo after the block whatever it changes in a model's modules. Meanwhile they hold copies of their state."""
     modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
     states = copy_of([vars(module) for module in modules], model, convert)
     with ExitStack() as undo, keeping_random_state(), torch.compiler.set_stance("force_eager"):

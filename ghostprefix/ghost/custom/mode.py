@@ -1,4 +1,4 @@
-"""The mode in which a wrapped model's methods run. It gives attention the ghost, and lets no attention by without it.
+"""Give the ghost to each attention call of a user's own model, and raise for attention that cannot take it.
 
 SDPA and `nn.MultiheadAttention` are attention. A softmax is known by its line, once flow.py has judged it: in `wrap`'s
 trial run, or else as it first runs, which is too late for the ghost and so raises if it was attention.
@@ -138,7 +138,7 @@ class GhostMode(TorchFunctionMode):
 
     @torch.compiler.disable
     def following(self, module: nn.Module) -> Flow:
-        """Return the flow of this call, having told it which tensors are the module's weights."""
+        """Return the `Flow` that watches this call, after telling it which tensors are the module's weights."""
         self.flow = self.flow or Flow(self._whose_softmax, spares_parameters=self.is_trial)
         with without_function_modes():
             self.flow.add_weights(weights_in(module))
@@ -193,7 +193,7 @@ def refuse(hooks: Any, what_it_does: str) -> NoReturn:
 
 @torch.compiler.assume_constant_result
 def count_attentions(more: int) -> int:
-    """Count attention in all threads, and while it is traced: the compiler forgets what a checkpoint assigned."""
+    """Add to the count of attention calls, and return it. It is global, as the compiler forgets other state."""
     _attentions[0] += more
     return _attentions[0]
 

@@ -31,7 +31,7 @@ _TOKENIZER_CHARACTERS = 10_000_000  # SentencePiece holds its text in memory
 
 
 class Start:
-    """A new LLaMA, a config or pretrained weights, with a tokenizer.
+    """Makes the model that each run starts from: a new LLaMA, one from a config, or pretrained weights.
 
     A config is a JSON file, or a folder without weights.
     """
