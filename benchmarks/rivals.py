@@ -1,4 +1,4 @@
-"""`quantize` beside its control and its rivals, for quality and speed. docs/quantize.md has the method."""
+"""`quantize` beside its control and its rivals, for quality and speed. docs/results.md has the method."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Time and peak memory of the ghost and its baselines, over stock SDPA. docs/performance.md has the method."""
+"""Time and peak memory of the ghost and its baselines, over stock SDPA. docs/results.md has the method."""
 
 import copy
 import random

@@ -1,4 +1,4 @@
-"""The ghost under a sliding window, beside stock softmax and StreamingLLM. docs/window.md has the method."""
+"""The ghost under a sliding window, beside stock softmax and StreamingLLM. docs/results.md has the method."""
 
 import copy
 import time

@@ -58,7 +58,7 @@ class Rendered:
 
     @cached_property
     def _questions(self) -> list[int]:
-        """The messages at which the text can be cut into turns. There are none if that would change the text."""
+        """The user's messages, before which a long chat can be cut. There are none if cuts would change its text."""
         asked = [i for i, each in enumerate(self.messages) if each["role"] in _ASKING and each["content"].strip()]
         turns = self._turns(asked, {})
         return asked if len(turns) == len(asked) + 1 and "".join(turns) == self.text else []

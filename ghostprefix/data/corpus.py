@@ -103,7 +103,7 @@ class Corpus:
         return self.part(None, -count), self.part(-count)
 
     def held_out_count(self, count: int, enough: int) -> int:
-        """Raise the count, up to a fifth of the data, until those sequences have `enough` tokens with a loss."""
+        """Return how many sequences to hold out: more until `enough` tokens have a loss, up to a fifth of the data."""
         whole = self.tokens / len(self)
         if self.part(-count).tokens < whole and count + 1 < len(self):  # the last sequence may be a stub
             count += 1

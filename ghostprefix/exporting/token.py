@@ -165,7 +165,7 @@ def _wider_config(model: Any, kind: str, attention: Any, weights: Weights) -> An
 
 
 def _padded(model: Any, config: Any, weights: Weights) -> Weights:
-    """Fill the new rows, columns and heads with zeros."""
+    """Pad the weights with zeros, to the shapes that a wider `config` needs."""
     places, padded = layout.places_in(config), {}
     offset = offset_of(model.base_model.norm) if config.model_type == model.config.model_type else 0
     for name, weight in weights.items():

@@ -16,8 +16,9 @@ Rounding = Callable[[Tensor, str], Tensor]
 
 
 class Simulation:
-    """Runs a decoder on rows that are padded on the right, and do not start with the sink token.
+    """The int8 graph's computation in torch, with `rounding` applied wherever the graph quantizes.
 
+    Rows are padded on the right, and do not start with the sink token.
     fused.py overrides the operations that `run_block` calls, so that the graph is the same computation.
     """
 

@@ -112,10 +112,11 @@ def _unpack(packed: Any) -> Tensor:
 
 @contextmanager
 def in_float64(model: nn.Module, *, in_blocks: bool = True, dtype: torch.dtype = torch.float64) -> Iterator[Tensors]:
-    """Run a model in float64 for the block, and yield a tensor for each parameter.
+    """Make a model compute in float64 inside the `with` block, without converting its weights.
 
-    Its gradient is a sketch of that parameter's gradient. `in_blocks` saves memory. Two runs' sketches then agree only
-    if both give the same weights to `F.linear`. `dtype` is for a model that will not run in float64.
+    It yields a small stand-in for each parameter, whose gradient is a sketch of that parameter's gradient. `in_blocks`
+    saves memory, but two runs' sketches then agree only if both give the same weights to `F.linear`. `dtype` is for a
+    model that will not run in float64.
     """
     mode = Float64(model, in_blocks=in_blocks, dtype=dtype)
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), mode:

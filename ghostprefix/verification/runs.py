@@ -26,7 +26,7 @@ def plain(ids: Tensor) -> Tensors:
 
 
 def padded(ids: Tensor) -> Tensors:
-    """Return two rows of half the length: one padded on the left, one on the right."""
+    """Split `ids` into a batch of two rows, one padded on the left and one on the right."""
     half = len(ids) // 2
     mask = torch.ones(2, half, dtype=torch.long, device=ids.device)
     mask[0, : half // 3] = mask[1, half - half // 3 :] = 0
