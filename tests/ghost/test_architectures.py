@@ -26,7 +26,14 @@ smollm3 deepseek_v3 gpt2 gpt_neox opt falcon bert roberta distilbert vit gemma3 
 qwen3_vl llava""".split()
 WHOLE_N_ONLY = "data2vec-vision dory gemma3n_text gemma4 gemma4_text hrm_text zamba zamba2".split()
 # The settings that may make a type inexact, and what the refusal then says.
-REFUSED_SETTINGS = {"alibi": "ALiBi", "add_cross_attention": "cross-attention", "is_encoder_decoder": "encoder-decoder"}
+REFUSED_SETTINGS = {
+    "alibi": "ALiBi",
+    "add_cross_attention": "cross-attention",
+    "is_encoder_decoder": "encoder-decoder",
+    "use_relative_position_bias": "relative position bias",
+    "use_shared_relative_position_bias": "relative position bias",
+    "is_decoder": "esm: its attention takes no key-value cache",
+}
 NOT_BUILT = "it could not be built tiny, so it counts as untested."
 NOT_RUN = "its inputs or its shape do not fit the checks, so it counts as untested."
 DOCS = Path(__file__).parents[2] / "docs/models.md"
