@@ -171,7 +171,7 @@ def test_gradients_and_random_streams_stay_bit_for_bit(seed):
 @pytest.mark.filterwarnings("ignore:The monitor leaves out the attention")
 @pytest.mark.parametrize(
     ("seed", "backend"),
-    [*((seed, "aot_eager") for seed in range(6)), pytest.param(7, "inductor", marks=pytest.mark.sweep)],
+    zoo.few(2, [*((seed, "aot_eager") for seed in range(6)), (7, "inductor")], pytest.mark.sweep),
 )
 def test_they_do_in_one_compiled_graph_too(seed, backend):
     assert_no_harm(seed, backend)
