@@ -170,11 +170,10 @@ def test_gradients_and_random_streams_stay_bit_for_bit(seed):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The monitor leaves out the attention")
 @pytest.mark.parametrize(
-    ("seed", "backend"),
-    zoo.few(2, [*((seed, "aot_eager") for seed in range(6)), (7, "inductor")], pytest.mark.sweep),
+    "case", zoo.few(2, [*((seed, "aot_eager") for seed in range(6)), (7, "inductor")], pytest.mark.sweep), ids=str
 )
-def test_they_do_in_one_compiled_graph_too(seed, backend):
-    assert_no_harm(seed, backend)
+def test_they_do_in_one_compiled_graph_too(case):
+    assert_no_harm(*case)
 
 
 @pytest.mark.slow
