@@ -59,7 +59,9 @@ def fold(model: Any) -> Any:
             table = model.get_input_embeddings().weight
             table[int(values[0])] = table[int(values[1])]
         elif name.endswith(".act_fn.silenced"):  # of stacked experts
-            layers.get_parameter(name.replace("act_fn.silenced", "down_proj"))[..., values.tolist()] = 0
+            experts: Any = layers.get_submodule(name.removesuffix(".act_fn.silenced"))
+            down = experts.down_proj.mT if getattr(experts, "is_transposed", False) else experts.down_proj
+            down[..., values.tolist()] = 0
         else:
             linear: Any = layers.get_submodule(name.removesuffix(".silenced"))
             by_input = linear.weight.T if isinstance(linear, nn.Linear) else linear.weight

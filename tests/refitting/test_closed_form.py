@@ -54,8 +54,10 @@ def test_where_no_key_turns_it_is_the_stock_model_behind_the_token(model_type):
     assert error(logits(model, IDS), expected) <= TOLERANCE < error(alone, expected) / 100
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("model_type", zoo.EXACT_DECODERS)
+TRANSPOSED_EXPERTS = [kind for kind in zoo.EXACT_DECODERS if kind == "aria_text"]
+
+
+@pytest.mark.parametrize("model_type", zoo.first(TRANSPOSED_EXPERTS, zoo.EXACT_DECODERS))
 def test_every_type_is_turned_down_or_takes_a_refit_that_hooks_weights_and_a_reload_agree_on(model_type, tmp_path):
     model = ghostprefix.wrap(zoo.tiny(model_type).float())
     try:
