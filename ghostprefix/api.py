@@ -1,20 +1,21 @@
 """Give a model the ghost, switch it off for a while, take it off again, or load a model with it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
 
-from .errors import UnsupportedModelError
+from .errors import InputError, UnsupportedModelError
 from .ghost import Inputs, ghost_count, hooks_in, is_own
 from .ghost.attaching import has_zero_tokens, is_damaged
+from .ghost.custom.attaching import keeping_parts_stock
 from .loading.source import Source
 from .options import Asked, Name
 from .randomness import keeping_random_state
 from .saving.folding import has_folded_refit, stock_softmax_refusal
-from .saving.installing import remove_ghost, stock_softmax, wrap_transformers_model
-from .saving.own_models import wrap_own
+from .saving.installing import remove_ghost, requested_record, stock_softmax, wrap_transformers_model
+from .saving.own_models import wrap_own, wrapping_own_parts
 from .saving.record import Record
 from .saving.state import record_of
 
@@ -28,6 +29,7 @@ def wrap(
     learn_n: bool | None = None,
     allow_untested: bool = False,
     inputs: Inputs | None = None,
+    is_attention: Mapping[str, bool] | None = None,
 ) -> Model:
     """Make every attention head of a model compute softmax_n, in place.
 
@@ -44,6 +46,9 @@ def wrap(
         inputs: Example arguments for a model of your own, as a tuple or a dict. With them, it is checked now and not at
             its first call, and printing it shows which modules have the ghost. Attention that is written by hand needs
             them, as do `learn_n` and a list for `n`.
+        is_attention: Settles a softmax in a model of your own, as a refusal suggests: `{"Pool:42": False}` leaves the
+            one in line 42 of that class stock, and True gives it the ghost. A key is a class name or a module's path,
+            with wildcards if you like. Without a line, it stands for all of the module's softmaxes. It needs `inputs`.
 
     Returns:
         The same model.
@@ -56,17 +61,21 @@ def wrap(
         >>> ghostprefix.wrap(model)
         >>> ghostprefix.wrap(my_gpt, learn_n=True, inputs=(ids,))
     """
+    if is_attention and inputs is None:
+        raise InputError("`is_attention` needs example inputs that run those softmaxes: pass `inputs=(x,)`.")
     if is_own(model):
-        wrap_own(model, n, learn_n, inputs)
+        wrap_own(model, n, learn_n, inputs, is_attention or {})
     else:
-        wrap_transformers_model(model, n, learn_n, allow_untested)
+        with wrapping_own_parts(model, requested_record(model, n, allow_untested, learn_n), inputs, is_attention or {}):
+            wrap_transformers_model(model, n, learn_n, allow_untested)
     return model
 
 
 def unwrap(model: Model) -> Model:
     """Take the ghost off a model, in place, so that it runs stock softmax again.
 
-    A refit and a learned n go with it, so a model that has not been trained is the published one again.
+    A refit and a learned n go with it, so a model that has not been trained is the published one again. A part of a
+    wrapped model of your own stays stock when its parent calls it.
 
     Args:
         model: Any model, wrapped or not.
@@ -83,7 +92,8 @@ def unwrap(model: Model) -> Model:
     """
     if hooks_in(model) and has_folded_refit(model) and (record_of(model) or Record()).needs_hooks:
         raise stock_softmax_refusal()
-    remove_ghost(model)
+    with keeping_parts_stock(model):
+        remove_ghost(model)
     return model
 
 

@@ -3,7 +3,16 @@
 from .attaching import attach, ghost_count, zero_tokens_by_name, zero_tokens_in
 from .compiler import allow_modes_in_checkpoints, never_compiled_alone, pass_on, run_while_tracing
 from .counts import N, by_attention, checked_n
-from .custom.attaching import inner_model, is_own, own_counts
+from .custom.attaching import (
+    detach_own,
+    has_own_code,
+    inner_model,
+    is_own,
+    names_attention,
+    own_counts,
+    own_hooks,
+    own_modules,
+)
 from .custom.borrowing import Inputs, borrowed, call, copy_of
 from .hooks import BASE, hooks_in, paused, unpaused
 from .learned import LEARNED, learned_in

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -10,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..ghost import Inputs, borrowed, call, copy_of, hooks_in, is_own, own_counts, paused, zero_tokens_by_name
+from ..ghost import Inputs, call, copy_of, hooks_in, is_own, own_counts, paused, zero_tokens_by_name
 from ..internals import tensors_in
 from ..running import evaluating
-from ..verification.reference.swap import attention_by_hand, explicit_attention, explicit_softmax
+from ..verification.account import account_of, swap_in
+from ..verification.reference.swap import explicit_softmax
 from .sequences import TELLING, Sequences
 
 # Gets an attention's name, its weight on the ghost as [B, H, Q], and its weights on the tokens as [B, H, Q, K].
@@ -21,10 +21,10 @@ See = Callable[[str, Tensor, Tensor], None]
 
 
 @contextmanager
-def observing(model: nn.Module, see: See, example: Callable[[], Any], rows: int = 1) -> Iterator[None]:
+def observing(model: nn.Module, see: See, example: Inputs, rows: int = 1) -> Iterator[None]:
     """Show `see` each attention's weights, for the real tokens of a batch of `rows`.
 
-    `example` calls the model, which finds the attention that a model of one's own computes by hand.
+    The `example` inputs find the attention that a model of one's own computes by hand.
     """
     ghosts, counts = zero_tokens_by_name(model), own_counts(model)
 
@@ -40,9 +40,13 @@ def observing(model: nn.Module, see: See, example: Callable[[], Any], rows: int 
         see(name, rest if isinstance(n, Tensor) or n else torch.zeros_like(rest), weights)
 
     if is_own(model):
-        with borrowed(model), paused(hooks_in(model)):
-            sites = attention_by_hand(model, example)
-        with paused(hooks_in(model)), explicit_attention(model, counts, in_own, sites):
+        account = account_of(model, example)
+        with_ghost = {path for (path, _), entry in account.items() if entry.has_ghost}
+        by_hand = {site for site, entry in account.items() if entry.has_ghost or entry.is_attention}
+        stock = {site for site, entry in account.items() if not entry.has_ghost and site[0] in with_ghost}
+        for path, _ in account.keys() - stock:
+            counts[model.get_submodule(path)] = counts.get(model.get_submodule(path), 0) if path in with_ghost else 0
+        with paused(hooks_in(model)), swap_in(model, counts, by_hand=by_hand, stock=stock, observer=in_own):
             yield
     else:
         with explicit_softmax(model, 0, in_transformers):
@@ -52,8 +56,7 @@ def observing(model: nn.Module, see: See, example: Callable[[], Any], rows: int 
 @torch.no_grad()
 def observe(model: nn.Module, inputs: Inputs, see: See, during: Any = None) -> None:
     """Call a model on a copy of `inputs`, within the context `during`, and show `see` each attention's weights."""
-    example = partial(call, model, copy_of(inputs, model))
-    with evaluating(model), observing(model, see, example, _rows_in(model, inputs)), during or nullcontext():
+    with evaluating(model), observing(model, see, inputs, _rows_in(model, inputs)), during or nullcontext():
         call(model, copy_of(inputs, model))
 
 

@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ from ..loading.merging import merging
 from ..options import Json
 from ..output.files import json_ready
 from ..output.progress import progress
-from ..running import evaluating, logits_for, perplexity, watching
+from ..running import evaluating, perplexity, watching
 from . import rounding
 from .blocks import HANDED_ON, NO_STATES, OWN, Named, blocks_of, streams_of
 from .gatherer import STATES, Gatherer
@@ -89,7 +88,7 @@ def measure(
         matrices, layers = rounding.matrices_in(gatherer.blocks), gatherer.blocks if other else []
         ghost_rows = {1} if is_own(plain) else set(zero_tokens_by_name(plain).values())
         ranges, other_ranges = (rounding.Calibration(matrices, ghost_rows, layers) for _ in range(2))
-        example = partial(logits_for, plain, next(corpus.batches(1)))
+        example = next(corpus.batches(1))["input_ids"].to(next(plain.parameters()).device)
         with observing(plain, gatherer.see_heads, example), gatherer.watching(), ranges:
             scores = {"tokens": corpus.tokens, "perplexity": score(corpus)}
         modes = {"w8a8": rounding.W8A8(matrices, ranges), "w4": rounding.W4(matrices)}

@@ -14,7 +14,7 @@ from ..errors import InputError, UnsupportedModelError
 from ..ghost import LEARNED, learned_in, run_while_tracing
 from ..ghost.attaching import attach, detach, ghost_count, guard_heads, has_zero_tokens, is_damaged, learns_n
 from ..ghost.counts import N, add_learned, checked_n
-from ..ghost.custom.attaching import is_own, unreached_attention
+from ..ghost.custom.attaching import is_own
 from ..ghost.hooks import BASE, Hooks, hooks_in, paused, remove_hooks
 from ..ghost.learned import remove_learned
 from ..ghost.refit import Refit
@@ -42,8 +42,6 @@ def wrap_transformers_model(
     install(model, _for_all_weights(model, record))
     if is_new and (towers := towers_of(transformers_models_in(model)[0].config)):
         log.warning("The language decoder has the ghost. The %s tower keeps stock softmax.", " and ".join(towers))
-    if is_new and (others := unreached_attention(model)):
-        log.warning("The transformers model has the ghost. %s keeps stock softmax unless you wrap it too.", others[0])
 
 
 def _for_all_weights(model: nn.Module, record: Record) -> State:

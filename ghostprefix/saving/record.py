@@ -10,7 +10,7 @@ from ..ghost import N, checked_n
 from ..options import Json
 
 KEY = "ghostprefix"
-FORMAT = 5  # the newest. A record is written in the oldest format that can hold it.
+FORMAT = 6  # the newest. A record is written in the oldest format that can hold it.
 REFITTED = "ghostprefix_refit"  # in the config of a model whose refit is folded into its weights
 LOG_N = "log_n"  # in an adapter's record, because PEFT saves no weight of the base
 
@@ -37,6 +37,7 @@ class Record:
     learn_n: bool = False  # `n` is then where it started
     marker_channel: int | None = None  # in a token export with biases, the one place where the ghost's row is not zero
     refit_digest: str | None = None  # the SHA-256 of the refit's file, beside the weights
+    is_attention: Json | None = None  # a model of one's own: by module, what the user said of its softmaxes
 
     @property
     def needs_hooks(self) -> bool:
@@ -65,6 +66,8 @@ class Record:
             fields |= {"format": 4, "marker_channel": self.marker_channel}
         if self.refit_digest is not None:
             fields |= {"format": 5, "refit_digest": self.refit_digest}
+        if self.is_attention is not None:
+            fields |= {"format": 6, "is_attention": self.is_attention}
         baked = {"token_id": self.token_id, "ghost_is_bos": self.ghost_is_bos}
         return fields | ({} if self.token_id is None else baked) | ({"sinks": True} if self.sinks else {})
 
@@ -120,7 +123,7 @@ def marked(config: Json, record: Record) -> Json:
     if isinstance(text, dict) and "model_type" in text:  # a text-only class would adopt it
         config = config | {_TEXT: marked(text, record)}
     marks = {"model_type": MODEL_TYPE, "architectures": classes, "auto_map": _AUTO_MAP}
-    return config | marks | {_WEIGHTS: f"{STUB}.safetensors", KEY: record.to_dict() | stock | {"format": FORMAT}}
+    return config | marks | {_WEIGHTS: f"{STUB}.safetensors", KEY: record.to_dict() | stock | {"format": 5}}
 
 
 def unmark(config: Json) -> None:

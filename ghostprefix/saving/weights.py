@@ -33,8 +33,11 @@ def weight_files(name: str, candidates: Iterable[str], **hub: Any) -> list[Path]
 
 def digest(files: Iterable[Path]) -> str:
     """Return the SHA-256 of the files' own SHA-256s."""
-    parts = (_sha256(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) for file in files)
-    return hashlib.sha256("".join(parts).encode()).hexdigest()
+    return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()
+
+
+def sha256_of(file: Path) -> str:
+    return _sha256(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns)
 
 
 @cache

@@ -1,8 +1,7 @@
 """Verify a model of one's own on its example inputs. The reference finds the attention by itself."""
 
-import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,31 +10,32 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..api import unwrap, wrap
+from ..api import wrap
 from ..errors import InputError, UnsupportedModelError, first_line
-from ..ghost import LEARNED, Inputs, borrowed, call, copy_of, ghost_count, inner_model, unpaused
+from ..ghost import LEARNED, Inputs, borrowed, call, copy_of, detach_own, ghost_count, is_own, own_hooks, unpaused
 from ..internals import Tensors, tensors_in, without_function_modes
 from ..options import Verify
 from ..running import evaluating, float64_device, where_float64_is
 from ..saving.own_models import own_records
+from ..saving.record import Record
+from .account import Account, Entry, account_of, swap_in
+from .behaviour import behaviour
 from .checks import CONTROL_MARGIN, TOLERANCE, compare, compare_gradients, control
 from .float64 import in_float64
 from .inputs import require_plain_weights
-from .reference.swap import Site, attention_by_hand, explicit_attention
-from .report import Check, Report, within
+from .reference.swap import Change, Site
+from .report import Check, Report, Softmax, place, within
 from .runs import Outputs
+from .setup import setup_of
 
+Counts = dict[nn.Module, float | Tensor]
 # For each dtype: what follows a check's name, its limit, and how many limits away stock softmax must be.
 _PRECISIONS = {torch.float64: ("", TOLERANCE, CONTROL_MARGIN), torch.float32: (" in float32", 1e-4, 10)}
 
 
-def verify_own(model: nn.Module, options: Verify) -> Report:
-    inputs, n, learn_n = options.inputs, options.n, options.learn_n
-    if inputs is None or options.text is not None:
-        raise InputError(
-            f"{type(model).__name__} is no transformers model, so `verify` needs `inputs=(x,)` for it, and no `text`."
-        )
-    model = inner_model(model)
+def verify_own(model: nn.Module, inputs: Inputs, options: Verify) -> Report:
+    """Check the user's own modules. A transformers model among them runs with its ghost throughout."""
+    n, learn_n = options.n, options.learn_n
     require_plain_weights(model)
     with where_float64_is(model), borrowed(model), unpaused():
         inputs = copy_of(inputs, model, lambda x: x.to(float64_device(x.device)))
@@ -43,54 +43,91 @@ def verify_own(model: nn.Module, options: Verify) -> Report:
             n = n if n is not None or own_records(model) else ghost_count(model) or 1
             wrap(model, n=n, learn_n=learn_n, inputs=inputs)
         with evaluating(model):
-            checks = _in_the_widest_dtype(partial(_checks, model, inputs, _sites(model, inputs)))
-        record = next(iter(own_records(model).values()))
-    return Report(type(model).__name__, record.n, checks, record.learn_n)
+            account = _account_in_this_thread(model, inputs)
+            record = next(iter(own_records(model).values()), Record(ghost_count(model)))
+            counts = _n_by_module(model, record, account)
+            dtype, checks = _in_the_widest_dtype(partial(_checks, model, inputs, account, counts))
+        softmaxes = tuple(_described(model, site, entry, counts) for site, entry in account.items())
+    return Report(type(model).__name__, record.n, checks, record.learn_n, setup_of(model, inputs, dtype), softmaxes)
 
 
-def _sites(model: nn.Module, inputs: Inputs) -> set[Site]:
+def _account_in_this_thread(model: nn.Module, inputs: Inputs) -> Account:
     def require_this_thread(thread: int, module: nn.Module, args: Any) -> None:
         if threading.get_ident() != thread:
             raise UnsupportedModelError(f"`verify` cannot follow {type(module).__name__} into another thread.")
 
     with borrowed(model):
-        for module in (each for each in unwrap(model).modules() if not isinstance(each, torch.jit.ScriptModule)):
+        for module in (each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)):
             module.register_forward_pre_hook(partial(require_this_thread, threading.get_ident()))
-        return attention_by_hand(model, partial(call, model, copy_of(inputs, model)))
+        return account_of(model, inputs)
 
 
-def _in_the_widest_dtype(checks: Callable[[torch.dtype], tuple[Check, ...]]) -> tuple[Check, ...]:
+def _described(model: nn.Module, site: Site, entry: Entry, counts: Counts) -> Softmax:
+    if entry.word is not None:
+        reason = "as you said"
+    elif entry.is_attention and not _is_due(model, site, entry, counts):
+        reason = "its n is 0"
+    else:
+        reason = "" if entry.has_ghost and entry.is_attention else entry.opinion.value
+    return Softmax(place(model, site), entry.has_ghost, reason)
+
+
+def _is_due(model: nn.Module, site: Site, entry: Entry, counts: Counts) -> bool:
+    """Return whether a site should have the ghost."""
+    n = counts.get(model.get_submodule(site[0]), 0)
+    return entry.is_attention and (isinstance(n, Tensor) or n > 0)
+
+
+def _in_the_widest_dtype(checks: Callable[[torch.dtype], tuple[Check, ...]]) -> tuple[torch.dtype, tuple[Check, ...]]:
     for dtype in _PRECISIONS:
         try:
-            return checks(dtype)
+            return dtype, checks(dtype)
         except (UnsupportedModelError, InputError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a model may insist on its dtype in any words
             cause = error
-    raise UnsupportedModelError(f"the reference runs this model in neither float64 nor float32: {first_line(cause)}")
+    raise UnsupportedModelError(
+        f"the reference runs this model in neither float64 nor float32: {first_line(cause)}"
+    ) from cause
 
 
-def _checks(model: nn.Module, inputs: Inputs, sites: set[Site], dtype: torch.dtype) -> tuple[Check, ...]:
+def _checks(
+    model: nn.Module, inputs: Inputs, account: Account, counts: Counts, dtype: torch.dtype
+) -> tuple[Check, ...]:
     suffix, limit, margin = _PRECISIONS[dtype]
-    attending: set[str] = set()
-    stock = _run(model, inputs, dtype, attending, explicit_attention(model, 0, lambda x, *_: attending.add(x), sites))
-    reference = explicit_attention(model, _n_by_module(model, attending), sites=sites)
-    expected, actual = _run(model, inputs, dtype, attending, reference), _run(model, inputs, dtype, attending, None)
-    outputs, gradients = (
+    due = [site for site, entry in account.items() if _is_due(model, site, entry, counts)]
+    wrong = [site for site, entry in account.items() if entry.has_ghost != (site in due)]
+    fault = f"{'no' if wrong[0] in due else 'a'} ghost in {place(model, wrong[0])}" if wrong else ""
+    accounted = within("softmaxes", len(wrong), fault=fault)
+    if not due and not is_own(model):  # all its attention is in its transformers model
+        return (accounted,)
+
+    def explicit(n: Counts, change: Change | None = None) -> Outputs:
+        reference = swap_in(model, n, by_hand=due, stock=account.keys() - due, change=change)
+        return _run(model, inputs, dtype, {path for path, _ in due}, reference)
+
+    stock, expected, actual = (
+        explicit({}),
+        explicit(counts),
+        _run(model, inputs, dtype, {path for path, _ in due}, None),
+    )
+    return (
         compare(f"outputs{suffix}", actual, expected, limit),
         compare_gradients(actual, expected, limit),
+        control(stock, expected, margin * limit),
+        accounted,
+        *behaviour(model, inputs, due, lambda change: explicit(counts, change).output),
     )
-    hidden = [name or type(model).__name__ for name, _ in sorted(sites - reference.swapped)]
-    missed = [within("attention", math.nan, fault=f"stock softmax, out of reach, in {name}") for name in hidden]
-    return outputs, gradients, control(stock, expected, margin * limit), *missed
 
 
-def _n_by_module(model: nn.Module, attending: set[str]) -> dict[nn.Module, float | Tensor]:
+def _n_by_module(model: nn.Module, default: Record, account: Account) -> Counts:
     """Return each attention's n, from what was asked for and what the reference saw attend, and not from the hooks."""
-    counts: dict[nn.Module, float | Tensor] = {}
+    counts: Counts = {}
     records, paths = own_records(model), {module: path for path, module in model.named_modules()}
+    attending = {path for (path, _), entry in account.items() if entry.is_attention}
+    attending |= {paths[module] for module, hooks in own_hooks(model).items() if hooks.heads and not hooks.n}
     # Attention outside all wrapped parts is due the ghost too, so that it fails. Inner records come later, and win.
-    for path, record in ({"": next(iter(records.values()))} | records).items():
+    for path, record in ({"": default} | records).items():
         modules = [module for module in model.get_submodule(path).modules() if paths[module] in attending]
         if isinstance(record.n, tuple) and len(record.n) != len(modules) and path in records:
             raise InputError(f"n has {len(record.n)} entries, and {len(modules)} modules attend on these inputs.")
@@ -99,7 +136,7 @@ def _n_by_module(model: nn.Module, attending: set[str]) -> dict[nn.Module, float
     return counts
 
 
-def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[str], reference: Any) -> Outputs:
+def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: Collection[str], reference: Any) -> Outputs:
     """Run a model with its ghost, or else unwrapped within `reference`. Keep the outputs of the modules that attend."""
     layers: Tensors = {}
 
@@ -113,10 +150,10 @@ def _run(model: nn.Module, inputs: Inputs, dtype: torch.dtype, attending: set[st
     with borrowed(model, widened), torch.enable_grad(), ExitStack() as modes:
         sketches = modes.enter_context(in_float64(model, in_blocks=False, dtype=dtype))
         with without_function_modes():
-            for path in attending - {""}:
+            for path in filter(None, attending):
                 model.get_submodule(path).register_forward_hook(partial(keep, path))
             if reference:
-                unwrap(model)
+                detach_own(model)
         if reference:
             modes.enter_context(reference)
         output = _joined(call(model, given))

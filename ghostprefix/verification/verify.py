@@ -1,16 +1,28 @@
 """`verify`: prepare a model and its input for the checks, and leave the model as it was."""
 
+import inspect
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from ..errors import InputError, require_text
-from ..ghost import check_support, find_backbones, is_own, transformers_models_in, unpaused
+from ..errors import InputError, blaming, require_text
+from ..ghost import (
+    check_support,
+    find_backbones,
+    has_own_code,
+    inner_model,
+    is_own,
+    names_attention,
+    transformers_models_in,
+    unpaused,
+)
 from ..loading.loader import Loader, require_no_loading
 from ..loading.source import Source
 from ..options import Verify, takes
@@ -18,6 +30,7 @@ from ..output.progress import progress
 from ..randomness import keeping_random_state
 from ..running import evaluating, where_float64_is
 from ..saving.installing import ghost_attached, requested_record
+from ..saving.own_models import own_records
 from ..saving.record import KEY, Record
 from ..saving.state import record_of
 from .checks import Checker
@@ -25,6 +38,7 @@ from .exported import verify_export
 from .inputs import inputs_for, require_plain_weights, require_room, token_count
 from .own import verify_own
 from .report import CONTROL, Check, Report
+from .setup import setup_of
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +77,8 @@ def verify(options: Verify) -> Report:
     loading = Loader.of(options, ghost=True, allow_untested=True)
     if isinstance(model, nn.Module):
         require_no_loading(options, "verify")
-        if is_own(model):
-            return verify_own(model, options)
+        if is_own(model) or options.inputs is not None or _holds_own_attention(inner_model(model)):
+            return _verify_with_own_modules(inner_model(model), options)
     if options.inputs is not None:
         raise InputError("`inputs` is for a model of your own. A transformers model needs none, and takes a `text`.")
     if isinstance(model, nn.Module):
@@ -84,10 +98,37 @@ def verify(options: Verify) -> Report:
     loaded = loading.model(source, n=0 if source.is_export else loading.ghosts(source))
     if source.record and source.is_export:  # unwrapped, so that a fault is reported and not raised
         setattr(loaded.config, KEY, source.record.to_dict())
-    return replace(_verify(loaded, tokenizer, options), model=source.name)  # an adapter's config names its base
+    report = _verify(loaded, tokenizer, options, source.weight_files())
+    return replace(report, model=source.name)  # an adapter's config names its base
 
 
-def _verify(model: nn.Module, tokenizer: Any, options: Verify) -> Report:
+def _holds_own_attention(model: nn.Module) -> bool:
+    return bool(own_records(model)) or (
+        not isinstance(model, PreTrainedModel) and names_attention(model, or_softmax=True)
+    )
+
+
+def _verify_with_own_modules(model: nn.Module, options: Verify) -> Report:
+    """Check a user's own modules on example inputs, and each transformers model among them as one."""
+    models, inputs = transformers_models_in(model), options.inputs
+    if not models and (inputs is None or options.text is not None):
+        raise InputError(
+            f"{type(model).__name__} is no transformers model, so `verify` needs `inputs=(x,)` for it, and no `text`."
+        )
+    if not has_own_code(model) and models:
+        raise InputError("`inputs` is for a model of your own. A transformers model needs none, and takes a `text`.")
+    if inputs is None:
+        inputs = tuple(inputs_for(models[0], options.tokenizer, options.text).values())
+        with blaming(f"to check its own attention, `verify` needs `inputs` for this {type(model).__name__}", TypeError):
+            inspect.signature(model.forward).bind(*inputs)
+    report = verify_own(model, inputs, options)
+    nested = {part for outer in models for part in transformers_models_in(outer)[1:]}
+    outermost = [each for each in models if each not in nested]
+    checks = [check for each in outermost for check in _verify(each, options.tokenizer, options).checks]
+    return replace(report, checks=(*report.checks, *(replace(x, name=f"transformers: {x.name}") for x in checks)))
+
+
+def _verify(model: nn.Module, tokenizer: Any, options: Verify, files: Sequence[Path] = ()) -> Report:
     if not (record_of(model) or Record()).sinks:
         check_support(model, find_backbones(model), allow_untested=True)
     require_plain_weights(model)
@@ -98,7 +139,8 @@ def _verify(model: nn.Module, tokenizer: Any, options: Verify) -> Report:
             with suppress(InputError):
                 tokenizer = Source.open(outermost.config.name_or_path).find_tokenizer()
         with where_float64_is(model), progress("verifying", shown=options.progress):
-            return verify_export(model, tokenizer, record, text)
+            report = verify_export(model, tokenizer, record, text)
+        return replace(report, setup=setup_of(model, inputs_for(outermost, tokenizer, text), files=files))
     inputs = inputs_for(outermost, tokenizer, text)
     require_room(model, token_count(outermost, inputs), outermost.device)
     with (
@@ -108,7 +150,8 @@ def _verify(model: nn.Module, tokenizer: Any, options: Verify) -> Report:
         ghost_attached(model, record),
     ):
         checks = Checker(_token_level(model), inputs, record).all_checks()
-    return Report(outermost.config.name_or_path or outermost.config.model_type, record.n, tuple(checks), record.learn_n)
+    name = outermost.config.name_or_path or outermost.config.model_type
+    return Report(name, record.n, tuple(checks), record.learn_n, setup_of(model, inputs, files=files))
 
 
 def _token_level(model: nn.Module) -> nn.Module:
@@ -131,7 +174,8 @@ def _worst_of(reports: list[Report]) -> Report:
     """Return one report that has the worst result of each check."""
     rows = zip(*(report.checks for report in reports), strict=True)
     worst = tuple(max(row, key=_badness) for row in rows)
-    return Report(f"built-in {', '.join(_SETTINGS)}", reports[0].n, worst, reports[0].learn_n)
+    setup = reports[0].setup and replace(reports[0].setup, sha256={})
+    return replace(reports[0], model=f"built-in {', '.join(_SETTINGS)}", checks=worst, setup=setup)
 
 
 def _badness(check: Check) -> tuple[bool, float]:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import pickle
+import re
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ghostprefix
 from ghostprefix import UnsupportedModelError
 from ghostprefix.ghost import learned_in
-from ghostprefix.ghost.custom import flow
+from ghostprefix.ghost.custom import judging
 from tests import own
 from tests.oracle import error
 
@@ -132,7 +133,7 @@ def decay(m, x, q, k, v):
 
 ATTENTIONS = [causal, keys_in_the_middle, talking_heads, folded_heads, by_distance, learned_queries, pooling]
 ATTENTIONS += [with_memory_in_chunks, frozen, beside_a_router]
-OTHERS = [router, router_by_head, top_two, stacked_gates, codes, soft_contrastive_loss, pointer, decay]
+OTHERS = [router, router_by_head, top_two, stacked_gates, codes, soft_contrastive_loss, decay]
 
 
 def net(*bodies, formula=None):
@@ -174,14 +175,16 @@ def test_other_softmaxes_stay_stock(body, inputs):
 
 
 def test_verify_finds_what_wrap_missed_or_mistook(monkeypatch):
-    monkeypatch.setattr(flow.Softmax, "is_attention", False)
+    monkeypatch.setattr(judging, "_verdict_by_hand", lambda *_: judging.Verdict(False))
     for body in ATTENTIONS:
         report = ghostprefix.verify(net(None, body), inputs=X)
-        assert report.verdict == "failed" and report.checks[0].detail == "first diverges in 1"
-    assert "out of reach, in 1" in str(ghostprefix.verify(net(None, scripted), inputs=X))
-    monkeypatch.setattr(flow.Softmax, "is_attention", property(lambda softmax: softmax.operation == "_softmax"))
-    monkeypatch.setattr(flow.Flow, "is_from_a_weight", lambda *_: False)
-    assert not any(ghostprefix.verify(net(None, body), inputs=X).passed for body in OTHERS[:-1])
+        assert report.verdict == "failed" and report.checks[0].detail == "first diverges in 1", body
+    assert "no ghost in 1 (Layer:" in str(ghostprefix.verify(net(None, scripted), inputs=X))
+    monkeypatch.setattr(
+        judging, "_verdict_by_hand", lambda softmax, *_: judging.Verdict(softmax.operation == "_softmax")
+    )
+    for body in OTHERS[:-1]:
+        assert "a ghost in 1 (Layer:" in str(ghostprefix.verify(net(None, body), inputs=X)), body
 
 
 def test_a_part_that_was_left_unwrapped_fails_verify():
@@ -286,10 +289,11 @@ def one_line_for_both(m, x, q, k, v):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (scripted, "attends by `softmax`, out of"),
-        (gumbel, "attends by `softmax`, out of"),
-        (by_logarithms, "attends by `logsumexp`, out of"),
-        (shifted, "subtracts the largest score"),
+        (scripted, r"attends by `softmax` in line \d+, out of"),
+        (gumbel, r"attends by `softmax` in line \d+, out of"),
+        (by_logarithms, r"attends by `logsumexp` in line \d+, out of"),
+        (shifted, "largest score or their mean subtracted"),
+        (pointer, "may or may not be attention"),
         (one_line_for_both, "both for attention and for something else"),
     ],
 )
@@ -297,6 +301,108 @@ def test_what_cannot_be_reached_is_refused_by_name(body, cause):
     with pytest.raises(UnsupportedModelError, match=rf"1 \(Layer\).*{cause}"):
         ghostprefix.wrap(model := net(None, body), inputs=X)
     assert not ghostprefix.is_wrapped(model) and type(model[1]) is Layer
+
+
+def by_position(m, x, q, k, v):
+    return m.normalise(m.router(x), -1) @ joined(v)
+
+
+def renormalised(m, x, q, k, v):
+    return joined(F.normalize(m.normalise(q @ k.mT), 1, -1) @ v)
+
+
+def over_one_key(m, x, q, k, v):
+    return joined(m.normalise(q @ k[:, :, :1].mT) @ v[:, :, :1])
+
+
+@pytest.mark.parametrize("body", [by_position, over_one_key])
+@pytest.mark.parametrize("word", [True, False])
+def test_doubt_is_a_refusal_that_the_user_can_settle(body, word):
+    with pytest.raises(UnsupportedModelError, match=r"1 \(Layer\) .* line \d+ that may or may not be"):
+        ghostprefix.wrap(net(None, body))(X)
+    with pytest.raises(UnsupportedModelError, match="may or may not be") as refusal:
+        ghostprefix.wrap(model := net(None, body), inputs=X)
+    suggested = re.search(r'is_attention={"(.*)": True}', str(refusal.value))[1]
+    expected = trained(net(None, body, formula=[2, 2 if word else None]), X)
+    for key in (suggested, "1", "[1-9]:*"):
+        model = ghostprefix.wrap(net(None, body), n=2, inputs=X, is_attention={key: word})
+        for each in (ghostprefix.wrap(model, inputs=X), pickle.loads(pickle.dumps(model))):
+            assert error(trained(each, X), expected) < EXACT
+    report = ghostprefix.verify(model, inputs=X)
+    assert report.passed and (report.softmaxes[1].ghost, report.softmaxes[1].reason) == (word, "as you said")
+    ghostprefix.wrap(model, inputs=X, is_attention={"1": not word})
+    assert error(trained(model, X), trained(net(None, body, formula=[2, None if word else 2]), X)) < EXACT
+
+
+def test_a_word_can_leave_any_attention_stock_and_cannot_make_a_wrong_one():
+    model = ghostprefix.wrap(net(None, renormalised, causal), inputs=X, is_attention={"Mixer": False, "1": False})
+    assert error(trained(model), trained(net(None, renormalised, causal, formula=[None, None, 1]))) < EXACT
+    assert ghostprefix.verify(model, inputs=X).passed
+    assert [any(x["heads"]["ghost_attention"]) for x in ghostprefix.outliers(model, inputs=X)["layers"]] == [0, 0, 1]
+    with pytest.raises(UnsupportedModelError, match="normalised again"):
+        ghostprefix.wrap(net(renormalised), inputs=X, is_attention={"0": True})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"inputs": X, "is_attention": {"Lyer": False}}, "names 'Lyer', and no softmax ran there"),
+        ({"inputs": X, "is_attention": ["0"]}, "takes a dict"),
+        ({"is_attention": {"0": False}}, "needs example inputs"),
+    ],
+)
+def test_a_word_that_settles_nothing_is_an_error(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        ghostprefix.wrap(net(causal), **options)
+
+
+def sdpa_with_a_zero_token(m, x, q, k, v):
+    return joined(F.scaled_dot_product_attention(q, *(F.pad(each, (0, 0, 1, 0)) for each in (k, v))))
+
+
+def sdpa_with_a_norm(m, x, q, k, v):
+    return joined(F.normalize(F.scaled_dot_product_attention(q, k, v), dim=-1))
+
+
+@pytest.mark.parametrize(("body", "cause"), [(sdpa_with_a_zero_token, "a sink already"), (sdpa_with_a_norm, "cancel")])
+def test_the_traps_hold_for_sdpa_too(body, cause):
+    with pytest.raises(UnsupportedModelError, match=cause):
+        ghostprefix.wrap(net(body), inputs=X)
+    report = ghostprefix.verify(ghostprefix.wrap(net(None, body)), inputs=X)
+    assert report.verdict == "failed" and cause in str(report)
+
+
+def test_weights_that_start_at_zero_hide_no_trap_and_raise_no_alarm():
+    def zeroed(body):
+        model = net(None, body)
+        for weight in (model[1].out.weight, model[1].latents):
+            weight.data.zero_()
+        return model
+
+    assert ghostprefix.verify(zeroed(with_memory_in_chunks), inputs=X).passed
+    with pytest.raises(UnsupportedModelError, match="normalised again"):
+        ghostprefix.wrap(zeroed(renormalised), inputs=X)
+
+
+def test_a_batch_norm_in_training_raises_no_doubt():
+    def normed(m, x, q, k, v):
+        return causal(
+            m, x, *(F.batch_norm(each, None, None, training=True) if m.training else each for each in (q, k, v))
+        )
+
+    assert ghostprefix.verify(net(normed), inputs=X).passed
+
+
+def test_the_report_lists_every_softmax():
+    report = ghostprefix.verify(net(None, beside_a_router, soft_contrastive_loss), n=[0, 1], inputs=X)
+    assert [(x["place"].split(":")[0], x["ghost"], x["reason"]) for x in report.to_dict()["softmaxes"]] == [
+        ("0 (Mixer", False, "its n is 0"),
+        ("1 (Layer", True, ""),
+        ("1 (Layer", False, "its entries are classes or experts"),
+        ("2 (Layer", False, "it weighs no vectors"),
+        ("2 (Layer", False, "it weighs no vectors"),
+    ]
+    assert report.passed and re.search(r"1 \(Layer:\d+\) +ghost", str(report))
 
 
 def test_outliers_and_attention_take_inputs():

@@ -271,7 +271,7 @@ def test_verify_notices_a_wrong_ghost_and_leaves_the_model_alone(monkeypatch):
     assert ghostprefix.verify(model.float(), inputs=(IDS, None, True), n=[1, 0.5], learn_n=True).passed
     assert model.blocks[0].mixer.past is None and zoo.fingerprint(model.double()) == before and not gradients(model)
     monkeypatch.setattr(sdpa, "attend", lambda count, *args, **kwargs: attend(2, *args, **kwargs))
-    assert [check.passed for check in ghostprefix.verify(model, inputs=IDS).checks] == [False, False, True]
+    assert [check.passed for check in ghostprefix.verify(model, inputs=IDS).checks[:3]] == [False, False, True]
 
 
 def test_outliers_and_attention_take_ids(llama):

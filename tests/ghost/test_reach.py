@@ -81,6 +81,72 @@ def test_parts_keep_their_n():
     assert error(whole(IDS), own.by_formula(own.net(), 3)(IDS)) < EXACT
 
 
+@pytest.mark.parametrize("mixer", [own.Mixer, own.ByHand])
+def test_a_part_that_is_unwrapped_stays_stock_when_its_parent_calls_it(mixer):
+    model, expected = (ghostprefix.wrap(own.net(own.Mixer(), mixer()), n=2, inputs=IDS) for _ in range(2))
+    whole, partly = model(IDS), own.net(own.Mixer(), mixer())
+    partly.blocks[0].mixer.formula = 2
+    ghostprefix.unwrap(model.blocks[1])
+    assert error(model(IDS), partly(IDS)) < EXACT < 0.01 < error(model(IDS), whole)
+    assert ghostprefix.is_wrapped(model) and not ghostprefix.is_wrapped(model.blocks[1])
+    assert ghostprefix.verify(model, inputs=IDS).passed
+    for source, target in ((model, expected), (expected, model)):
+        with pytest.raises(ValueError, match=r"blocks\.1\.mixer.*`unwrap` the same parts"):
+            target.load_state_dict(source.state_dict())
+    assert error(ghostprefix.wrap(model)(IDS), whole) < EXACT
+    ghostprefix.unwrap(ghostprefix.wrap(model.blocks[1], n=3, inputs=X))
+    assert error(model(IDS), partly(IDS)) < EXACT
+    assert type(ghostprefix.unwrap(model).blocks[1].mixer) is mixer
+
+
+class Beside(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.body = zoo.tiny("llama").model
+        self.head = own.randomised(nn.Sequential(nn.Linear(self.body.config.hidden_size, 16), head))
+
+    def forward(self, ids):
+        return self.head(self.body(ids)[0])
+
+
+@pytest.mark.parametrize(("mixer", "inputs"), [(own.Mixer, None), (own.Mixer, IDS), (own.ByHand, IDS)])
+def test_attention_beside_a_transformers_model_gets_the_ghost_too(mixer, inputs):
+    model, apart = ghostprefix.wrap(Beside(mixer()), n=2, inputs=inputs), Beside(mixer())
+    ghostprefix.wrap(apart.body, n=2)
+    assert error(model(IDS), apart(IDS)) > 0.01
+    ghostprefix.wrap(apart.head[1], n=2, inputs=X)
+    assert error(model(IDS), ghostprefix.wrap(apart, inputs=inputs)(IDS)) < EXACT
+    assert model.load_state_dict(apart.state_dict()) == ([], [])
+    report = ghostprefix.verify(model, inputs=inputs)
+    assert report.passed and len(report.softmaxes) == 1 and "transformers: logits" in str(report)
+    assert error(ghostprefix.unwrap(model)(IDS), Beside(mixer())(IDS)) == 0
+
+
+def test_beside_a_transformers_model_nothing_stays_stock_in_silence():
+    with pytest.raises(UnsupportedModelError, match=r"head\.1 \(ByHand\) attends by hand"):
+        ghostprefix.wrap(Beside(own.ByHand()))(IDS)
+    with pytest.raises(ValueError, match="one by one"):
+        ghostprefix.wrap(model := Beside(own.Mixer()), learn_n=True)
+    assert not ghostprefix.is_wrapped(model)
+    scores = ghostprefix.wrap(Beside(nn.Softmax(-1)))
+    assert error(scores(IDS).sum(-1), torch.ones(2, 5)) < EXACT and "ghostprefix_record" not in scores.state_dict()
+    assert ghostprefix.verify(scores).passed
+
+
+def test_attention_in_a_subclass_of_a_transformers_model_is_refused():
+    stock = zoo.tiny("llama")
+
+    class Pooled(type(stock)):
+        def forward(self, ids):
+            return self.pool(self.model(ids)[0][..., :16])
+
+    stock.__class__, stock.pool = Pooled, made(own.ByHand)
+    with pytest.raises(UnsupportedModelError, match=r"pool \(ByHand\) attends within a transformers model"):
+        ghostprefix.wrap(stock, inputs=IDS, allow_untested=True)
+    ghostprefix.wrap(stock.pool, inputs=X)
+    assert ghostprefix.verify(ghostprefix.wrap(stock, inputs=IDS, allow_untested=True).pool, inputs=X).passed
+
+
 class Later(own.Mixer):
     def generator(self):
         x = yield

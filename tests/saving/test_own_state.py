@@ -37,15 +37,35 @@ def test_accelerates_loader(tmp_path):
     assert error(accelerate.load_checkpoint_and_dispatch(same, file, device_map="auto")(IDS), model(IDS)) == 0
     with pytest.raises(ValueError, match="trained with softmax_2"):
         accelerate.load_checkpoint_and_dispatch(other, file, device_map={"": "cpu"})
+    with pytest.raises(ValueError, match="trained with the ghost"):
+        accelerate.load_checkpoint_and_dispatch(own.net(), file, device_map={"": "cpu"})
 
 
-def test_a_class_with_its_own_loader_is_loud(tmp_path):
+def test_a_load_that_is_not_strict_is_right_or_an_error(tmp_path):
     class Shared(own.Mixer, PyTorchModelHubMixin):
         pass
 
-    ghostprefix.wrap(Shared(), n=2).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=r"trained with the ghost.*runs stock softmax.*wrap\(model, n=2"):
+    model, x = ghostprefix.wrap(Shared(), n=2), torch.randn(1, 3, 16)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(Shared.from_pretrained(tmp_path)(x), model(x))
+    ghostprefix.wrap(model, learn_n=True, inputs=x).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"trained with the ghost.*wrap\(model, n=2, learn_n=True"):
         Shared.from_pretrained(tmp_path)
+    ghostprefix.wrap((partly := own.net()).blocks[0])
+    with pytest.raises(ValueError, match="does not have it there"):
+        partly.load_state_dict(ghostprefix.wrap(own.net()).state_dict(), strict=False)
+
+
+def test_the_users_word_is_in_the_record():
+    def wrapped():
+        return ghostprefix.wrap(own.net(), inputs=IDS, is_attention={"blocks.1.*": False})
+
+    state = wrapped().state_dict()
+    assert wrapped().load_state_dict(state) == ([], [])
+    with pytest.raises(ValueError, match=r"blocks\.1\.mixer.*the same `is_attention`"):
+        ghostprefix.wrap(own.net()).load_state_dict(state)
+    with pytest.raises(ValueError, match="trained with the ghost"):
+        own.net().load_state_dict(state, strict=False)
 
 
 @pytest.mark.parametrize("learn_n", [False, True])

@@ -1,6 +1,8 @@
 """Give a user's own model the ghost, using a trial run to find its attention."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,18 +10,19 @@ from torch import Tensor, nn
 
 from ...errors import InputError, UnsupportedModelError
 from .. import subclass
-from ..attaching import detach
 from ..compiler import make_compiler_notice_hooks
 from ..counts import N
-from ..hooks import hooks_in, unpaused
-from ..learned import ZeroTokens, add_learned_to
-from ..transformers.anatomy import transformers_models_in
+from ..hooks import hooks_in, remove_hooks, unpaused
+from ..learned import LEARNED, ZeroTokens, add_learned_to
+from ..transformers.anatomy import find_backbones, transformers_models_in
+from .account import refuse
 from .borrowing import Inputs, borrowed, call, copy_of
-from .flow import FUSED, KERNELS, Flow, calls_in_history
-from .hooks import IDLE_CALLS, OwnHooks
-from .mode import refuse
+from .hooks import IDLE_CALLS, OwnHooks, Words
+from .judging import FUSED, KERNELS, Watcher, calls_in_history
+from .tape import has_values
 
 Findings = dict[nn.Module, OwnHooks]  # the hooks of a trial run, in the model's order
+_LIBRARIES = ("torch.", "transformers.", "peft.")
 _TORCH_ATTENTION = ("torch.nn.modules.transformer", "torch.nn.modules.activation.MultiheadAttention")
 
 
@@ -49,7 +52,7 @@ def attach_own(model: nn.Module, n: N, *, learn_n: bool, found: Findings | None)
         names = ", ".join(hooks.name for hooks in attending.values())
         raise InputError(f"n has {len(n)} entries, and {len(attending)} modules attend: {names}.")
     earlier = own_hooks(model)
-    detach(model)
+    detach_own(model)
     for attention, each in tokens.items():
         if learn_n and each.n:
             like = next((p for owner in (attention, model) for p in owner.parameters()), torch.empty(0))
@@ -59,21 +62,61 @@ def attach_own(model: nn.Module, n: N, *, learn_n: bool, found: Findings | None)
     remember(model, found or {})
 
 
-def run_trial(model: nn.Module, inputs: Inputs) -> Findings:
+def detach_own(model: nn.Module) -> None:
+    """Take the hooks of a model of one's own off, and leave those of any transformers model in it."""
+    hooked = own_hooks(model)
+    remove_hooks(model, OwnHooks)
+    for module in (module for module in hooked if not hasattr(module, LEARNED)):
+        subclass.restore(module)
+
+
+@contextmanager
+def keeping_parts_stock(model: nn.Module) -> Iterator[None]:
+    """Leave hooks with no ghost on what the block unwraps of a larger model, whose calls would give it one again."""
+    parts = dict(_parts_of_a_larger_model(model))
+    yield
+    for module, hooks in parts.items():
+        hooks.n, hooks.is_a_part, hooks.handles = 0, True, []
+        hooks.attach(module)
+
+
+def _parts_of_a_larger_model(model: nn.Module) -> Iterator[tuple[nn.Module, OwnHooks]]:
+    hooks = [each for each in hooks_in(model, recurse=False) if isinstance(each, OwnHooks)]
+    if not any(each.is_outermost and not each.is_a_part for each in hooks):
+        yield from ((model, each) for each in hooks)
+        for child in model.children():
+            yield from _parts_of_a_larger_model(child)
+
+
+def run_trial(model: nn.Module, inputs: Inputs, is_attention: Mapping[str, bool]) -> Findings:
     """Run a model on example inputs, to see which modules attend and which of their softmaxes are attention."""
     _check(model)
+    words = Words(is_attention)
     with borrowed(model), unpaused(), torch.inference_mode(False):
-        detach(model)
+        earlier = own_hooks(model)
+        detach_own(model)
+        _fill_zeros(model)
         _attach(model, 1, dict.fromkeys(model.modules(), ZeroTokens(1)), is_tried=True)
         found = own_hooks(model)
-        for hooks in found.values():
-            hooks.is_trial = True
+        for module, hooks in found.items():
+            hooks.is_trial, hooks.words, hooks.settled = True, words, earlier.get(module, hooks).settled
         with torch.no_grad():
             call(model.eval(), copy_of(inputs, model))
-        calls_before = Flow.calls_seen
-        if calls_in_history(_in_training(model, inputs)) > Flow.calls_seen - calls_before:
+        calls_before = Watcher.calls_seen
+        if calls_in_history(_in_training(model, inputs)) > Watcher.calls_seen - calls_before:
             refuse(found[model], "attends in a function that runs in another thread, or in a kernel of its own")
+    if words.unused:
+        raise InputError(f"`is_attention` names {min(words.unused)!r}, and no softmax ran there on these inputs.")
     return found
+
+
+def _fill_zeros(model: nn.Module) -> None:
+    """Give random values to a borrowed model's weights that start at zero, which would hide what depends on what."""
+    for module in (each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)):
+        for name, weight in module.named_parameters(recurse=False):
+            is_plain = has_values(weight) and weight.is_floating_point()
+            if is_plain and (getattr(module, "padding_idx", None) is not None or not weight.any()):
+                module._parameters[name] = nn.Parameter(weight.detach() + 0.02 * torch.randn_like(weight))
 
 
 def _in_training(model: nn.Module, inputs: Inputs) -> Any:
@@ -92,6 +135,8 @@ def remember(model: nn.Module, found: Findings) -> None:
     for module, hooks in own_hooks(model).items():
         if seen := found.get(module):
             hooks.sites = {**seen.sites, **hooks.sites} | {site: True for site in seen.sites if seen.sites[site]}
+            hooks.settled = seen.settled
+            hooks.is_a_part |= seen.is_a_part or (hooks.is_outermost and not seen.is_outermost)
             hooks.followed |= seen.followed
             hooks.heads, hooks.has_attended = seen.heads or hooks.heads, seen.has_attended or hooks.has_attended
 
@@ -105,16 +150,30 @@ def own_counts(model: nn.Module) -> dict[nn.Module, float | Tensor]:
     """Return the n that each hooked module would attend with now. A tensor is ln n for each head."""
     counts: dict[nn.Module, float | Tensor] = {}
     for module, hooks in own_hooks(model).items():
-        if hooks.tokens and not hooks.is_paused():
+        if hooks.n and hooks.tokens and not hooks.is_paused():
             log_n = hooks.tokens.log_n_in(module)
             counts[module] = log_n if isinstance(log_n, Tensor) else hooks.tokens.n
     return counts
 
 
-def unreached_attention(model: nn.Module) -> list[str]:
-    """Name the attention modules of one's own that stand beside a transformers model."""
-    covered = {module for inner in transformers_models_in(model) for module in inner.modules()}
-    return [name_of(path, m) for path, m in model.named_modules() if m not in covered and _calls_attention(m)]
+def own_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Return by path the modules that are the user's own, and not those of a transformers model."""
+    covered = {module for backbone in find_backbones(model) for module in backbone.module.modules()}
+    for inner in (each for each in model.modules() if type(each).__module__.startswith("transformers.")):
+        if not is_own(model):  # a tower stays stock, and a tested head has no attention
+            covered.update(inner.modules())
+    return {path: module for path, module in model.named_modules() if module not in covered}
+
+
+def has_own_code(model: nn.Module) -> bool:
+    return any(not type(each).__module__.startswith(_LIBRARIES) for each in own_modules(model).values())
+
+
+def names_attention(model: nn.Module, *, or_softmax: bool = False) -> bool:
+    """Return whether the code of a user's own modules names torch's attention, or a softmax."""
+    modules = own_modules(model).values()
+    has_softmax = (isinstance(each, nn.Softmax) or "softmax" in _names_in_code(each) for each in modules)
+    return any(map(_calls_attention, modules)) or (or_softmax and any(has_softmax))
 
 
 def name_of(path: str, module: nn.Module) -> str:
@@ -124,7 +183,9 @@ def name_of(path: str, module: nn.Module) -> str:
 def _names_in_code(module: nn.Module) -> dict[str, Any]:
     """Return the names that a module's methods use, with the value of each that is a global."""
     methods = subclass.methods_of(getattr(type(module), subclass.STOCK, type(module))).values()
-    return {name: method.__globals__.get(name) for method in methods for name in method.__code__.co_names}
+    names = {name: method.__globals__.get(name) for method in methods for name in method.__code__.co_names}
+    helpers = [each for each in names.values() if inspect.isfunction(each) and not each.__module__.startswith("torch")]
+    return {name: None for helper in helpers for name in helper.__code__.co_names if name != "aten"} | names
 
 
 def _calls_attention(module: nn.Module) -> bool:
@@ -151,11 +212,12 @@ def _graph_attends(scripted: Any) -> bool:
 
 
 def _attach(model: nn.Module, n: N, tokens: Mapping[nn.Module, ZeroTokens], *, is_tried: bool) -> None:
-    for path, module in model.named_modules():
+    for path, module in ({"": model} | own_modules(model)).items():
         if module is model or _may_attend(module):
             hooks = OwnHooks(n, name_of(path, module), tokens.get(module), is_outermost=module is model)
             hooks.kernel = _kernel_named_by(module, is_tried=is_tried)
-            hooks.idle_calls_left = IDLE_CALLS if module is model and any(map(_calls_attention, model.modules())) else 0
+            hooks.idle_calls_left = IDLE_CALLS if module is model and names_attention(model) else 0
+            hooks.has_attended = module is model and not is_own(model)  # in its transformers model
             hooks.attach(module)
     make_compiler_notice_hooks()
 
@@ -168,7 +230,7 @@ def _may_attend(module: nn.Module) -> bool:
 
 
 def _check(model: nn.Module) -> None:
-    for path, module in model.named_modules():
+    for path, module in own_modules(model).items():
         name = name_of(path, module)
         if isinstance(module, torch.jit.ScriptModule):
             if module is model or _graph_attends(module):

@@ -1,11 +1,11 @@
 """Give the ghost to each attention call of a user's own model, and raise for attention that cannot take it.
 
-SDPA and `nn.MultiheadAttention` are attention. A softmax is known by its line, once flow.py has judged it: in `wrap`'s
-trial run, or else as it first runs, which is too late for the ghost and so raises if it was attention.
+SDPA and `nn.MultiheadAttention` are attention. A softmax is known by its line, once judging.py has seen it: in `wrap`'s
+trial run, or else as it first runs, which is too late for the ghost and so raises unless it was no attention.
 """
 
 from contextlib import nullcontext
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...errors import UnsupportedModelError
-from ...internals import SDPA, without_function_modes
+from ...internals import SDPA, tensors_in, without_function_modes
 from .. import sdpa, softmax
 from ..compiler import assign, is_in_autograd_function, never_compiled_alone, pass_on, replay_traced_local
 from ..kernels import attend_in_multihead
 from ..slot import Args, Kwargs
+from . import flaws
+from .account import PASS_INPUTS, Caller, enter_verdicts, refuse
 from .callers import FOREIGN, find_caller
-from .flow import FUSED, Flow, Softmax, weights_in
+from .judging import FUSED, MULTIHEAD_CALL, SDPA_CALL, Softmax, Watcher, declare_state, is_over_choices
 
-Site = tuple[int, int]  # of a softmax within a module: its line, and the number of its axes
-ADVICE = "Have it call F.softmax or F.scaled_dot_product_attention, from Python."
-PASS_INPUTS = "Pass `wrap` example inputs that run it, as `ghostprefix.wrap(model, inputs=(x,))`."
 _attentions = [0]
 
 
@@ -39,13 +38,13 @@ class Running(NamedTuple):
 class GhostMode(TorchFunctionMode):
     def __init__(self, *, is_trial: bool) -> None:
         super().__init__()
-        self.is_trial = is_trial  # its flow then sees everything, TorchScript too
+        self.is_trial = is_trial  # its watcher then sees everything, TorchScript too
         self.running: Any = None
         self.has_attended = self.is_checkpointed = False
-        self.flow: Flow | None = None
+        self.watcher: Watcher | None = None
         self._first_calls: set[tuple[Any, tuple[str, bool]]] = set()
-        self._site: Site | None = None  # of the softmax that the flow is about to see
-        self._is_hidden = False  # from the flow, which must not take the ghost's own calls for the model's
+        self._is_a_plain_call = False  # whether the softmax that the watcher is about to see could take the ghost
+        self._is_hidden = False  # from the watcher, which must not take a known call's insides for the model's
 
     @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,47 +59,65 @@ class GhostMode(TorchFunctionMode):
             line, is_checkpointed = find_caller()
             if line == FOREIGN or (hooks.pauses and hooks.is_paused()):
                 return pass_on(func, args, kwargs)
+            if not self.is_trial and not (hooks.n and hooks.settled.get(line, True)):  # as the user has said
+                return self._hidden(pass_on, func, args, kwargs)
             if is_attention:
-                return self._attend(func, args, kwargs, is_checkpointed)
+                return self._attend(line, func, args, kwargs, is_checkpointed)
             if softmax.is_softmax(func):
                 return self._softmax(line, is_checkpointed, *softmax.arguments(*args, **kwargs))
             refuse(hooks, f"attends with {name}")
-        if torch.compiler.is_dynamo_compiling() or self.flow is None or self.is_trial:
+        if torch.compiler.is_dynamo_compiling() or self.watcher is None:
             return pass_on(func, args, kwargs)
         # A compiled graph calls operations by names such as "softmax.int", and was judged as it was traced.
-        is_followed = "." not in name and (self.running.is_first_call or self.flow.has_softmax_in((args, kwargs)))
-        with self.flow if is_followed else nullcontext():
+        is_watched = not self.is_trial and "." not in name and (self.running.is_first_call or self.watcher.waiting)
+        with self.watcher if is_watched else nullcontext():
             return func(*args, **kwargs)
 
-    def _attend(self, func: Any, args: Args, kwargs: Kwargs, is_checkpointed: bool) -> Any:
-        count, log_n = self._zero_tokens(is_checkpointed)
-        if self.running.is_first_call:
-            query = args[0] if args else kwargs["query"]
-            self.running.hooks.note_heads(int(query.shape[1:-2].numel() if func is SDPA else args[4]))
+    def _hidden(self, function: Any, *args: Any) -> Any:
         assign(self, "_is_hidden", True)
         try:
-            if func is SDPA:
-                return sdpa.attend(count, log_n, *args, **kwargs) if count else sdpa.kernel(*args, **kwargs)
-            return attend_in_multihead(count, log_n, args, kwargs) if count else func(*args, **kwargs)
+            return function(*args)
         finally:
             assign(self, "_is_hidden", False)
 
+    def _attend(self, line: int, func: Any, args: Args, kwargs: Kwargs, is_checkpointed: bool) -> Any:
+        count, log_n = self._zero_tokens(is_checkpointed)
+        output = self._hidden(_attend_in_torch, count, log_n, func, args, kwargs)
+        if self.running.is_first_call:
+            query = args[0] if args else kwargs["query"]
+            heads = int(query.shape[1:-2].numel() if func is SDPA else args[4])
+            if self.is_trial and self.watcher:
+                result = self.watcher.tape.view_of(tensors_in(output)[0])
+                has_a_sink = func is SDPA and self._hidden(lambda: flaws.attends_to_zeros(*args, **kwargs))
+                caller, operation = (
+                    Caller(self.running.hooks, line, heads=heads),
+                    SDPA_CALL if func is SDPA else MULTIHEAD_CALL,
+                )
+                self.watcher.waiting.append(
+                    Softmax(caller, operation, result, flaw=flaws.HAS_A_SINK if has_a_sink else "")
+                )
+            else:
+                self.running.hooks.note_heads(heads)
+        return output
+
     def _softmax(self, line: int, is_checkpointed: bool, scores: Tensor, dim: int, dtype: Any) -> Tensor:
-        hooks, site = self.running.hooks, (line, scores.ndim)
-        is_attention = hooks.sites.get(site)
+        hooks = self.running.hooks
+        is_attention = hooks.sites.get((line, scores.ndim))
+        if is_attention is None and (line, -scores.ndim) in hooks.sites and scores.shape[dim] == 1:
+            is_attention = False
         if is_attention is None and torch.compiler.is_dynamo_compiling():
-            if not _traced_scores_are_from_a_weight(dim):
+            if not _traced_scores_are_over_choices(dim):
                 raise UnsupportedModelError(
                     f"{hooks.name} has a softmax in line {line} that may be attention. {PASS_INPUTS} Or call it once "
                     "before you compile it."
                 )
         elif is_attention is None or self.is_trial:
-            self._site = site
+            self._is_a_plain_call = True
             try:
-                with nullcontext() if self.is_trial else self.following(self.running.module):
+                with nullcontext() if self.is_trial else self.watching(self.running.module):
                     return softmax.kernel(scores, dim, dtype)
             finally:
-                self._site = None
+                self._is_a_plain_call = False
         elif is_attention:
             count, log_n = self._zero_tokens(is_checkpointed)
             if count:
@@ -128,67 +145,48 @@ class GhostMode(TorchFunctionMode):
         return hooks.tokens.count, hooks.tokens.log_n_in(module)
 
     def begin_first_call(self, module: nn.Module, hooks: Any, method_name: str) -> bool:
-        """Return whether the flow has not yet watched this method run, and if so, start watching."""
+        """Return whether this method has not yet been watched as it ran, and if so, start watching."""
         call = method_name, module.training
         is_first = self.is_trial or not (call in hooks.followed or (hooks, call) in self._first_calls)
         if is_first:
             self._first_calls.add((hooks, call))
-            self.following(module)
+            self.watching(module)
         return is_first
 
     @torch.compiler.disable
-    def following(self, module: nn.Module) -> Flow:
-        """Return the `Flow` that watches this call, after telling it which tensors are the module's weights."""
-        self.flow = self.flow or Flow(self._whose_softmax, spares_parameters=self.is_trial)
+    def watching(self, module: nn.Module) -> Watcher:
+        """Return the `Watcher` of this call, after telling it which tensors are the module's own."""
+        self.watcher = self.watcher or Watcher(self._whose_softmax, is_trial=self.is_trial)
         with without_function_modes():
-            self.flow.add_weights(weights_in(module))
-        return self.flow
+            declare_state(self.watcher.tape, module)
+        return self.watcher
 
-    def _whose_softmax(self) -> tuple[Any, Site | None] | None:
-        is_ours = self.running is not None and not self._is_hidden and find_caller()[0] != FOREIGN
-        return (self.running.hooks, self._site) if is_ours else None
+    def _whose_softmax(self) -> Caller | None:
+        line = FOREIGN if self.running is None or self._is_hidden else find_caller()[0]
+        return None if line == FOREIGN else Caller(self.running.hooks, line, self._is_a_plain_call)
 
-    def check_softmaxes(self) -> None:
-        """Raise if the flow has found attention that cannot have the ghost, or that has just run without it."""
-        for found in self.flow.softmaxes if self.flow else ():
-            if found.is_attention and not found.was_checked:
-                self._check(found)
-                found.was_checked = self.has_attended = True
-                count_attentions(1)
+    def unjudged(self) -> int:
+        return len(self.watcher.waiting) if self.watcher else 0
 
     @torch.compiler.disable
-    def _check(self, attention: Softmax) -> None:
-        hooks, site = attention.caller
-        if site is None:
-            refuse(hooks, f"attends by `{attention.operation.strip('_')}`")
-        if attention.is_shifted:
-            raise UnsupportedModelError(
-                f"{hooks.name} subtracts the largest score before its softmax in line {site[0]}, which would shift "
-                "the scores against the ghost's. Delete that step: softmax does it by itself."
-            )
-        if not self.is_trial:
-            raise UnsupportedModelError(f"{hooks.name} attends by hand, in line {site[0]}. {PASS_INPUTS}")
+    def account_for_softmaxes(self, module: nn.Module) -> None:
+        """Judge the softmaxes that have run, and raise for one in doubt, or for attention that lacks the ghost."""
+        verdicts = self.watcher.verdicts(is_training=module.training) if self.watcher else []
+        if verdicts and enter_verdicts(verdicts, is_trial=self.is_trial, is_training=module.training):
+            self.has_attended = True
+            count_attentions(1)
 
-    def finish(self) -> None:
-        """Tell each module's hooks which of its methods were followed, and which of its softmaxes are attention."""
-        self.check_softmaxes()
+    def finish(self, module: nn.Module) -> None:
+        """Account for the last softmaxes, and tell each module's hooks which of its methods were watched."""
+        self.account_for_softmaxes(module)
         for hooks, call in self._first_calls:
             hooks.followed |= {call}
-        judged = [found for found in self.flow.softmaxes if found.caller[1]] if self.flow else []
-        for found in sorted(judged, key=lambda found: not found.is_attention):
-            hooks, site = found.caller
-            if hooks.sites.get(site) and not found.is_over_activations:
-                raise UnsupportedModelError(
-                    f"{hooks.name} uses the softmax in line {site[0]} both for attention and for something else, such "
-                    "as routing. Give each a line of its own."
-                )
-            hooks.sites = {site: False, **hooks.sites} | ({site: True} if found.is_attention else {})
-            if found.is_attention:
-                hooks.note_heads(found.heads)
 
 
-def refuse(hooks: Any, what_it_does: str) -> NoReturn:
-    raise UnsupportedModelError(f"{hooks.name} {what_it_does}, out of the ghost's reach. {ADVICE}")
+def _attend_in_torch(count: int, log_n: Tensor | float | None, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if func is SDPA:
+        return sdpa.attend(count, log_n, *args, **kwargs) if count else sdpa.kernel(*args, **kwargs)
+    return attend_in_multihead(count, log_n, args, kwargs) if count else func(*args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
@@ -205,7 +203,8 @@ def _is_another_kernel(name: str) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _traced_scores_are_from_a_weight(dim: int) -> bool:
-    """Return whether a softmax that is being compiled runs over an axis that came from a weight, as a router's does."""
-    with Flow(lambda: None) as flow:
-        return flow.is_from_a_weight(replay_traced_local("scores"), dim)
+def _traced_scores_are_over_choices(dim: int) -> bool:
+    """Return whether a softmax that is being compiled runs over classes or experts."""
+    with Watcher(lambda: None) as watcher:
+        scores = replay_traced_local("scores")
+    return is_over_choices(watcher.tape, scores, dim)

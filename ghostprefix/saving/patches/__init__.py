@@ -41,6 +41,9 @@ PATCHES = [
     Patch(LOADING_OWN, "torch", "nn.Module.load_state_dict", "..own_models.load_state_dict"),
     # After the whole package, so that its hooks keep the original, which they call in every forward pass.
     Patch(LOADING_OWN, "accelerate", "utils.modeling.set_module_tensor_to_device", "..own_models.set_tensor"),
+    Patch(LOADING_OWN, "accelerate", "load_checkpoint_in_model", "..own_models.load_checkpoint"),
+    Patch(LOADING_OWN, "accelerate", "utils.load_checkpoint_in_model", "..own_models.load_checkpoint"),
+    Patch(LOADING_OWN, "accelerate", "big_modeling.load_checkpoint_in_model", "..own_models.load_checkpoint"),
     Patch(SAVING, _CONFIGS, "PretrainedConfig.to_json_file", ".checkpoints.write_config"),
     Patch(SAVING, _MODELS, "PreTrainedModel.save_pretrained", ".checkpoints.save_model"),
     Patch(LOADING_ADAPTERS, _MODELS, "PreTrainedModel.load_adapter", ".adapters.load_adapter"),

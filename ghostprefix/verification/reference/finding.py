@@ -1,155 +1,136 @@
-"""Find which of a run's softmaxes were attention, by experiments on a tape of its operations.
+"""Form an opinion of whether a softmax is attention, from real gradients on a tape of the run.
 
-A softmax is attention if its axis came from an activation, and is then summed against the vectors of another one. To
-see that, a whole row is marked with NaN, and so are a few of its entries. The two marks stay apart for as long as the
-axis lasts, and an operation that sums it makes them one.
+Attention scores and weighs each of its entries with the same weights, on another vector. A router has other weights for
+each entry. Where a run shows neither, there is no opinion.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from enum import Enum
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
-from ...internals import OperationMode, has_storage, name_of_operation, tensors_in
+from .tape import Call, Step, Tape, Value, entries_of
 
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "convolution")
-Marks = tuple[Tensor, Tensor]  # where a whole row has gone, and where a few of its entries have
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution")
 
 
-@dataclass(eq=False)
-class _Value:
-    tensor: Tensor
-    is_activation: bool
-    maker: "_Step | None" = None
-
-    def with_nan(self, mark: Tensor | None = None) -> Tensor:
-        """Return a copy that is finite but for the mark."""
-        if not self.tensor.is_floating_point():
-            return self.tensor.clone()
-        finite = self.tensor.nan_to_num().clamp(-1e4, 1e4)
-        return finite if mark is None else finite.masked_fill(mark, torch.nan)
+class Opinion(Enum):
+    ATTENTION = "it is attention"
+    CHOICE = "its entries are classes or experts"
+    NO_VECTORS = "it weighs no vectors"
+    NONE = "it is not seen to weigh tokens"
 
 
-@dataclass(eq=False)
-class _Step:
-    func: Any
-    arguments: dict[str, Any]
-    outputs: list[_Value]
-
-    @property
-    def name(self) -> str:
-        return name_of_operation(self.func)
-
-    @property
-    def inputs(self) -> list[_Value]:
-        return [each for each in tree_leaves(self.arguments) if isinstance(each, _Value)]
-
-    def replay(self, tensors: dict[_Value, Tensor]) -> list[Tensor]:
-        given = tree_map_only(_Value, lambda x: tensors[x].clone() if x in tensors else x.with_nan(), self.arguments)
-        is_view = self.name in ("view", "_unsafe_view") and "size" in given  # a copy may be laid out otherwise
-        return tensors_in(given["self"].reshape(given["size"]) if is_view else self.func(**given))
-
-    def activations(self) -> list[_Value]:
-        return [each for each in self.inputs if each.is_activation and each.tensor.is_floating_point()]
+def opinion_of(call: Call, tape: Tape) -> Opinion:
+    (scores,), (weights,) = call.step.inputs, call.step.outputs
+    halves = [entries_of(call, slice(first, None, 2)) for first in (0, 1)]
+    if not halves[1].any():
+        return Opinion.NONE
+    try:
+        weighing = _weighing_step(weights, entries_of(call, slice(1)), tape)
+        if weighing is None:
+            return Opinion.NO_VECTORS
+        are_scored_alike = _shares_weights(scores, [(half, {}) for half in halves])
+        if are_scored_alike is False:
+            return Opinion.CHOICE
+        result = weighing.outputs[0]
+        direction = torch.randn(result.tensor.shape, generator=torch.Generator().manual_seed(0)).to(result.tensor)
+        alone = [(direction, {weights: call.weights * half}) for half in halves]
+        is_attention = are_scored_alike and _shares_weights(result, alone)
+    except RuntimeError:  # an operation that cannot be run again, or has no derivative
+        return Opinion.NONE
+    return Opinion.ATTENTION if is_attention and call.step.name == "_softmax" else Opinion.NONE
 
 
-class Tape(OperationMode):
-    """Records the operations that run within it. `name_of_call` names each softmax among them as it runs."""
-
-    def __init__(self, model: nn.Module, name_of_call: Callable[[], Any]) -> None:
-        super().__init__(spares_parameters=True)
-        self._name_of_call, self._names = name_of_call, dict[_Step, Any]()
-        self._steps: list[_Step] = []
-        self._values: dict[int, tuple[Tensor, _Value]] = {}  # by id, with the tensor so that no other gets that id
-        self._weights = {x.untyped_storage() for x in (*model.parameters(), *model.buffers()) if has_storage(x)}
-
-    def see(self, func: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
-        step = _Step(func, tree_map_only(Tensor, self._value_of, given), [])
-        result = run()
-        takes_a_shape = step.name.startswith("new_") or step.name.endswith("_like")
-        is_activation = not takes_a_shape and any(each.is_activation for each in step.inputs)
-        for tensor in tensors_in(result):
-            value = _Value(tensor.detach(), is_activation, step)
-            step.outputs.append(value)
-            self._values[id(tensor)] = tensor, value
-            if has_storage(tensor):
-                (self._weights.discard if is_activation else self._weights.add)(tensor.untyped_storage())
-        self._steps.append(step)
-        if step.name == "_softmax":
-            self._names[step] = self._name_of_call()
-        return result
-
-    def _value_of(self, tensor: Tensor) -> _Value:
-        is_activation = tensor.ndim > 0 and not (has_storage(tensor) and tensor.untyped_storage() in self._weights)
-        _, value = self._values.get(id(tensor), (None, None))
-        if value is None or is_activation > value.is_activation:  # an input, or filled in through a view
-            value = _Value(tensor.detach(), is_activation)
-            self._values[id(tensor)] = tensor, value
-        return value
-
-    def attentions(self) -> Iterator[Any]:
-        """Yield the name of each softmax that was attention."""
-        for step, name in self._names.items():
-            (scores,), (weights,), dim = step.inputs, step.outputs, step.arguments["dim"]
-            if name is not None and scores.is_activation and weights.tensor.ndim and weights.tensor.shape[dim] > 1:
-                marks = _marks_in(weights.tensor, dim)
-                if _came_from_an_activation(scores, marks) and self._weighs_vectors(step, marks):
-                    yield name
-
-    def _weighs_vectors(self, softmax: _Step, marks: Marks) -> bool:
-        marked, weighted = {softmax.outputs[0]: marks}, set[_Value]()
-        for step in self._steps[self._steps.index(softmax) + 1 :]:
-            carriers = [each for each in step.inputs if each in marked]
-            if not carriers:
-                continue
-            meets_values = any(each not in marked for each in step.activations())
-            is_product, was_weighted = step.name in _PRODUCTS, not weighted.isdisjoint(carriers)
-            runs = [step.replay({x: x.with_nan(marked[x][which]) for x in carriers}) for which in (0, 1)]
-            for output, row, few in zip(step.outputs, *([x.isnan() for x in run] for run in runs), strict=True):
-                if few.any() and row.equal(few):  # the axis was summed
-                    if row.sum() > 1 and (meets_values if is_product else was_weighted):
-                        return True
-                elif few.any() and not (is_product and was_weighted):
-                    marked[output] = row, few
-                    if was_weighted or (
-                        step.name == "mul" and meets_values and row.sum() > marked[carriers[0]][0].sum()
-                    ):
-                        weighted.add(output)
-        return False
+def _weighing_step(weights: Value, entry: Tensor, tape: Tape) -> Step | None:
+    """Return the product in which one entry, marked with NaN, first spreads over an activation's vector."""
+    assert weights.maker is not None
+    marked, fallback = {weights: entry}, None
+    for step in tape.steps[weights.maker.index + 1 :]:
+        carriers = [each for each in step.inputs if each in marked]
+        others = [each for each in step.variables if each not in marked]
+        if not carriers or (fallback and step.name == "add" and any(each.is_activation for each in others)):
+            continue
+        if step.name == "copy":  # into a part of another tensor, which the tape does not follow
+            raise RuntimeError("the weights were copied")
+        poisoned = {each: each.finite().masked_fill(marked[each], torch.nan) for each in carriers}
+        for output, tensor in zip(step.outputs, step.replay(poisoned), strict=True):
+            mark = tensor.isnan()
+            spreads = mark.sum() > max(marked[each].sum() for each in carriers)
+            if others and spreads and step.name in (*_PRODUCTS, "mul", "addcmul"):
+                if any(each.is_activation for each in others):
+                    return step
+                fallback = fallback or step  # learned vectors, or a mixing of heads that the real values follow
+            if mark.any() and mark.numel() > 1:
+                marked[output] = mark
+    return fallback
 
 
-def _marks_in(weights: Tensor, dim: int) -> Marks:
-    """Mark the row that is least masked, and its largest entries."""
-    rows = weights.nan_to_num().float().movedim(dim, -1)
-    row, few = torch.zeros(2, rows.shape[:-1].numel(), rows.shape[-1], dtype=torch.bool, device=rows.device)
-    chosen = torch.special.entr(rows).sum(-1).argmax()
-    entries = rows.reshape(row.shape)[chosen]
-    row[chosen] = few[chosen, entries.topk(2 if entries.count_nonzero() > 2 else 1).indices] = True
-    return row.view(rows.shape).movedim(-1, dim), few.view(rows.shape).movedim(-1, dim)
+def _shares_weights(result: Value, cases: list[tuple[Tensor, dict[Value, Tensor]]]) -> bool | None:
+    """Return whether two cases use the same weights on different vectors, or False if each has weights of its own.
+
+    A case is a direction in `result`, and tensors to put in the place of some values as that is computed again.
+    """
+    steps, leaves = _back_to_the_weights(result, set(cases[0][1]))
+    if not leaves:
+        return None
+    gradients = []
+    for direction, tensors in cases:
+        known = {leaf: leaf.finite().requires_grad_() for leaf in leaves} | tensors
+        with torch.enable_grad():
+            for step in steps:
+                known |= dict(zip(step.outputs, step.replay(known), strict=False))
+        sources, seed = [known[leaf] for leaf in leaves], direction.to(known[result].dtype)
+        gradients.append(torch.autograd.grad(known[result], sources, seed, materialize_grads=True))
+    apart = []  # the leaves of which each case uses another part
+    for leaf, *pair in zip(leaves, *gradients, strict=True):
+        first, second = (gradient.nan_to_num().float().flatten() for gradient in pair)
+        if ((first != 0) & (second != 0)).any():
+            first, second = first / first.abs().max(), second / second.abs().max()
+            if min((first - second).abs().max(), (first + second).abs().max()) > 0.05:  # not one common factor
+                return True
+        elif first.any() or second.any():
+            apart.append(leaf)
+    return False if apart and all(leaf.is_weight for leaf in apart) else None
 
 
-def _came_from_an_activation(value: _Value, marks: Marks) -> bool:
-    """Follow the marks back, as gradients, to the product that made their axis."""
-    step = value.maker
-    if step is None or step.name == "embedding":
-        return True
-    with torch.enable_grad():
-        leaves = {each: each.with_nan().requires_grad_() for each in step.activations()}
-        output = step.replay(leaves)[step.outputs.index(value)] if leaves else value.tensor
-    if not output.requires_grad:
-        return False
-    seeds = (torch.zeros_like(output).masked_fill(mark, torch.nan) for mark in marks)
-    runs = [
-        torch.autograd.grad(output, [*leaves.values()], x, retain_graph=True, materialize_grads=True) for x in seeds
-    ]
-    for source, row, few in zip(leaves, *([x.isnan() for x in run] for run in runs), strict=True):
-        if (
-            few.any()
-            and not row.equal(few)
-            and (step.name in _PRODUCTS or _came_from_an_activation(source, (row, few)))
-        ):
-            return True
-    return False
+def _back_to_the_weights(result: Value, given: set[Value]) -> tuple[list[Step], list[Value]]:
+    """Return the steps from the nearest matrices of weights to a value, and the weights and inputs that they read."""
+    steps, leaves, seen, waiting = set[Step](), [], set(given), [result]
+    from_given = _descendants(given, result) if given else set()
+    while waiting:
+        value = waiting.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        if value.maker is None:
+            leaves.append(value)
+            continue
+        steps.add(step := value.maker)
+        if value.is_weight or applies_a_matrix(step):
+            waiting += [each for each in step.variables if each.is_weight or each in from_given]
+        else:  # a table of biases by position has an entry for each key, and is no sign of a router
+            waiting += [each for each in step.variables if each.is_activation or each in from_given]
+    return sorted(steps, key=lambda step: step.index), leaves
+
+
+def _descendants(given: set[Value], last: Value) -> set[Value]:
+    """Return the values between those given and a later one."""
+    first = min(each.maker.index for each in given if each.maker)
+    steps, waiting = set[Step](), [last]
+    while waiting:
+        step = waiting.pop().maker
+        if step and step.index > first and step not in steps:
+            steps.add(step)
+            waiting += step.variables
+    found = set(given)
+    for step in sorted(steps, key=lambda step: step.index):
+        found.update(() if found.isdisjoint(step.variables) else step.outputs)
+    return found
+
+
+def applies_a_matrix(step: Step) -> bool:
+    """Return whether a step makes something new of an activation, and does not just add a table or rows to it."""
+    has_a_matrix = any(each.is_weight and each.tensor.squeeze().ndim > 1 for each in step.variables)
+    keeps_shape = any(x.is_activation and x.tensor.shape == step.outputs[0].tensor.shape for x in step.variables)
+    return has_a_matrix and (step.name in _PRODUCTS or not (keeps_shape or step.name == "cat"))

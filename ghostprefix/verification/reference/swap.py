@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...internals import SDPA, multihead_in_the_open, overriding
-from .finding import Tape
 from .softmax import sdpa_written_out, softmax_n
 
 # Gets the attention module's name, its scores and its weights.
@@ -24,6 +23,8 @@ Counts = float | Mapping[nn.Module, float | Tensor]
 SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
 # Where a model of one's own makes a call: the module's name, and the lines that lead from its method to the call.
 Site = tuple[str, tuple[int, ...]]
+# Gets a site, its weights and their axis, and returns the weights to go on with.
+Change = Callable[[Site, Tensor, int], Tensor]
 _LIBRARIES = (str(Path(__file__).parents[2]), str(Path(torch.__file__).parent))
 
 
@@ -67,21 +68,41 @@ class _Swap(TorchFunctionMode):
             weights = scores.softmax(dim, dtype=dtype)
         if self.observer:
             self.observer(self.names[callers[0]] if callers else "", scores.movedim(dim, -1), weights.movedim(dim, -1))
+        return self._changed(weights, dim)
+
+    def _changed(self, weights: Tensor, dim: int) -> Tensor:
         return weights
 
 
-class _SwapInOwnModel(_Swap):
-    """Computes explicit softmax_n in torch's attention functions, and in the softmaxes at `sites`."""
+class SwapInOwnModel(_Swap):
+    """Computes explicit softmax_n in the calls that `modules` make, unless their site is to stay `stock`.
 
-    def __init__(self, model: nn.Module, n: Counts, observer: Observer | None, sites: Collection[Site]) -> None:
-        super().__init__(dict(model.named_modules()), n, observer)
-        self.model, self.sites = model, sites
-        self.swapped: set[Site] = set()
+    That goes for torch's attention functions, and for the softmaxes at the sites `by_hand`, or with None for all.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        modules: dict[str, nn.Module],
+        n: Counts,
+        *,
+        by_hand: Collection[Site] | None = (),
+        stock: Collection[Site] = (),
+        observer: Observer | None = None,
+        change: Change | None = None,
+    ) -> None:
+        super().__init__(modules, n, observer)
+        self.model, self.by_hand, self.stock, self.change = model, by_hand, stock, change
+        self.kernel_sites: set[Site] = set()
         self._heads = 0  # of the `nn.MultiheadAttention` that is running, which folds them into the batch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (func is SDPA or func is F.multi_head_attention_forward or func in SOFTMAXES) and self.site() is None:
-            return func(*args, **kwargs or {})
+        is_a_kernel = func is SDPA or func is F.multi_head_attention_forward
+        if is_a_kernel or func in SOFTMAXES:
+            site = self.site()
+            if site is None or site in self.stock:
+                return func(*args, **kwargs or {})
+            self.kernel_sites.update([site] if is_a_kernel else ())
         if func is F.multi_head_attention_forward:
             with self, ExitStack() as undo:
                 undo.callback(setattr, self, "_heads", 0)
@@ -92,12 +113,15 @@ class _SwapInOwnModel(_Swap):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _is_attention(self, scores: Tensor) -> bool:
-        return self.site() in self.sites
+        return self.by_hand is None or self.site() in self.by_hand
+
+    def _changed(self, weights: Tensor, dim: int) -> Tensor:
+        site = self.site()
+        return self.change(site, weights, dim) if self.change and site else weights
 
     def _callers(self) -> list[nn.Module]:
         site = self.site()
         assert site is not None
-        self.swapped.add(site)
         path = site[0].split(".") if site[0] else []
         return [self.model.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
 
@@ -137,17 +161,3 @@ def explicit_softmax(
     named = {name: each for name, each in model.named_modules() if re.search("Attention|Attn|MLA", type(each).__name__)}
     with implementation(model, attn=backend), _Swap(named, n, observer):
         yield
-
-
-def attention_by_hand(model: nn.Module, run: Callable[[], Any]) -> set[Site]:
-    """Return where a model of one's own attends by a softmax, as `run` calls it."""
-    with torch.no_grad(), Tape(model, _SwapInOwnModel(model, 0, None, ()).site) as tape:
-        run()
-    return set(tape.attentions())
-
-
-def explicit_attention(
-    model: nn.Module, n: Counts = 1, observer: Observer | None = None, sites: Collection[Site] = ()
-) -> _SwapInOwnModel:
-    """Return the context of `explicit_softmax` for a model of one's own. `attention_by_hand` gives its `sites`."""
-    return _SwapInOwnModel(model, n, observer, sites)

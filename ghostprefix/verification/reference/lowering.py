@@ -1,0 +1,106 @@
+"""Lower the scores of attention by hand where they are made, and see what follows.
+
+Under softmax_n that quiets a head, unless a maximum or a mean is subtracted on the way. And it reaches the output
+through the softmax alone, unless two softmaxes are joined.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...internals import OperationMode, tensors_in
+from .finding import applies_a_matrix
+from .tape import Call, Step, entries_of
+
+Run = Callable[[Any], Any]  # calls the model within a context, in the same way each time
+_MASK = 1e3  # a score below minus this is masked
+
+
+class _Lowering(OperationMode):
+    """Runs a taped run again with lower scores. Each softmax gives its old weights, so later layers see no change."""
+
+    def __init__(self, calls: list[Call], steps: Iterable[Step], *, at_random: bool) -> None:
+        super().__init__(spares_parameters=True)
+        self.at_random, self.turns = at_random, Counter[Any]()
+        self.calls = {(call.step.func, call.step.turn): call for call in calls}
+        self.lowered = {(step.func, step.turn) for step in steps}
+        self.moved: dict[Call, Tensor] = {}  # how far each row's scores went
+
+    def see(self, func: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+        self.turns[func] += 1
+        result = run()
+        if call := self.calls.get((func, self.turns[func])):
+            scores = given["self"].float()
+            is_masked = torch.minimum(scores, call.scores) < -_MASK
+            self.moved[call] = (scores - call.scores).masked_fill(is_masked, 0).abs().amax(call.dim)
+            return call.weights.clone()
+        if (func, self.turns[func]) in self.lowered:
+            scores = tensors_in(result)[0]
+            usual = scores[scores.abs() < _MASK].float().square().mean().sqrt().nan_to_num().clamp(min=1e-3)
+            share = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0)) if self.at_random else 1
+            scores -= (usual.cpu() * share).to(scores)
+        return result
+
+
+def _steps_to(call: Call) -> list[Step]:
+    """Return the steps that made a softmax's scores, from the one in which each entry first was one number."""
+    value, mark, steps = call.step.inputs[0], entries_of(call, slice(1)), list[Step]()
+    while step := value.maker:
+        steps += [] if step.func.is_view or step.name == "_unsafe_view" else [step]
+        kin = [each for each in step.variables if each.is_activation == value.is_activation and each.maker]
+        leaves = {each: each.finite().requires_grad_() for each in kin}
+        with torch.enable_grad():
+            output = step.replay(leaves)[step.outputs.index(value)]
+        if not output.requires_grad:
+            break
+        seed = torch.zeros_like(output).masked_fill(mark, torch.nan)
+        marks = [x.isnan() for x in torch.autograd.grad(output, [*leaves.values()], seed, materialize_grads=True)]
+        single = [pair for pair in zip(leaves, marks, strict=True) if pair[1].sum() == 1]
+        if single:
+            value, mark = max(single, key=lambda pair: pair[1].numel())
+        elif len(step.inputs) == len(kin) == 1 and marks[0].shape == mark.shape:  # a normalisation of each row
+            value = kin[0]
+        else:
+            break
+    return steps[::-1]
+
+
+def _own_steps(call: Call) -> list[Step]:
+    """Return the steps that made nothing but scores. A wider projection may hold the values too."""
+    return [
+        step
+        for step in _steps_to(call)
+        if step.outputs[0].tensor.numel() == call.scores.numel() or not applies_a_matrix(step)
+    ]
+
+
+def stay_loud(calls: list[Call], run: Run) -> list[Call]:
+    """Return the calls in which lowering all scores alike, at some step of their making, leaves a row where it was."""
+    loud, chains = [], {call: _steps_to(call) for call in calls}
+    for depth in range(max(map(len, chains.values()), default=0)):
+        steps = {call: chain[depth] for call, chain in chains.items() if depth < len(chain)}
+        alike, at_random = (_Lowering(calls, steps.values(), at_random=each) for each in (False, True))
+        run(alike)
+        run(at_random)
+        loud += [call for call in steps if (alike.moved[call] < 0.05 * at_random.moved[call]).any()]
+    return loud
+
+
+def reach_the_output_twice(calls: list[Call], run: Run) -> list[Call]:
+    """Return the calls whose scores change the model's first output although their softmax gives the same weights."""
+
+    def output_when_lowering(some: list[Call]) -> Tensor:
+        output = run(_Lowering(calls, (step for call in some for step in _own_steps(call)[:1]), at_random=True))
+        tensors = (x.float() for x in tensors_in(output) if x.is_floating_point() and x.numel() > 1)
+        return next(tensors, torch.zeros(1)).nan_to_num(0, 0, 0)
+
+    def changes_the_output(some: list[Call]) -> bool:
+        return bool((output_when_lowering(some) - expected).abs().max() > 1e-4 * expected.abs().max())
+
+    if not calls:
+        return []
+    expected = output_when_lowering([])
+    return [call for call in calls if changes_the_output([call])] if changes_the_output(calls) else []
