@@ -29,10 +29,6 @@ def rotated(x):
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous()) * turns).flatten(-2)
 
 
-def without_gradient(function):
-    return torch.no_grad()(function)
-
-
 TOKENS = {
     "as they are": lambda m, x: x,
     "normalised": lambda m, x: m.norm(x),
@@ -43,9 +39,7 @@ TOKENS = {
 VECTORS = {
     "projected": lambda m, x: [*map(split, m.qkv(x).chunk(3, -1))],
     "unprojected": lambda m, x: [split(m.out(x)), split(x), split(x)],
-    "rotary": lambda m, x: [
-        f(split(each)) for f, each in zip((rotated, rotated, torch.clone), m.qkv(x).chunk(3, -1), strict=False)
-    ],
+    "rotary": lambda m, x: [*map(rotated, map(split, m.qkv(x).chunk(3, -1)[:2])), split(m.qkv(x)[..., -WIDTH:])],
     "normed keys": lambda m, x: [F.rms_norm(split(each), [8], m.gain) for each in m.qkv(x).chunk(3, -1)],
     "with memory": lambda m, x: [
         torch.cat([m.memory.expand(len(x), -1, -1, -1)[:, :, :rows], split(each)], 2)
@@ -92,15 +86,13 @@ def finite(scores):
 def joined(m, s, v):
     halves = [(s[..., part], v[..., part, :]) for part in (slice(1), slice(1, None))]
     shares = torch.stack([scores.logsumexp(-1) for scores, _ in halves]).exp()
-    return sum(
-        share[..., None] * m.sum(m.softmax(x), values)
-        for share, (x, values) in zip(shares / shares.sum(0), halves, strict=False)
-    )
+    results = torch.stack([m.sum(m.softmax(scores), values) for scores, values in halves])
+    return ((shares / shares.sum(0))[..., None] * results).sum(0)
 
 
 TRAPS = {
     "maximum": lambda m, s, v: m.sum(m.softmax(s - s.amax(-1, keepdim=True).detach().clamp(min=-9e3).clone()), v),
-    "maximum without gradient": lambda m, s, v: m.sum(m.softmax(s - without_gradient(s.amax)(-1, True)), v),
+    "maximum without gradient": lambda m, s, v: m.sum(m.softmax(s - torch.no_grad()(s.amax)(-1, True)), v),
     "sorted": lambda m, s, v: m.sum(m.softmax(s - s.sort().values[..., -1:] + m.table[0, : s.shape[-1]]), v),
     "largest of all": lambda m, s, v: m.sum(m.softmax(s - s.max().item()), v),
     "mean": lambda m, s, v: m.sum(m.softmax(s - finite(s).sum(-1, True) / (s > -1e3).sum(-1, True)), v),
