@@ -87,6 +87,10 @@ def with_memory_in_chunks(m, x, q, k, v):
     return joined(torch.cat([m.normalise(chunk @ k.mT) @ v for chunk in q.split(2, 2)], 2))
 
 
+def across_channels(m, x, q, k, v):
+    return joined((m.normalise(q.mT @ k / x.shape[1]) @ v.mT).mT)
+
+
 def frozen(m, x, q, k, v):
     with torch.no_grad():
         return joined(m.normalise(q @ k.mT) @ v)
@@ -132,7 +136,7 @@ def decay(m, x, q, k, v):
 
 
 ATTENTIONS = [causal, keys_in_the_middle, talking_heads, folded_heads, by_distance, learned_queries, pooling]
-ATTENTIONS += [with_memory_in_chunks, frozen, beside_a_router]
+ATTENTIONS += [across_channels, with_memory_in_chunks, frozen, beside_a_router]
 OTHERS = [router, router_by_head, top_two, stacked_gates, codes, soft_contrastive_loss, decay]
 
 
@@ -176,7 +180,7 @@ def test_other_softmaxes_stay_stock(body, inputs):
 
 def test_verify_finds_what_wrap_missed_or_mistook(monkeypatch):
     monkeypatch.setattr(judging, "_verdict_by_hand", lambda *_: judging.Verdict(False))
-    for body in ATTENTIONS:
+    for body in (body for body in ATTENTIONS if body is not across_channels):  # of which it has no opinion
         report = ghostprefix.verify(net(None, body), inputs=X)
         assert report.verdict == "failed" and report.checks[0].detail == "first diverges in 1", body
     assert "no ghost in 1 (Layer:" in str(ghostprefix.verify(net(None, scripted), inputs=X))

@@ -20,7 +20,8 @@ class Entries(Enum):
 
     TOKENS = "vectors that the same weights made from the input, or that are the input"
     LEARNED_TOKENS = "vectors that the same weights made from other weights"
-    KEYS = "vectors that each have weights of their own, and meet a query"
+    KEYS = "vectors that each have weights of their own, and meet many queries, as in attention across channels"
+    PAIRS = "vectors that each have weights of their own, and meet one other"
     CHOICES = "classes or experts, which each have weights of their own"
 
 
@@ -68,8 +69,8 @@ def source_of(start: Marks, single: int) -> Source:
             scores.update(x for x, marks in apart.items() if x.origin == latest.origin and 0 < _count(marks) <= single)
         if on_inputs.all() or source.entries == Entries.TOKENS:
             return Source(Entries.TOKENS, source.scores)
-        if latest.origin == Origin.INPUT and 0 in inputs and max(inputs) > single:
-            source.entries = Entries.KEYS
+        if step and latest.origin == Origin.INPUT and 0 in inputs and max(inputs) > single:
+            source.entries = Entries.KEYS if _serves_other_rows(step, apart, here) else Entries.PAIRS
         for memory, marks in apart.items():
             has_met_its_weights = step and step.matrices and not marks.any(1).all() and memory.origin == Origin.INPUT
             if marks.any() and not has_met_its_weights:
@@ -102,6 +103,11 @@ def use_of(start: Marks, tape: Tape, *, until_summed: bool) -> Use:
             if _apart(reached[child]).any():
                 marked[child] = _apart(reached[child])
     return use
+
+
+def _serves_other_rows(step: Step, of_parents: Marks, of_children: Marks) -> bool:
+    reached = _joined(step.push(_as_nan(of_parents)))
+    return any(_count(reached[child]) > _count(marks) for child, marks in of_children.items() if child in reached)
 
 
 def _is_read_from_the_input(memory: Memory) -> bool:

@@ -1,6 +1,6 @@
 """Decide of each softmax in a run whether it is attention, is something else, or is in doubt.
 
-It is attention if its entries stand for tokens, and it sums those tokens' vectors. It is something else if its entries
+It is attention if its entries stand for tokens or other keys, and it sums their vectors. It is something else if they
 stand for classes or experts and it weighs no tokens, or if it feeds nothing but an output or a loss.
 """
 
@@ -133,7 +133,7 @@ def _verdict_by_hand(softmax: Softmax, scores: View, tape: Tape, is_training: bo
         makers = (memory.maker for memory in source.scores if memory.maker)
         is_a_choice = scores.memory.origin == Origin.WEIGHT or any(step.matrices for step in makers)
         return Verdict(False) if is_a_choice else Verdict(None, "has one entry, so pass inputs of two or more tokens")
-    has_keys = source.entries in (Entries.TOKENS, Entries.KEYS)
+    has_keys = source.entries in (Entries.TOKENS, Entries.KEYS, Entries.PAIRS)
     if softmax.operation != SOFTMAX_CALL:
         return Verdict(has_keys, is_over_choices=not has_keys)
     use = use_of(softmax.marks_on(softmax.result), tape, until_summed=source.entries != Entries.CHOICES)
@@ -141,7 +141,7 @@ def _verdict_by_hand(softmax: Softmax, scores: View, tape: Tape, is_training: bo
     if not (has_keys or weighs_tokens):
         return Verdict(False, is_over_choices=True)
     flaw = _flaw(softmax, scores, tape, source, use, is_training) if tape.keeps_values else ""
-    if source.entries != Entries.CHOICES and weighs_tokens and use.is_summed:
+    if use.is_summed and (source.entries == Entries.KEYS or (weighs_tokens and source.entries != Entries.CHOICES)):
         return Verdict(True, flaw=flaw, heads=_heads(scores, softmax.dim))
     doubt = "weighs tokens, but has no score from each" if weighs_tokens and not has_keys else ""
     doubt = doubt or "compares vectors as attention does, but is not seen to sum those of tokens"

@@ -33,16 +33,19 @@ class _Lowering(OperationMode):
         self.turns[func] += 1
         result = run()
         if call := self.calls.get((func, self.turns[func])):
-            scores = given["self"].float()
-            is_masked = torch.minimum(scores, call.scores) < -_MASK
-            self.moved[call] = (scores - call.scores).masked_fill(is_masked, 0).abs().amax(call.dim)
+            moves = (given["self"].float() - call.scores).abs()
+            is_visible = (call.scores > -_MASK) & (moves < _MASK * _usual_size(call.scores))  # also after a top-k
+            self.moved[call] = moves.where(is_visible, 0).amax(call.dim)
             return call.weights.clone()
         if (func, self.turns[func]) in self.lowered:
             scores = tensors_in(result)[0]
-            usual = scores[scores.abs() < _MASK].float().square().mean().sqrt().nan_to_num().clamp(min=1e-3)
             share = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0)) if self.at_random else 1
-            scores -= (usual.cpu() * share).to(scores)
+            scores -= (_usual_size(scores) * torch.as_tensor(share)).to(scores)
         return result
+
+
+def _usual_size(scores: Tensor) -> float:
+    return scores[scores > -_MASK].float().square().mean().sqrt().nan_to_num().clamp(min=1e-3).item()
 
 
 def _steps_to(call: Call) -> list[Step]:
