@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,12 +15,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .data.corpus import IGNORED, Batch, Corpus
-from .ghost import find_backbones, is_encoder, is_own, transformers_models_in
-from .internals import tensors_in
+from .ghost import find_backbones, is_decoder, is_encoder, is_own, transformers_models_in
+from .internals import Tensors, tensors_in
 from .options import Json
 from .randomness import keeping_random_state
 
 WITHOUT_FLOAT64 = ("mps",)
+is_evaluating = ContextVar("is_evaluating", default=False)  # the passes are then ours, and not the user's
 
 
 @contextmanager
@@ -81,6 +83,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(keeping_random_state())
+        undo.callback(is_evaluating.reset, is_evaluating.set(True))
         undo.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
@@ -92,7 +95,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def largest_activations(model: nn.Module) -> Iterator[list[float]]:
-    """Yield a list that fills with the largest magnitude in each output of each layer. Padding is left out."""
+    """Yield a list that fills with the largest magnitude in each output of each layer. Padding is left out.
+
+    BERT normalises its stream inside each layer, so in an encoder the inputs of the norms count too.
+    """
     peaks: list[float] = []
     masks: list[Tensor | None] = [None]
 
@@ -108,8 +114,19 @@ def largest_activations(model: nn.Module) -> Iterator[list[float]]:
     with ExitStack() as hooks:
         for inner in transformers_models_in(model):
             hooks.enter_context(inner.register_forward_pre_hook(see_mask, with_kwargs=True))
-        hooks.enter_context(watching([layer.module for layer in find_backbones(model)[0].layers], see))
+        layers = [layer.module for layer in find_backbones(model)[0].layers]
+        norms = (
+            [] if is_decoder(model) else [x for layer in layers for x in layer.modules() if isinstance(x, nn.LayerNorm)]
+        )
+        hooks.enter_context(watching(layers, see))
+        hooks.enter_context(watching(norms, see, inputs=True))
         yield peaks
+
+
+def last_states(model: Any, inputs: Tensors) -> Tensor:
+    """Run a transformers model without its head and without a cache, and return its last hidden states."""
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    return model.base_model(**inputs, **{"use_cache": False} if is_decoder(model) else {})[0]
 
 
 def logits_for(model: Any, batch: Batch) -> Tensor:

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from ghostprefix.cli.terminal import main
 from ghostprefix.output import figures
-from ghostprefix.refitting import fitting
+from ghostprefix.refitting import decoders
 from tests import zoo
 
 FAMILIES = {
@@ -21,8 +21,8 @@ FAMILIES = {
 # Tiny models lose more to threads than they gain.
 torch.set_num_threads(1)
 _SHORT_FIT = {"_FIRST_STEPS": 4, "_LAST_STEPS": 4, "_LONG": 24}
-_WHOLE_FIT = {name: vars(fitting)[name] for name in _SHORT_FIT}
-vars(fitting).update(_SHORT_FIT)
+_WHOLE_FIT = {name: vars(decoders)[name] for name in _SHORT_FIT}
+vars(decoders).update(_SHORT_FIT)
 CORE = ["llama_biased-sdpa", "gpt2-eager", "gpt_neox-sdpa"]
 
 
@@ -125,9 +125,9 @@ def _no_rendering(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _short_fits(request):
     """Fit in a few steps, except in slow tests, which may have real weights or compare with another process."""
-    vars(fitting).update(_WHOLE_FIT if request.node.get_closest_marker("slow") else _SHORT_FIT)
+    vars(decoders).update(_WHOLE_FIT if request.node.get_closest_marker("slow") else _SHORT_FIT)
     yield
-    vars(fitting).update(_SHORT_FIT)
+    vars(decoders).update(_SHORT_FIT)
 
 
 @pytest.fixture

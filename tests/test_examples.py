@@ -43,3 +43,11 @@ def test_encoder(monkeypatch, cli, bert_folder, tmp_path):
     run(monkeypatch, "encoder.py", bert_folder, tmp_path / "rows.csv", tmp_path / "out")
     assert Source.open(tmp_path / "out").saved_n == 1
     assert cli("verify", tmp_path / "out").stdout.endswith("PASSED\n")
+
+
+@pytest.mark.slow
+def test_encoder_int8(monkeypatch, bert_folder, text_file, capsys):
+    pytest.importorskip("onnxruntime")
+    run(monkeypatch, "encoder_int8.py", bert_folder, text_file)
+    stock, ghost = re.findall(r"perplexity (\S+) in float, (\S+) in int8", capsys.readouterr().out)
+    assert stock[0] != ghost[0] and all(float(x) == pytest.approx(float(y), 0.2) for x, y in (stock, ghost))

@@ -36,6 +36,7 @@ INT8_RECORD_FILE = "ghostprefix_int8.json"
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
 _OTHER_HEADS = ("MaskedLM", "MultipleChoice", "ImageClassification")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
@@ -113,11 +114,20 @@ class Source:
         return find_file(self.name, name, **self.hub)
 
     def copy_processor(self, folder: Path) -> None:
-        """Copy the files that a vision-language model needs to read an image. An adapter's replace its base's."""
+        """Copy the files with which a model reads an image or pools a sentence. An adapter's replace its base's."""
         if self.base:
             self.base.copy_processor(folder)
         for file in filter(None, map(self.file, _PROCESSOR_FILES if towers_of(self.config) else ())):
             shutil.copyfile(file, folder / file.name)
+        if is_encoder(self.config) and (modules := self.file("modules.json")):
+            parts = {Path(module["path"]).name for module in read_json(modules)} - {"", ".."}
+            for name in (
+                *_SENTENCE_FILES,
+                *(f"{part}/{file}" for part in parts for file in ("config.json", *weights.MODEL_FILES)),
+            ):
+                if found := self.file(name):
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(found, folder / name)
 
     def weight_files(self) -> list[Path]:
         """Return the weight files: an adapter's, and then its base's."""
@@ -155,7 +165,7 @@ class Source:
         if is_encoder(self.config):
             raise UnsupportedModelError(
                 f"{command} needs a model that continues text, and {self.name} is an encoder. "
-                "You can `wrap` it, and train it with transformers' Trainer."
+                "You can `wrap` or `refit` it, and train it with transformers' Trainer."
             )
 
     def skeleton(self) -> Any:

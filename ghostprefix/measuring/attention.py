@@ -40,6 +40,7 @@ from ..saving.state import record_of
 from .gatherer import Gatherer
 from .heads import observe
 from .measure import name_of
+from .sinks import as_a_grid, grid_of
 from .tokens import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ def attention(options: Attention) -> Json:
 
     Returns:
         A dictionary with `name`, `n`, `tokens` and `layers`. Each layer has a `name`, and under `ghost` a share for
-        each head and token. A notebook shows it as tables and a figure.
+        each head and token. An image also has `grid`, the rows and columns of its patches, which are its last tokens.
+        A notebook shows it as tables and a figure.
 
     Raises:
         UnsupportedModelError: The model cannot be made exactly softmax_n.
@@ -81,7 +83,7 @@ def attention(options: Attention) -> Json:
         source = loading.open(model)
         name, had_ghost, tokenizer = source.name, bool(source.saved_n), tokenizer or source.tokenizer()
         model = loading.model(source, n=loading.ghosts(source), default_dtype=loading.fast_dtype)
-    refits = options.refit and not had_ghost and is_decoder(model)
+    refits = options.refit and not had_ghost and (is_decoder(model) or (callable(tokenizer) and not is_own(model)))
     if refits and not callable(tokenizer):
         raise InputError("a stock model is refitted first, which needs its `tokenizer`. Or pass refit=False.")
     if not had_ghost and not refits:
@@ -95,6 +97,8 @@ def attention(options: Attention) -> Json:
     positions = range(max((len(layer["ghost"][0]) for layer in layers), default=0))
     tokens = [*map(Vocabulary(tokenizer).text, ids)] or [*map(str, positions)]
     result = {"name": name, "n": record.to_dict()["n"], "tokens": tokens, "layers": layers}
+    if grid := grid_of(model, inputs, len(tokens)):
+        result["grid"] = grid
     if options.plot:
         figures.save(figure_of(result), options.plot)
     return shown_in_notebooks(result, tables, figure_of)
@@ -143,7 +147,10 @@ def _shares(model: nn.Module, inputs: Inputs, length: int) -> list[Json]:
 def tables(result: Json, layer: int | None = None) -> str:
     """Return the ghost's shares by token and by head, or those of one layer's heads, token by token."""
     layers = [each["ghost"] for each in result["layers"]]
-    if layer is None:
+    if "grid" in result:
+        shares = as_a_grid(torch.tensor(layers if layer is None else [layers[layer]]).mean((0, 1)), result["grid"])
+        text = f"{table([[f'{share:.2f}' for share in row] for row in shares.tolist()], 'r')}\n\n{_by_head(layers)}"
+    elif layer is None:
         text = f"{_by_token(result['tokens'], 'layers', _bands(layers))}\n\n{_by_head(layers)}"
     else:
         text = _by_token(result["tokens"], "head", {str(index): [head] for index, head in enumerate(layers[layer])})
@@ -177,16 +184,23 @@ def figure_of(result: Json) -> Any:
     layers, tokens = [torch.tensor(layer["ghost"]) for layer in result["layers"]], result["tokens"]
     by_head = nn.utils.rnn.pad_sequence([shares.mean(1) for shares in layers], True, torch.nan)
     figure = figures.new_figure(11, 5.5)
-    left, right = figure.subplots(1, 2, sharey=True, width_ratios=[5, 2])
+    left, right = figure.subplots(1, 2, sharey="grid" not in result, width_ratios=[5, 2])
     style = {"vmin": 0, "vmax": 1, "cmap": "Blues", "aspect": "auto", "origin": "lower", "interpolation": "nearest"}
-    left.imshow(nn.utils.rnn.pad_sequence([shares.mean(0) for shares in layers], True, torch.nan), **style)
     figure.colorbar(right.imshow(by_head, **style), label="share of attention on the ghost")
-    figures.tidy(left, "By token, over all heads", "")
     figures.tidy(right, "By head, over all tokens", "head")
-    if len(tokens) <= _LABELLED_TOKENS:
-        left.set_xticks(range(len(tokens)), [figures.label(token) for token in tokens], rotation=90)
-    left.set_ylabel("layer")
-    left.locator_params(axis="y", integer=True)
+    if "grid" in result:
+        left.imshow(
+            as_a_grid(torch.stack(layers).mean((0, 1)), result["grid"]),
+            **style | {"aspect": "equal", "origin": "upper"},
+        )
+        figures.tidy(left, "By patch, over all layers and heads", "")
+    else:
+        left.imshow(nn.utils.rnn.pad_sequence([shares.mean(0) for shares in layers], True, torch.nan), **style)
+        figures.tidy(left, "By token, over all heads", "")
+        if len(tokens) <= _LABELLED_TOKENS:
+            left.set_xticks(range(len(tokens)), [figures.label(token) for token in tokens], rotation=90)
+    (right if "grid" in result else left).set_ylabel("layer")
+    right.locator_params(axis="y", integer=True)
     for axes in (left, right):
         axes.grid(False)
     return figure

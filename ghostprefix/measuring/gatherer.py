@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.bias import CausalBias
 
 from ..errors import first_line
 from ..ghost import WIDEST, Layer, find_backbones, ghost_count, is_own, learned_in
-from ..internals import SDPA, Tensors, has_storage
+from ..internals import Tensors, has_storage
 from ..options import Json
+from ..running import is_evaluating
 from ..saving.record import Record
 from ..saving.state import record_of
 from .blocks import ADVICE, NO_BLOCK, Stream, modules_to_watch
 from .sequences import Sequences, by_sequence, first_of
+from .shares import shares
 from .taps import AttentionTap, Tap, listeners, mark_as_watched
 
 ATTENTION, RATIO, STATES = "attention", "first_token_norm_ratio", "hidden states"
@@ -38,6 +38,7 @@ class _Call:
     block: int = NO_BLOCK  # that is running
     entries: dict[int, Json] = field(default_factory=dict)  # each block's masks and positions
     tokens: torch.Size | None = None  # the shape of the running block's input
+    ghost: tuple[bool, bool] | None = None  # whether the model has one in this call, and whether its n is whole
 
 
 class Gatherer:
@@ -47,9 +48,9 @@ class Gatherer:
         self.model, self.blocks, self.finds_the_stream = model, blocks, finds_the_stream
         self.entries = [backbone.module for backbone in find_backbones(model)] or [model]
         self.watched = modules_to_watch(model, blocks, finds_the_stream=finds_the_stream)
-        self.is_transformers, self.n = not is_own(model), ghost_count(model)
+        self.is_transformers = not is_own(model)
         self.ghost_tokens = len((record_of(model) or Record()).tokens)
-        self.is_n_whole = isinstance(self.n, int) and not learned_in(model)
+        self._is_the_users = False
         self._calls: dict[int, _Call] = {}
         self.start_afresh()
 
@@ -59,6 +60,7 @@ class Gatherer:
         # The same key for one gatherer after another, so that the compiler need not trace again for each.
         keys = (f"{id(self.model)}/{slot}" for slot in itertools.count())
         key = next(key for key in keys if key not in listeners)
+        self._is_the_users = not is_evaluating.get()
         places = [(entry, "begin", 0) for entry in self.entries]
         places += [(module, event, block) for module, block in self.watched.items() for event in ("enter", "leave")]
         places += [(entry, "end", 0) for entry in self.entries]
@@ -82,6 +84,8 @@ class Gatherer:
         self.was_called = False
 
     def hear(self, event: str, block: int, values: Json) -> None:
+        if is_evaluating.get() and self._is_the_users:  # such as a refit's passes, while a user's monitor is open
+            return
         thread = threading.get_ident()
         if event in ("begin", "end") or thread not in self._calls:
             self._calls[thread] = _Call(
@@ -154,10 +158,14 @@ class Gatherer:
     def _attend(self, call: _Call, values: Json) -> None:
         if call.tokens is None or len(call.tokens) > 3:
             raise ValueError("its input is not [batch, tokens, width].")
-        if not (self.is_n_whole or values["query"].shape[-1] != WIDEST):
+        if call.ghost is None:  # read for each call, because the model may be wrapped at any time
+            n = ghost_count(self.model)
+            call.ghost = bool(n), isinstance(n, int) and not learned_in(self.model)
+        has_ghost, is_n_whole = call.ghost
+        if not (is_n_whole or values["query"].shape[-1] != WIDEST):
             raise ValueError("its heads are too wide for one call of SDPA to show an n that is learned or not whole.")
         _, sequences = self._in_rows(call, call.block, values["query"].new_empty(()).expand(call.tokens))
-        self._add_by_sequence(call.block, ATTENTION, shares(sequences, bool(self.n), **values), sequences, {})
+        self._add_by_sequence(call.block, ATTENTION, shares(sequences, has_ghost, **values), sequences, {})
 
     def _in_rows(self, call: _Call, block: int, states: Tensor) -> tuple[Tensor, Sequences]:
         """Return hidden states as [B, T, D], and their sequences."""
@@ -183,34 +191,3 @@ class Gatherer:
         is_there = sequences.lengths > 0
         figures[UNREADABLE] = (is_there ^ (is_there & sequences.is_readable)).float()
         self.add(block, kind, figures, torch.stack([counts.get(name, is_there) for name in figures]))
-
-
-def shares(sequences: Sequences, has_ghost: bool, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensors:
-    """Return each sequence's mean attention on its first token and on the ghost, from the arguments of SDPA.
-
-    Attention averages its values. So on values that are 1 for some keys and 0 for the rest, it gives those keys' share,
-    and no matrix of weights is needed.
-    """
-    (rows, length), keys, mask = sequences.real.shape, key.shape[-2], options.get("attn_mask")
-    if query.ndim < 3 or len(query) != rows or query.shape[-2] < length or len(key) != rows:
-        raise ValueError(
-            f"its queries are {[*query.shape]}, and its {rows} rows have {length} tokens: windows or heads are folded "
-            "into the batch, or the queries are not those tokens."
-        )
-    # The ghost's key is zero but for its spare channels, which are the last.
-    is_token = (value.any(-1) | key[..., : max(key.shape[-1] - 8, 1)].any(-1)).reshape(rows, -1, keys).any(1)
-    is_ghost = (is_token.cumsum(-1) == 0) & has_ghost
-    seen = ~is_ghost
-    if mask is not None and not isinstance(mask, CausalBias):
-        sees = (mask > -100 if mask.is_floating_point() else mask)[(None,) * (query.ndim - mask.ndim)]
-        sees = sees.reshape(len(sees), -1, *sees.shape[-2:])[:, 0, -length:]
-        seen = seen & (sees & sequences.real[..., None]).any(1)
-    later_documents = F.pad(sequences.first & ~first_of(sequences.real), (keys - length, 0))
-    marks = torch.zeros_like(value)
-    for channel, marked in enumerate((first_of(seen) | later_documents, is_ghost)):
-        marks[..., channel] = marked.view(rows, *[1] * (value.ndim - 3), keys)
-    is_causal, enable_gqa = bool(options.get("is_causal")), bool(options.get("enable_gqa"))
-    # Without dropout, so that no random number is drawn.
-    output = SDPA(query, key, marks, mask, is_causal=is_causal, scale=options.get("scale"), enable_gqa=enable_gqa)
-    first, ghost = output[..., -length:, :2].reshape(rows, -1, length, 2).float().mean(1).unbind(-1)
-    return {"first_token_attention": sequences.mean(first), "ghost_attention": sequences.mean(ghost)}

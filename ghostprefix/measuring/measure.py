@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.corpus import IGNORED, Batch, Corpus
+from ..data.corpus import Batch, Corpus
+from ..data.masking import masked, with_separator
 from ..errors import InputError, UnsupportedModelError
 from ..ghost import (
     Backbone,
@@ -28,16 +29,16 @@ from ..loading.merging import merging
 from ..options import Json
 from ..output.files import json_ready
 from ..output.progress import progress
-from ..running import evaluating, perplexity, watching
-from . import rounding
+from ..running import evaluating, last_states, perplexity, watching
+from . import rounding, sinks
 from .blocks import HANDED_ON, NO_STATES, OWN, Named, blocks_of, streams_of
 from .gatherer import STATES, Gatherer
 from .heads import observe, observing
 from .sequences import Sequences, by_sequence
+from .sinks import Sinks
 from .tokens import Vocabulary
 
 BLOCK = "block"
-MASKED_SHARE = 0.15
 DEVIATIONS = 6
 SINK_TOKENS, SINK_THRESHOLD = 64, 0.3
 _FIELDS = ("inf_norm", "kurtosis", "inf_norm_without_first", "kurtosis_without_first", "first_token_norm_ratio")
@@ -64,21 +65,27 @@ def measure(
     for text in filter(None, (corpus, other)) if config else ():
         text.require_vocabulary(config.vocab_size)
     is_masked = config is not None and is_encoder(config)
-    if is_masked and getattr(tokenizer, "mask_token_id", None) is None:
+    predicts = config is None or transformers_models_in(model)[0].get_output_embeddings() is not None
+    if is_masked and predicts and getattr(tokenizer, "mask_token_id", None) is None:
         raise InputError("an encoder is scored on masked tokens, which takes a tokenizer that has a mask token.")
 
-    def score(text: Corpus, size: int = 1) -> float:
-        return perplexity(plain, batches(text, size))
+    def score(text: Corpus, size: int = 1) -> float | None:
+        if predicts:
+            return perplexity(plain, batches(text, size))
+        for batch in batches(text, size):
+            last_states(transformers_models_in(plain)[0], {"input_ids": batch["input_ids"]})
+        return None
 
     def batches(text: Corpus, size: int) -> Iterator[Batch]:
         for batch in text.batches(size):
-            batch = masked(batch, tokenizer) if is_masked else batch
+            if is_masked:
+                batch = (masked if predicts else with_separator)(batch, tokenizer)
             gatherer.ids = batch["input_ids"][0]
             ranges.length = other_ranges.length = len(gatherer.ids)
             yield batch
             advance(len(batch["input_ids"]))
 
-    total = 6 * len(corpus) + len(other) if other else 3 * len(corpus)
+    total = len(corpus) if not predicts else 6 * len(corpus) + len(other) if other else 3 * len(corpus)
     with (
         merging(model) as plain,
         evaluating(plain),
@@ -90,7 +97,9 @@ def measure(
         ranges, other_ranges = (rounding.Calibration(matrices, ghost_rows, layers) for _ in range(2))
         example = next(corpus.batches(1))["input_ids"].to(next(plain.parameters()).device)
         with observing(plain, gatherer.see_heads, example), gatherer.watching(), ranges:
-            scores = {"tokens": corpus.tokens, "perplexity": score(corpus)}
+            scores: Json = {"tokens": corpus.tokens, "perplexity": score(corpus)}
+        if not predicts:
+            return scores | _summary(gatherer, Vocabulary(tokenizer))
         modes = {"w8a8": rounding.W8A8(matrices, ranges), "w4": rounding.W4(matrices)}
         if other:
             with other_ranges:
@@ -111,7 +120,12 @@ def measure_on_inputs(model: nn.Module, inputs: Inputs, blocks: Named) -> Json:
     """Measure any model on one call. There is no perplexity, and a token is known by its position."""
     gatherer = DetailedGatherer(model, blocks)
     observe(model, inputs, gatherer.see_heads, during=gatherer.watching())
-    return {"perplexity": None, **_summary(gatherer, Vocabulary(None))}
+    result: Json = {"perplexity": None, **_summary(gatherer, Vocabulary(None))}
+    for layer, row in zip(gatherer.blocks, result["layers"], strict=True):
+        for each in _within(layer, gatherer.sinks)[:1]:
+            if grid := sinks.grid_of(model, inputs, len(each.in_the_first)):
+                row["attention_by_patch"] = sinks.as_a_grid(each.in_the_first, grid).tolist()
+    return result
 
 
 class DetailedGatherer(Gatherer):
@@ -123,6 +137,7 @@ class DetailedGatherer(Gatherer):
     def __init__(self, model: nn.Module, blocks: Named) -> None:
         super().__init__(model, blocks_of(model, blocks), finds_the_stream=blocks is None and is_own(model))
         self.ids: Any = None
+        self.sinks: dict[str, Sinks] = defaultdict(Sinks)  # by attention
         # Outlying values by token, or else by position. None is the first position.
         self.outliers: dict[tuple[int, str], Counter[int | None]] = defaultdict(Counter)
 
@@ -155,6 +170,8 @@ class DetailedGatherer(Gatherer):
 
     def see_heads(self, name: str, on_ghost: Tensor, on_tokens: Tensor) -> None:
         start = 0 if self.ids is None or not self.is_transformers else -len(self.ids)  # after any virtual tokens
+        are_ids = self.ids is not None and on_tokens[..., start:].shape[::3] == (1, len(self.ids))
+        self.sinks[name].see(on_tokens[..., start:, start:], self.ids if are_ids else None)
         on_ghost, on_first = on_ghost[..., start:], on_tokens[..., start:, start]
         is_sink = on_first[..., :SINK_TOKENS].mean(-1) > SINK_THRESHOLD
         by_head = on_first.mean(-1).T, on_ghost.mean(-1).T, is_sink.float().T
@@ -184,7 +201,7 @@ def _summary(gatherer: DetailedGatherer, vocabulary: Vocabulary) -> Json:
         stream = gatherer.reasons.get((index, STATES)) or streams.get(index, NO_STATES)
         if stream not in (OWN, HANDED_ON):
             raise UnsupportedModelError(f"{layer.name} cannot be measured: {stream}")
-        heads = [x for (block, name), x in means.items() if block == _HEADS and f"{name}.".startswith(f"{layer.name}.")]
+        heads = _within(layer, {name: figures for (block, name), figures in means.items() if block == _HEADS})
         tensors, excess = tensors_of(index), _excess_kurtosis_of_weights(layer.module)
         weights += excess
         outliers += gatherer.outliers[index, stream]
@@ -194,6 +211,7 @@ def _summary(gatherer: DetailedGatherer, vocabulary: Vocabulary) -> Json:
                 **_overall([*tensors.values()]),
                 "weight_excess_kurtosis": _mean(excess),
                 "outliers": vocabulary.describe(gatherer.outliers[index, stream]),
+                **sinks.described(_within(layer, gatherer.sinks), vocabulary),
                 "heads": {field: [head for each in heads for head in each[field]] for field in _HEAD_FIELDS},
                 "tensors": tensors,
             }
@@ -208,10 +226,15 @@ def _summary(gatherer: DetailedGatherer, vocabulary: Vocabulary) -> Json:
         "first_token_norm_ratio": _mean_of("first_token_norm_ratio", blocks),
         "weight_excess_kurtosis": _mean(weights),
         **{field: _mean(head for row in rows for head in row["heads"][field]) for field in _HEAD_FIELDS},
+        **sinks.described([each for x in gatherer.blocks for each in _within(x, gatherer.sinks)], vocabulary),
         "outliers": vocabulary.describe(outliers),
         "final_norm": next(iter(final), None),
         "layers": rows,
     }
+
+
+def _within(layer: Layer, by_name: dict[str, Any]) -> list[Any]:
+    return [each for name, each in by_name.items() if f"{name}.".startswith(f"{layer.name}.")]
 
 
 def _excess_kurtosis_of_weights(block: nn.Module) -> list[float]:
@@ -227,7 +250,9 @@ def name_of(model: nn.Module) -> str:
 
 def only_backbone(model: nn.Module) -> Backbone:
     backbones = find_backbones(model)
-    if len(backbones) != 1 or transformers_models_in(model)[0].get_output_embeddings() is None:
+    inner = transformers_models_in(model)[0]
+    is_a_text_encoder = is_encoder(inner.config) and inner.main_input_name == "input_ids"
+    if len(backbones) != 1 or (inner.get_output_embeddings() is None and not is_a_text_encoder):
         raise UnsupportedModelError(
             f"{type(model).__name__} is not a language model with one stack of attention layers and a head."
         )
@@ -249,20 +274,3 @@ def _overall(tensors: list[Json]) -> Json:
         summary[f"max_inf_norm{suffix}"] = torch.tensor([t[f"inf_norm{suffix}"] for t in tensors]).max().item()
         summary[f"mean_kurtosis{suffix}"] = _mean_of(f"kurtosis{suffix}", tensors)
     return summary
-
-
-def masked(batch: Batch, tokenizer: Any) -> Batch:
-    """Hide a share of a batch's tokens, and make them its labels.
-
-    A sequence is masked alike in every pass. Its labels stand one place later, as a decoder's do.
-    """
-    ids, labels = batch["input_ids"].clone(), torch.full_like(batch["labels"], IGNORED)
-    lengths = batch.get("attention_mask", torch.ones_like(ids)).sum(1).tolist()
-    for row, its_labels, length in zip(ids, labels, lengths, strict=True):
-        if tokenizer.sep_token_id is not None:
-            row[length - 1] = tokenizer.sep_token_id
-        places = (~torch.isin(row[: length - 1], torch.tensor(tokenizer.all_special_ids))).nonzero().flatten()
-        order = torch.randperm(len(places), generator=torch.Generator().manual_seed(int(row[:length].sum())))
-        hidden = places[order[: max(1, round(MASKED_SHARE * len(places)))]]
-        its_labels[hidden + 1], row[hidden] = row[hidden], tokenizer.mask_token_id
-    return batch | {"input_ids": ids, "labels": labels}

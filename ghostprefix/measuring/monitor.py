@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from ..ghost import LEARNED, inner_model, is_own
 from .blocks import HANDED_ON, NO_STATES, OWN, Named, blocks_of, streams_of
@@ -16,7 +16,7 @@ from .gatherer import ATTENTION, RATIO, STATES, UNREADABLE, Gatherer
 _NAMES = {  # as in `outliers`
     "inf_norm": "block_inf_norm",
     "kurtosis": "block_kurtosis",
-    **{name: name for name in (RATIO, "first_token_attention", "ghost_attention", "learned_n")},
+    **{name: name for name in (RATIO, "first_token_attention", "ghost_attention", "sink_attention", "learned_n")},
 }
 _NO_SDPA = "it did not call SDPA. For a transformers model, use attn_implementation='sdpa'."
 _NO_PADDING = "a mask does not show which tokens are padding. Pass it as `attention_mask`, with 1 for each real token."
@@ -31,7 +31,7 @@ class Monitor:
 
     Args:
         model: Any model, wrapped or not.
-        attention: Also measure attention on the first token and on the ghost, for one more call of SDPA in each layer.
+        attention: Also measure attention on the first token, the ghost and sinks, which takes two more attentions.
         blocks: The modules whose outputs to measure, or their paths, or a list module that holds them. The default is
             to find the blocks, and to measure the residual stream after each.
 
@@ -67,7 +67,8 @@ class Monitor:
 
         Returns:
             `block_inf_norm`, `block_kurtosis` and `first_token_norm_ratio`, and where they apply `learned_n`,
-            `first_token_attention` and `ghost_attention`. Each also comes by block, as `block_kurtosis/3`.
+            `first_token_attention`, `ghost_attention` and `sink_attention`. Each also comes by block, as
+            `block_kurtosis/3`.
 
         Raises:
             RuntimeError: The device has failed, which shows only when its results are fetched.
@@ -122,15 +123,17 @@ def _learned_n(block: nn.Module) -> dict[str, float]:
 class MonitorCallback(TrainerCallback):
     """Adds a `Monitor`'s figures for the training steps to each of a Trainer's logs.
 
+    Loggers such as TensorBoard, and the log's history, get each block's figures. The console gets the overall ones.
+
     Args:
-        attention: Also measure attention on the first token and on the ghost, for one more call of SDPA in each layer.
+        attention: Also measure attention on the first token, the ghost and sinks, which takes two more attentions.
         blocks: The modules whose outputs to measure, as for `Monitor`.
 
     Example:
         >>> Trainer(model, arguments, train_dataset=rows, callbacks=[ghostprefix.MonitorCallback()]).train()
     """
 
-    adds_to_logs = True  # so `Trainer.train` puts it before the callbacks that report them
+    adds_to_logs = True  # so `Trainer.train` has it `order` the callbacks
 
     def __init__(self, *, attention: bool = False, blocks: Named = None) -> None:
         self._attention, self._blocks = attention, blocks
@@ -152,3 +155,17 @@ class MonitorCallback(TrainerCallback):
             figures = self._monitor.read()
             logs.update(figures)
             state.log_history[-1].update(figures)
+
+    def order(self, callbacks: list[Any]) -> None:
+        """Put this callback before a Trainer's loggers, and its console last, with the overall figures alone."""
+        consoles = [each for each in callbacks if isinstance(each, PrinterCallback | ProgressCallback)]
+        others = [each for each in callbacks if each not in (self, *consoles) and not isinstance(each, _WithoutBlocks)]
+        callbacks[:] = [self, *others, _WithoutBlocks(), *consoles]
+
+
+class _WithoutBlocks(TrainerCallback):
+    """Takes the figures of single blocks out of a log."""
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        for name in [name for name in logs if "/" in name and name.partition("/")[0] in _NAMES.values()]:
+            del logs[name]

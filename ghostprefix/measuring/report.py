@@ -28,7 +28,9 @@ _LABELS = {
     "weight_excess_kurtosis": "weight kurtosis (excess)",
     "first_token_attention": "attention on the first token",
     "ghost_attention": "attention on the ghost",
-    "sink_rate": "sink rate",
+    "sink_rate": "sink rate of the first token",
+    "sink_attention": "attention on sinks, wherever they are",
+    "sink_token_share": "  share of tokens that they are",
 }
 _SHARES = {
     "first_token_share": "  on the first token",
@@ -41,6 +43,7 @@ channel, inputs per tensor with static min-max ranges. 4-bit: weights alone, in 
 
 
 _CURVES = {"inf_norm": "Infinity norm of each block's output", "kurtosis": "Pearson kurtosis of each block's output"}
+_GRIDS = 6
 _MAPS = {"first_token_attention": "first token", "ghost_attention": "ghost"}
 
 
@@ -72,6 +75,10 @@ def overview(results: list[Json]) -> str:
     for name, carrier in zip(names, carriers, strict=True):
         top = ", ".join(f"{token['text']!r} {token['share']:.1%}" for token in carrier["top"])
         lines.append(f"  {name}: {top or 'none'}")
+    lines.append("Sinks, with their share of all attention:")
+    for name, result in zip(names, results, strict=True):
+        top = ", ".join(f"{token['text']!r} {token['attention']:.1%}" for token in result.get("sinks", ()))
+        lines.append(f"  {name}: {top or 'none'}")
     shares = dict.fromkeys(f"{result['quantized_share']:.0%}" for result in results if "quantized_share" in result)
     return "\n".join([*lines, *([_QUANTIZED.format(share=", ".join(shares))] if shares else [])])
 
@@ -79,19 +86,28 @@ def overview(results: list[Json]) -> str:
 def _layer_table(result: Json) -> str:
     keys = ("max_inf_norm", "max_inf_norm_without_first", "mean_kurtosis", "mean_kurtosis_without_first")
     rows = [
-        ["", "infinity", "without", "Pearson", "without", "weights'", "attention", "on", "sink"],
-        ["layer", "norm", "first", "kurtosis", "first", "excess", "on first", "ghost", "rate"],
+        ["", "infinity", "without", "Pearson", "without", "weights'", "attention", "on", "sink", "on"],
+        ["layer", "norm", "first", "kurtosis", "first", "excess", "on first", "ghost", "rate", "sinks"],
     ]
     for index, layer in enumerate(result["layers"]):
         attention = [fmean(heads) if heads else None for heads in layer["heads"].values()]
-        values = [*(layer[key] for key in keys), layer["weight_excess_kurtosis"], *attention]
+        values = [
+            *(layer[key] for key in keys),
+            layer["weight_excess_kurtosis"],
+            *attention,
+            layer.get("sink_attention"),
+        ]
         rows.append([str(index), *map(number, values)])
     return f"{printable(result['name'], keep='')}\n{table(rows)}"
 
 
 def figure_of(models: list[Json]) -> Any:
-    figure = figures.new_figure(11, 3.8 + 1.9 * len(models))
-    top, bottom = figure.subfigures(2, 1, height_ratios=[3.8, 1.9 * len(models)])
+    pictures = [model for model in models if all("attention_by_patch" in layer for layer in model["layers"])]
+    heights = [3.8, 1.9 * len(models), *[2.2] * len(pictures)]
+    figure = figures.new_figure(11, sum(heights))
+    top, bottom, *rest = figure.subfigures(len(heights), 1, height_ratios=heights)
+    for part, model in zip(rest, pictures, strict=True):
+        _draw_patches(part, model["layers"])
     for axes, (field, title) in zip(top.subplots(1, 2), _CURVES.items(), strict=True):
         for model, colour in zip(models, cycle(figures.COLOURS)):
             blocks = [layer["tensors"][BLOCK] for layer in model["layers"]]
@@ -116,3 +132,15 @@ def figure_of(models: list[Json]) -> Any:
                 axes.text(0.5, 0.5, "no ghost", color="grey", ha="center", va="center", transform=axes.transAxes)
     bottom.colorbar(image, ax=grid, label="mean attention", fraction=0.03, pad=0.02)
     return figure
+
+
+def _draw_patches(figure: Any, layers: list[Json]) -> None:
+    """Draw the attention that each patch of the first image gets, in a few layers from first to last."""
+    chosen = sorted({round(step * (len(layers) - 1) / (_GRIDS - 1)) for step in range(_GRIDS)})
+    largest = max(share for index in chosen for row in layers[index]["attention_by_patch"] for share in row)
+    row = figure.subplots(1, len(chosen), squeeze=False)[0]
+    for axes, index in zip(row, chosen, strict=True):
+        image = axes.imshow(layers[index]["attention_by_patch"], vmin=0, vmax=largest, cmap="Blues")
+        axes.set(xticks=[], yticks=[], xlabel=f"layer {index}")
+    figure.suptitle("Attention on each patch of the first image", fontsize=10)
+    figure.colorbar(image, ax=row, fraction=0.03, pad=0.02)

@@ -62,7 +62,14 @@ class _Simulation(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         for layer in self.layers:
-            for module, name in ((layer.module, layer.name), *((part, None) for part in layer.module.children())):
+            # BERT and its kin add the residual in a part of the layer, such as `BertSelfOutput`.
+            summing = {
+                part: path
+                for path, part in layer.module.named_modules(prefix=layer.name)
+                if part is layer.module or _adds_the_residual(part)
+            }
+            parts = {part: None for module in summing for part in module.children()}
+            for module, name in (parts | summing).items():
                 self.hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 self.hooks.enter_context(module.register_forward_hook(self._leave))
         return super().__enter__()
@@ -90,6 +97,10 @@ class _Simulation(TorchFunctionMode):
             key, self.sums = (name, self.sums), self.sums + 1
         result = func(*args, **kwargs or {})
         return self.activation(key, result) if key and self.layers else result
+
+
+def _adds_the_residual(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Output")
 
 
 class Calibration(_Simulation):

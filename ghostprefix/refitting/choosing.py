@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from ..api import disabled
-from ..ghost import BOS, Refit, by_attention, ghost_count, layers_of
+from ..errors import UnsupportedModelError
+from ..ghost import BOS, Refit, by_attention, find_backbones, ghost_count, layers_of
+from ..internals import Tensors
 from ..output.progress import progress
-from ..running import largest_activations
+from ..running import largest_activations, last_states
 from ..saving.installing import trying
 from ..verification.reference.swap import implementation
+from . import encoders
 from .anatomy import find_attentions
 from .closed_form import closed_form
-from .fitting import fit
-from .neurons import sink_neurons
+from .decoders import fit
+from .neurons import sink_neurons, with_earlier_culprits
 from .texts import Texts, last_token
 
 _MARK = "~"
@@ -28,14 +31,14 @@ _HARMLESS, _HARMLESS_NEURON = 1.05, 1.02  # times the distance from the stock mo
 @dataclass
 class Choice:
     refit: Refit
-    token: int
-    reaches: list[int]
+    token: int | None = None  # that the ghost stands for, in a decoder
+    reaches: list[int] | None = None
 
 
 def choose(model: Any, tokenizer: Any, window: int | None = None) -> Choice:
     """Return the refit of a wrapped transformers model, whose tokens look back `window` tokens at most."""
     texts, counts = Texts(tokenizer), by_attention(layers_of(model), ghost_count(model))
-    attentions = [each for each in find_attentions(model, window) if counts[each.module]]
+    attentions = [each for each in find_attentions(model, window) if counts[each.core]]
     span = max(attention.span for attention in attentions)
     openings = texts.openings(_OPENINGS, min(_OPENING, span)).to(model.device)
     with (
@@ -43,9 +46,9 @@ def choose(model: Any, tokenizer: Any, window: int | None = None) -> Choice:
         implementation(model, attn="eager", experts="eager"),
     ):
         with disabled(model):
-            found = sink_neurons(model, openings, silences=False)
+            found = sink_neurons(model, {"input_ids": openings}, silences=False)
         # Which first tokens wake the strongest neurons after a refit is a matter of degree, so those always go.
-        strongest = {name: found[name][0] for name in sorted(found, key=lambda name: found[name][1])[-1:]}
+        strongest = {name: found[name].neurons for name in sorted(found, key=lambda name: found[name].size)[-1:]}
 
         # The ghost takes a BOS's job. Without one it stands for a mark that says little, and starts few texts.
         token = texts.start[0] if texts.start else last_token(tokenizer, _MARK)
@@ -59,13 +62,30 @@ def choose(model: Any, tokenizer: Any, window: int | None = None) -> Choice:
         refit = fit(model, attentions, refit, texts, token, advance)
         for rows in (openings, texts.beginnings(_PROBES, _PROBE)[:, :span]):
             with trying(model, refit):
-                found = sink_neurons(model, rows, silences=True)
-            for name, (neurons, _) in found.items():
+                found = sink_neurons(model, {"input_ids": rows}, silences=True)
+            for name, (neurons, *_) in found.items():
                 quieter = refit.changed({name: torch.cat([refit.changes.get(name, neurons), neurons]).unique()})
                 if trial.favours(quieter, over=refit):
                     refit = quieter
         refit = _sparing_useful_neurons(refit, trial)
     return Choice(refit, token, [attention.span for attention in attentions])
+
+
+def choose_for_an_encoder(model: Any, inputs: Tensors) -> Choice:
+    """Return the refit of a wrapped encoder, made on a batch of texts or images."""
+    if len(find_backbones(model)) > 1:
+        raise UnsupportedModelError("it has more than one encoder")
+    counts = by_attention(layers_of(model), ghost_count(model))
+    with progress("looking for outliers"), disabled(model):
+        found = sink_neurons(model, inputs, silences=True)
+        if not found:
+            raise UnsupportedModelError("it has no outliers that a few neurons make")
+        silenced = with_earlier_culprits(model, inputs, {name: each.neurons for name, each in found.items()})
+    with implementation(model, attn="eager"):
+        attentions = [each for each in find_attentions(model, images=inputs.get("pixel_values")) if counts[each.core]]
+    is_sink = torch.stack([each.is_massive for each in found.values()]).any(0)
+    with progress("refitting", len(attentions), "layers") as advance:
+        return Choice(encoders.fit(model, attentions, silenced, inputs, is_sink, advance))
 
 
 def _sparing_useful_neurons(refit: Refit, trial: "_Trial") -> Refit:
@@ -113,6 +133,6 @@ class _Trial:
 
     def _run(self) -> tuple[Tensor, float]:
         with largest_activations(self.model) as peaks:
-            states = self.model.base_model(input_ids=self.ids, use_cache=False)[0]
+            states = last_states(self.model, {"input_ids": self.ids})
         # Without the first tokens, which differ under any refit, and would drown the harm that lasts.
         return states[:, self.ids.shape[1] // 4 :].float(), max(peaks)

@@ -15,7 +15,7 @@ With learned positions, the first position makes the sink. So each position take
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..api import disabled
 from ..ghost import POSITIONS, position_path
@@ -43,9 +43,15 @@ def closed_form(model: Any, attentions: list[Attention], token: int) -> Tensors:
         watching(readers, restore, inputs=True),
     ):
         model.base_model(input_ids=torch.tensor([[token]], device=model.device), use_cache=False)
+    return changes | shifts(attentions, {maker: each[0] for maker, each in outputs.items()})
+
+
+def shifts(attentions: list[Attention], sink: dict[nn.Module, Tensor]) -> Tensors:
+    """Return the biases that make the sink's key and value zero, given what the modules that make those give it."""
+    changes: Tensors = {}
     for each in attentions:
-        key = outputs[each.key_maker.module][0] * each.is_key * slowness(each.turning[1], each.span)
-        value = outputs[each.value_maker.module][0] * each.is_value
+        key = sink[each.key_maker.module] * each.is_key * slowness(each.turning[1], each.span)
+        value = sink[each.value_maker.module] * each.is_value
         for part, shift in ((each.key_maker, key), (each.value_maker, value)):  # a fused projection gets both
             changes[part.output_bias] = changes.get(part.output_bias, 0) - part.as_bias(shift)
     return changes

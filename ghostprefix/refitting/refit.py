@@ -1,31 +1,33 @@
 """`refit`: give a model in memory the ghost at its stock quality, and say what that cost."""
 
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from ..api import wrap
-from ..data.corpus import ENOUGH_SCORED_TOKENS, IGNORED, Corpus
+from ..data.corpus import ENOUGH_SCORED_TOKENS, Corpus
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import MAX_LENGTH, Refit, context_of, ghost_count, is_decoder, transformers_models_in
+from ..ghost import MAX_LENGTH, Inputs, Refit, context_of, ghost_count, is_decoder, is_encoder, transformers_models_in
 from ..loading.loader import sequence_length
 from ..options import Asked, Cutting, Data, Json, Reading, require_number
 from ..output.text import number
 from ..randomness import keeping_random_state
-from ..running import evaluating, largest_activations, logits_for
+from ..running import evaluating
 from ..saving.folding import has_folded_refit
 from ..saving.installing import give_refit, restoring, stock_softmax
 from ..saving.state import active_refit, state_of
 from . import choosing
+from .scoring import Images, Predictions
+from .texts import encoder_inputs
 
 log = logging.getLogger(__name__)
 QUALITY_LIMIT = 0.03  # a larger rise in perplexity is a loss of quality
 GHOST_ALONE_LIMIT = 0.1  # a larger rise, where there is no refit, is an error
 REFIT_LIMIT = 1.0  # so is this one after a refit. It is wide, because a few hundred tokens are a rough measure
+# What an encoder's refit may cost. A few hundred masked tokens show a KL divergence better than a perplexity.
+_MOST_DIVERGENCE, _LEAST_COSINE = 0.1, 0.85
 _TOKENS_READ = 4 * ENOUGH_SCORED_TOKENS  # in a chat, only the answers are scored
 _FIGURES = """perplexity perplexity_stock perplexity_before largest_activation largest_activation_stock divergence
 same_top_token cosine cosine_before scored_tokens token reach silenced_neurons""".split()
@@ -34,9 +36,10 @@ same_top_token cosine cosine_before scored_tokens token reach silenced_neurons""
 @keeping_random_state()
 def refit(
     model: nn.Module,
-    tokenizer: Any,
+    tokenizer: Any = None,
     data: Data = None,
     *,
+    inputs: Inputs | None = None,
     n: Asked = None,
     max_length: int | None = None,
     seq_len: int | None = None,
@@ -52,10 +55,13 @@ def refit(
     little, the model is only wrapped, and the lines say why.
 
     Args:
-        model: A transformers decoder with any head or none, and with or without a PEFT adapter.
-        tokenizer: The model's tokenizer.
+        model: A transformers decoder, text encoder or vision model, with any head or none, and with or without a
+            PEFT adapter.
+        tokenizer: The tokenizer of a model that reads text.
         data: Text to score the refit on: a file, a folder, a hub data set, or rows in memory. About 500 tokens are
             scored, and of a chat only its answers. The default is Python's reference text.
+        inputs: For a vision model, `(pixel_values,)`: two or more images like those that it will see. The refit is
+            made on up to 8, and scored on the last quarter.
         n: The n of softmax_n, as in `wrap`.
         max_length: The most tokens in any text that the model will read. A longer one is then an error. It helps a
             model whose rotary positions were not scaled for the context that it states. The default is that context.
@@ -67,31 +73,43 @@ def refit(
     Returns:
         A dictionary. `kept` says whether the model was refitted, and `reason` why not. `perplexity_stock`,
         `perplexity_before` and `perplexity` are of the stock, the wrapped and the refitted model, on `scored_tokens`
-        tokens. `divergence` is the KL divergence from the stock model's predictions, and `same_top_token` the share of
-        its likeliest tokens that stay so. A model that predicts no tokens has in their place `cosine_before` and
-        `cosine`, between its last hidden states and the stock model's. `largest_activation_stock` and
-        `largest_activation` are the largest values in the residual stream. `token`, `reach` and `silenced_neurons` are
-        what was chosen.
+        tokens, which an encoder gets masked. `divergence` is the KL divergence from the stock model's predictions, and
+        `same_top_token` the share of its likeliest tokens or image classes that stay so. A model that predicts no
+        tokens has `cosine_before` and `cosine`, between its last hidden states and the stock model's.
+        `largest_activation_stock` and `largest_activation` are the largest values in the residual stream. `token`,
+        `reach` and `silenced_neurons` are what was chosen.
 
     Raises:
-        UnsupportedModelError: The model cannot be wrapped, or is no decoder. Or no refit helps, and the ghost
+        UnsupportedModelError: The model cannot be wrapped, or reads neither text nor images. Or no refit helps, and the ghost
             alone raises its perplexity by over 10%. After any error, the model is as it came.
         ValueError: `data` or another argument cannot be used, or the model overflows in float16.
 
     Example:
         >>> result = ghostprefix.refit(model, tokenizer)
         >>> model.save_pretrained("refitted")
+        >>> ghostprefix.refit(vit, inputs=(images,))
     """
     ghost_count(model)  # which refuses a name
-    if not is_decoder(model):
-        raise UnsupportedModelError(
-            f"the refit needs a transformers decoder, and {type(model).__name__} is none. Use `wrap`."
-        )
     require_number("max_length", max_length, 2)
-    options = Cutting(seq_len=seq_len, text_column=text_column, encoding=encoding)
-    corpus = text_to_score(model, tokenizer, data, options, seq_len, max_length)
+    if max_length and not is_decoder(model):
+        raise InputError("`max_length` is for a decoder.")
+    sample: Corpus | Images
+    if _reads(model) == "pixel_values":
+        if inputs is None or data is not None:
+            raise InputError("a vision model is refitted on images, and no text: pass `inputs=(pixel_values,)`.")
+        sample = Images.of(inputs, transformers_models_in(model)[0])
+    elif _reads(model) == "input_ids":
+        if inputs is not None or not callable(tokenizer):
+            raise InputError("a model that reads text is refitted with its `tokenizer`, and no `inputs`.")
+        options = Cutting(seq_len=seq_len, text_column=text_column, encoding=encoding)
+        sample = text_to_score(model, tokenizer, data, options, seq_len, max_length)
+    else:
+        raise UnsupportedModelError(
+            f"the refit needs a transformers decoder, text encoder or vision model, and {type(model).__name__} is "
+            "none. Use `wrap`."
+        )
     with restoring(model) as undo:
-        result = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, corpus, max_length)
+        result = try_refit(wrap(model, n=n, allow_untested=allow_untested), tokenizer, sample, max_length)
         require_quality(result, way_out="`wrap`")
         if max_length and result["kept"] and (made := active_refit(model)):
             give_refit(model, made.changed({MAX_LENGTH: torch.tensor(max_length)}))
@@ -99,9 +117,15 @@ def refit(
     return result
 
 
+def _reads(model: nn.Module) -> str | None:
+    """Return the name of a transformers decoder's or encoder's input."""
+    inner = transformers_models_in(model)[:1]
+    return next((each.main_input_name for each in inner if is_decoder(each) or is_encoder(each.config)), None)
+
+
 def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -> None:
     """Refit a stock model that a command has just wrapped. Its tokens look back `window` tokens at most."""
-    if is_decoder(model):
+    if _reads(model) == "input_ids":
         log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
         corpus = text_to_score(model, tokenizer, None, Reading(), None, window)
         require_quality(try_refit(model, tokenizer, corpus, window), way_out="--no-refit")
@@ -127,8 +151,8 @@ def text_to_score(
     return corpus
 
 
-def try_refit(model: nn.Module, tokenizer: Any, corpus: Corpus, window: int | None = None) -> Json:
-    """Refit a wrapped model if that helps on the start of `corpus`, and return what `refit` does."""
+def try_refit(model: nn.Module, tokenizer: Any, sample: Corpus | Images, window: int | None = None) -> Json:
+    """Refit a wrapped model if that helps on the start of `sample`, and return what `refit` does."""
     result: Json = {"kept": False, "reason": _why_it_has_one(model), **dict.fromkeys(_FIGURES)}
     if result["reason"]:
         log.warning("The model stays as it is, because %s.", result["reason"])
@@ -136,27 +160,36 @@ def try_refit(model: nn.Module, tokenizer: Any, corpus: Corpus, window: int | No
     inner = transformers_models_in(model)[0]
     with evaluating(model), torch.no_grad():
         with stock_softmax(model):
-            stock = Predictions.of(model, corpus)
+            stock = Predictions.of(model, sample, tokenizer)
         if inner.dtype == torch.float16 and stock.largest_activation == torch.inf:
             raise InputError(
                 "this model overflows in float16. Refit it in float32 or bfloat16, and cast it afterwards."
             )
-        before = Predictions.of(model, corpus).compared_with(stock)
-        result |= {"scored_tokens": len(stock.values), "largest_activation_stock": stock.largest_activation}
+        before = Predictions.of(model, sample, tokenizer).compared_with(stock)
+        result |= {"scored_tokens": len(stock), "largest_activation_stock": stock.largest_activation}
         result |= {"perplexity_stock": stock.perplexity, "perplexity_before": before["perplexity"]}
         result |= {"cosine_before": before["cosine"]}
         try:
-            choice = choosing.choose(inner, tokenizer, window)
+            choice = _choice(inner, tokenizer, sample, window)
         except UnsupportedModelError as obstacle:
             return _reported(result | {"reason": str(obstacle)})
         give_refit(model, choice.refit)
-        result |= Predictions.of(model, corpus).compared_with(stock)
+        result |= Predictions.of(model, sample, tokenizer).compared_with(stock)
     silenced = sum(len(neurons) for name, neurons in choice.refit.changes.items() if name.endswith("silenced"))
-    result |= {"token": tokenizer.decode([choice.token]), "reach": choice.reaches, "silenced_neurons": silenced}
-    if not _helps(result):
+    token = None if choice.token is None else tokenizer.decode([choice.token])
+    result |= {"token": token, "reach": choice.reaches, "silenced_neurons": silenced}
+    if not _helps(result, is_decoder(model)):
         give_refit(model, None)
-        return _reported(result | {"reason": f"with a refit, {_described(result, '')}"})
+        return _reported(result | {"reason": f"with a refit, {_described(result, '')}, and {_activations(result)}"})
     return _reported(result | {"kept": True})
+
+
+def _choice(model: Any, tokenizer: Any, sample: Corpus | Images, window: int | None) -> choosing.Choice:
+    if is_decoder(model):
+        return choosing.choose(model, tokenizer, window)
+    if isinstance(sample, Images):
+        return choosing.choose_for_an_encoder(model, {"pixel_values": sample.to_fit})
+    return choosing.choose_for_an_encoder(model, encoder_inputs(tokenizer, context_of(model.config)))
 
 
 def require_quality(result: Json, *, way_out: str) -> Json:
@@ -188,10 +221,18 @@ def _cost(result: Json, when: str) -> float:
     return result[f"perplexity{when}"] / result["perplexity_stock"] - 1
 
 
-def _helps(result: Json) -> bool:
+def _helps(result: Json, is_a_decoder: bool) -> bool:
     """Return whether the refit lowers the ghost's cost, or removes massive activations for a little more."""
     removes_sink = result["largest_activation"] < result["largest_activation_stock"] / 2
+    if not is_a_decoder:  # which the ghost alone hardly changes, so that only its outliers are at stake
+        is_near = result["cosine"] > _LEAST_COSINE if result["cosine"] else result["divergence"] < _MOST_DIVERGENCE
+        return removes_sink and is_near
     return _cost(result, "") < _cost(result, "_before") + (QUALITY_LIMIT if removes_sink else 0)
+
+
+def _activations(result: Json) -> str:
+    before, after = number(result["largest_activation_stock"]), number(result["largest_activation"])
+    return f"the largest activation went from {before} to {after}"
 
 
 def _described(result: Json, when: str) -> str:
@@ -212,47 +253,8 @@ def _reported(result: Json) -> Json:
         if result["divergence"] is not None:
             lines.append(
                 f"The KL divergence from stock is {result['divergence']:.3f}, and {result['same_top_token']:.0%} of "
-                "the likeliest tokens stay."
+                f"the likeliest {'tokens' if result['perplexity'] else 'classes'} stay."
             )
-        before, after = number(result["largest_activation_stock"]), number(result["largest_activation"])
-        lines.append(f"The largest activation went from {before} to {after}.")
+        lines.append(f"{_activations(result).capitalize()}.")
     log.warning("%s", "\n".join(lines))
     return result
-
-
-@dataclass
-class Predictions:
-    """A model's predictions, perplexity and largest activation, on the first scored tokens of a corpus."""
-
-    values: Tensor  # log-probabilities by token, or the last hidden states of a model that predicts no tokens
-    perplexity: float | None
-    largest_activation: float
-
-    @classmethod
-    def of(cls, model: nn.Module, corpus: Corpus) -> "Predictions":
-        inner, values, labels = transformers_models_in(model)[0], [], []
-        predicts = inner.get_output_embeddings() is not None
-        with largest_activations(model) as peaks:
-            for batch in corpus.batches(1):
-                if predicts:
-                    outputs = logits_for(model, batch).float().log_softmax(-1)
-                else:
-                    outputs = inner.base_model(input_ids=batch["input_ids"].to(inner.device))[0].float()
-                is_scored = batch["labels"][0, 1:] != IGNORED
-                values.append(outputs[0, :-1].cpu()[is_scored])
-                labels += batch["labels"][0, 1:][is_scored].tolist()
-                if len(labels) >= 0.95 * ENOUGH_SCORED_TOKENS:  # a sequence's first token is not scored
-                    break
-        joined = torch.cat(values)
-        perplexity = F.nll_loss(joined, torch.tensor(labels)).double().exp().item() if predicts else None
-        return cls(joined, perplexity, max(peaks))
-
-    def compared_with(self, stock: "Predictions") -> Json:
-        """Return the figures of `refit`'s result that describe these outputs."""
-        figures = {"perplexity": self.perplexity, "largest_activation": self.largest_activation, "cosine": None}
-        if self.perplexity is None:
-            return figures | {"cosine": F.cosine_similarity(self.values, stock.values).mean().item()}
-        return figures | {
-            "divergence": F.kl_div(self.values, stock.values, reduction="batchmean", log_target=True).item(),
-            "same_top_token": (self.values.argmax(-1) == stock.values.argmax(-1)).float().mean().item(),
-        }

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import AutoModel
 
 from ..api import disabled
 from ..data.corpus import Batch, Corpus
 from ..data.encoding import Encoder
-from ..errors import InputError
-from ..ghost import context_of
+from ..errors import InputError, UnsupportedModelError
+from ..ghost import context_of, is_decoder, is_encoder
 from ..loading.loader import sequence_length
 from ..loading.merging import merged
+from ..loading.source import Source
 from ..measuring.measure import measure
 from ..options import (
     HANDOVER,
@@ -86,6 +88,7 @@ def handover(options: Handover) -> Json:
 
     It is also trained to match the stock model if `steps` is given, or if the refit cannot do the job. By default
     that takes 48 steps of 4 sequences of 96 tokens, on the model's own samples. docs/refit.md has the other defaults.
+    A text encoder is only refitted.
 
     Returns:
         A dictionary. `before` and `after` are what `outliers` returns, on held-out text. `warnings` lists what fell
@@ -112,14 +115,30 @@ def handover(options: Handover) -> Json:
         refit = options.refit and begun.get("refit", True)
         asks_for_steps = options.steps or set(SET_BY["steps"]).intersection(options.overrides or ())
         trains = bool(asks_for_steps or not refit or (begun and begun.get("trains", True)))
+        if is_encoder(source.config) and (trains or options.lora or not n or source.saved_n):
+            raise InputError(
+                f"{source.name} is an encoder, which is refitted from stock and not trained. Leave out --steps, "
+                "--lora, --no-refit and --no-ghost."
+            )
         usual = HANDOVER if refit else HANDOVER_WITHOUT_REFIT
+        if is_encoder(source.config) and source.skeleton().main_input_name != "input_ids":
+            raise InputError(
+                f"{source.name} reads no text. In Python, call `ghostprefix.refit(model, inputs=(images,))`."
+            )
         job.prepare(source, source.tokenizer(), usual if trains else usual._replace(seq_len=SEQ_LEN), _schedule)
         return job.earlier_result(n=n, refit=refit, trains=trains) or _hand_over(job)
 
 
 def _hand_over(job: Job) -> Json:
     model, is_new = job.model(), not job.folder.checkpoints.latest()
-    is_refitted = is_new and job.identity["refit"] and job.loading.refits(job.source) and job.refit(model)["kept"]
+    refitting = job.refit(model) if is_new and job.identity["refit"] and job.loading.refits(job.source) else {}
+    is_refitted = refitting.get("kept", False)
+    if not (is_refitted or is_decoder(model)):
+        raise UnsupportedModelError(
+            f"{job.source.name} gets no refit, because {refitting['reason']}. Nothing is saved."
+        )
+    if not is_decoder(model):
+        _keep_the_pooler(model, job.source)
     if not job.identity["trains"]:
         if is_refitted and (result := _publish_if_the_refit_is_enough(job, model)):
             return result
@@ -130,13 +149,23 @@ def _hand_over(job: Job) -> Json:
     return _distil(job, model)
 
 
+def _keep_the_pooler(model: Any, source: Source) -> None:
+    """Give a masked language model the pooler that its checkpoint has, and that a classifier would start from."""
+    if getattr(model.base_model, "pooler", True) is None and source.adapter is None:
+        whole, report = AutoModel.from_pretrained(
+            source.name, output_loading_info=True, dtype=model.dtype, **source.hub
+        )
+        if not report["missing_keys"]:
+            model.base_model.pooler = whole.pooler.to(model.device)
+
+
 def _publish_if_the_refit_is_enough(job: Job, model: Any) -> Json | None:
     real_text = _real_text(job)
     measured = partial(measure, model, job.tokenizer, real_text or job.held_out, shows_progress=True)
     with disabled(model):
         before = measured()
     after = measured()
-    if warnings := warnings_for(before, after):
+    if is_decoder(model) and (warnings := warnings_for(before, after)):
         log.info("%s Training follows.", " ".join(warnings))
         return None
     for scores in (before, after):
@@ -187,7 +216,7 @@ def _real_text(job: Job) -> Corpus | None:
 
 
 def _publish(job: Job, before: Json, after: Json, *unsaved: Any) -> Json:
-    warnings = warnings_for(before, after)
+    warnings = warnings_for(before, after, is_an_encoder=is_encoder(job.source.config))
     rows = [[key, number(before[key]), number(after[key])] for key in _IN_THE_CARD]
 
     def write(folder: Path) -> None:
@@ -242,11 +271,13 @@ def _samples(job: Job, model: Any) -> Corpus:
     return job.read(path)
 
 
-def warnings_for(before: Json, after: Json) -> list[str]:
+def warnings_for(before: Json, after: Json, *, is_an_encoder: bool = False) -> list[str]:
     warnings = []
     first, ghost = after["first_token_attention"], after["ghost_attention"]
     limit = ghost if before["n"] else min(before["first_token_attention"] / 2, ghost)
-    if not first <= limit:
+    if not (
+        first <= limit or is_an_encoder
+    ):  # whose sinks are elsewhere, and whose refit is kept only if its outliers go
         warnings.append(f"{SINK_STAYED}: the first token gets {first:.2f} of attention, the ghost {ghost:.2f}.")
     for key, name in (("perplexity", "held-out perplexity"), (ON_REAL_TEXT, "perplexity on real text")):
         rise = after[key] / before[key] - 1 if before.get(key) else 0

@@ -91,7 +91,8 @@ class Job:
 
     def prepare(self, source: Source, tokenizer: Any, usual: Plan, schedule: Schedule = usual_schedule) -> None:
         """Check the settings, and then read the data, which may take long."""
-        source.require_decoder(self.command)
+        if self.command != "handover":
+            source.require_decoder(self.command)
         require_saveable(tokenizer)
         self.source, self.tokenizer, self.description, asked = source, tokenizer, "", self.asked
         length = self.folder.begun.get("seq_len", usual.seq_len)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ..ghost import is_encoder
 from ..options import Json
 from ..output import cards, figures
 from ..output.files import write_json
@@ -43,7 +44,7 @@ def write_run_card(job: Any, results: str, folder: Path) -> None:
         sections,
         library_name="peft" if (folder / "adapter_config.json").exists() else "transformers",
         base_model=None if Path(source.name).exists() else source.name,  # the hub takes no path
-        pipeline_tag="text-generation",
+        pipeline_tag=None if is_encoder(source.config) else "text-generation",
     )
     cards.set_note(folder, needs_ghost=bool(job.identity["n"]) and not source.is_export)
 
@@ -95,6 +96,8 @@ def next_steps(folder: str) -> str:
     path = Path(folder) if Path(folder).name else Path(folder).resolve()
     out, is_adapter = shlex.quote(str(path)), (path / "adapter_config.json").exists()
     has_ghost = "needs ghostprefix" in (path / "README.md").read_text("utf-8")
+    if "pipeline_tag: text-generation" not in (path / "README.md").read_text("utf-8"):  # an encoder
+        return f"Saved in {folder}\nTo use it, `import ghostprefix` before `from_pretrained`."
     if (path / "chat_template.jinja").exists():
         steps = [["To chat:", f"ghostprefix generate {out}"]]
     else:

@@ -101,7 +101,7 @@ def test_masking_hides_what_it_scores(bert_folder):
 
 
 @pytest.mark.parametrize(
-    "command", ["finetune {} {text} -o {out}", "handover {} -o {out}", "generate {} Hi", "export {} -o {out}"]
+    "command", ["finetune {} {text} -o {out}", "handover {} -o {out} --steps 2", "generate {} Hi", "export {} -o {out}"]
 )
 def test_commands_for_decoders_refuse_an_encoder(cli, bert_folder, text_file, tmp_path, command):
     pytest.importorskip("accelerate")

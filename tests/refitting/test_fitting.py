@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import ghostprefix
 from ghostprefix.errors import UnsupportedModelError
 from ghostprefix.ghost import Refit
-from ghostprefix.refitting import choosing, fitting
+from ghostprefix.refitting import choosing, decoders, fitting
 from ghostprefix.refitting.anatomy import find_attentions
 from ghostprefix.refitting.closed_form import closed_form
 from ghostprefix.refitting.texts import Texts
@@ -23,7 +23,7 @@ ROTARY = [kind for kind in ("llama", "gpt_neox", "qwen3") if kind in zoo.EXACT_D
 
 @pytest.fixture(autouse=True)
 def _little_work(monkeypatch):
-    monkeypatch.setattr(fitting, "_FIRST_STEPS", 30)
+    monkeypatch.setattr(decoders, "_FIRST_STEPS", 30)
     monkeypatch.setattr(fitting, "_FREE_REACH", 1)  # a tiny model's context is short
     with torch.no_grad():
         yield
@@ -47,7 +47,7 @@ def test_it_brings_an_attention_nearer_to_the_stock_one_behind_the_sink_on_other
     )
     attentions = find_attentions(model)
     start = Refit(closed_form(model, attentions, SINK))
-    fitted = fitting.fit(model, attentions, start, Texts(tokenizer), SINK, lambda: None)
+    fitted = decoders.fit(model, attentions, start, Texts(tokenizer), SINK, lambda: None)
     expected = stock(F.pad(ids, (1, 0), value=SINK), output_hidden_states=True).hidden_states[1][:, 1:]
 
     def distance(refit):

@@ -78,9 +78,9 @@ def test_a_neuron_that_also_serves_other_tokens_is_spared_and_a_model_without_si
     ids = tokens(4, 16).clamp(min=3)
     ids[1, 5], ids[2, 7] = 1, 2
     model = dense(marked(zoo.tiny("llama"), [1, [1, 2]]), 50, 0.25)
-    found = sink_neurons(model, ids, silences=True)
-    assert {name: neurons.tolist() for name, (neurons, _) in found.items()} == {"0.mlp.down_proj.silenced": [0]}
-    assert sink_neurons(zoo.tiny("llama"), ids, silences=True) == {}
+    found = sink_neurons(model, {"input_ids": ids}, silences=True)
+    assert {name: neurons.tolist() for name, (neurons, *_) in found.items()} == {"0.mlp.down_proj.silenced": [0]}
+    assert sink_neurons(zoo.tiny("llama"), {"input_ids": ids}, silences=True) == {}
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"][: 1 if zoo.IS_TRANSFORMERS_4 else 2])
@@ -94,9 +94,9 @@ def test_a_sink_that_experts_make_goes_and_folds_alike(experts):
             plant(*(getattr(stack[index], f"{name}_proj").weight for name in ("gate", "up", "down")), 0, 100)
         else:
             plant(*stack.gate_up_proj[index].chunk(2), stack.down_proj[index], 0, 100)
-    before, found = peak(model, ids), sink_neurons(model, ids, silences=True)
-    assert found and all(".experts." in name and neurons.tolist() == [0] for name, (neurons, _) in found.items())
-    give_refit(ghostprefix.wrap(model), Refit({name: neurons for name, (neurons, _) in found.items()}))
+    before, found = peak(model, ids), sink_neurons(model, {"input_ids": ids}, silences=True)
+    assert found and all(".experts." in name and neurons.tolist() == [0] for name, (neurons, *_) in found.items())
+    give_refit(ghostprefix.wrap(model), Refit({name: neurons for name, (neurons, *_) in found.items()}))
     if not zoo.IS_TRANSFORMERS_4:
         model.set_experts_implementation(experts)
     assert peak(model, ids) < before / 20

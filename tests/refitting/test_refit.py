@@ -143,8 +143,8 @@ def test_very_little_data_is_enough(sunk, text):
     assert ghostprefix.refit(*opened(sunk), [text])["perplexity"] > 0
 
 
-def test_what_is_no_decoder_is_refused_and_left_stock(folder):
-    for model in (own.net(), zoo.tiny("bert")):
+def test_what_is_no_decoder_or_encoder_is_refused_and_left_stock(folder):
+    for model in (own.net(), zoo.tiny("llama").lm_head):
         with pytest.raises(ghostprefix.UnsupportedModelError, match="needs a transformers decoder"):
             ghostprefix.refit(model, AutoTokenizer.from_pretrained(folder))
         assert not ghostprefix.is_wrapped(model)

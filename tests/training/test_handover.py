@@ -100,7 +100,7 @@ def weights(path):
 @pytest.mark.parametrize("lora", [False, True])
 def test_it_is_the_refit_alone_unless_steps_are_asked_for(cli, sunk, tmp_path, monkeypatch, lora):
     monkeypatch.setattr(Trainer, "train", lambda *_, **__: pytest.fail("it trained"))
-    monkeypatch.setattr("ghostprefix.training.handover.warnings_for", lambda *_: [])  # it has no sink to lose
+    monkeypatch.setattr("ghostprefix.training.handover.warnings_for", lambda *_, **__: [])  # it has no sink to lose
     command = ("handover", sunk, "-o", tmp_path, "--seq-len", 16, "--eval-tokens", 64, *["--lora"] * lora)
     result = json.loads(cli(*command, "--json").stdout)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(sunk), AutoTokenizer.from_pretrained(sunk)

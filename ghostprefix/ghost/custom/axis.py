@@ -106,7 +106,10 @@ def use_of(start: Marks, tape: Tape, *, until_summed: bool) -> Use:
 
 
 def _serves_other_rows(step: Step, of_parents: Marks, of_children: Marks) -> bool:
-    reached = _joined(step.push(_as_nan(of_parents)))
+    try:
+        reached = _joined(step.push(_as_nan(of_parents)))
+    except NotImplementedError:  # it has no second derivative, and the values will have to tell
+        return False
     return any(_count(reached[child]) > _count(marks) for child, marks in of_children.items() if child in reached)
 
 

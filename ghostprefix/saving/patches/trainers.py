@@ -60,13 +60,14 @@ def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         warnings.warn(
             f"The model has {n} ghosts, and the `ref_model` given has {ghost_count(reference)}.", stacklevel=3
         )
-    callbacks = trainer.callback_handler.callbacks
-    callbacks.sort(key=lambda callback: not hasattr(callback, "adds_to_logs"))
+    monitors = [each for each in trainer.callback_handler.callbacks if hasattr(each, "adds_to_logs")]
+    for monitor in monitors:
+        monitor.order(trainer.callback_handler.callbacks)
     try:
         return original(trainer, *args, **kwargs)
     finally:  # a step that fails does not end, and would leave a monitor's hooks behind
-        for callback in (callback for callback in callbacks if hasattr(callback, "adds_to_logs")):
-            callback.on_step_end()
+        for monitor in monitors:
+            monitor.on_step_end()
 
 
 def _admit_checkpoint(model: nn.Module, folder: Path) -> None:
