@@ -80,8 +80,8 @@ def refit(
         `reach` and `silenced_neurons` are what was chosen.
 
     Raises:
-        UnsupportedModelError: The model cannot be wrapped, or reads neither text nor images. Or no refit helps, and the ghost
-            alone raises its perplexity by over 10%. After any error, the model is as it came.
+        UnsupportedModelError: The model cannot be wrapped, or reads neither text nor images. Or no refit helps, and
+            the ghost alone raises its perplexity by over 10%. After any error, the model is as it came.
         ValueError: `data` or another argument cannot be used, or the model overflows in float16.
 
     Example:

@@ -91,6 +91,12 @@ def across_channels(m, x, q, k, v):
     return joined((m.normalise(q.mT @ k / x.shape[1]) @ v.mT).mT)
 
 
+def top_keys(m, x, q, k, v):
+    scores, chosen = (q @ k.mT).topk(3)
+    values = v[:, :, None].expand(-1, -1, x.shape[1], -1, -1).gather(3, chosen[..., None].expand(-1, -1, -1, -1, 4))
+    return joined((m.normalise(scores)[..., None] * values).sum(3))
+
+
 def frozen(m, x, q, k, v):
     with torch.no_grad():
         return joined(m.normalise(q @ k.mT) @ v)
@@ -136,7 +142,7 @@ def decay(m, x, q, k, v):
 
 
 ATTENTIONS = [causal, keys_in_the_middle, talking_heads, folded_heads, by_distance, learned_queries, pooling]
-ATTENTIONS += [across_channels, with_memory_in_chunks, frozen, beside_a_router]
+ATTENTIONS += [across_channels, top_keys, with_memory_in_chunks, frozen, beside_a_router]
 OTHERS = [router, router_by_head, top_two, stacked_gates, codes, soft_contrastive_loss, decay]
 
 
@@ -282,6 +288,22 @@ def by_logarithms(m, x, q, k, v):
     return joined(((scores := q @ k.mT) - scores.logsumexp(-1, keepdim=True)).exp() @ v)
 
 
+def by_a_norm(m, x, q, k, v):
+    return joined(F.normalize((q @ k.mT).exp(), 1, -1) @ v)
+
+
+def by_ones(m, x, q, k, v):
+    weights = (q @ k.mT).exp()
+    return joined(weights @ v / (weights @ torch.ones_like(v)))
+
+
+def over_edges(m, x, q, k, v):
+    source, target = torch.cartesian_prod(*[torch.arange(x.shape[1])] * 2).T
+    weights = (q[:, :, target] * k[:, :, source]).sum(-1, True).exp()
+    weights = weights / torch.zeros_like(q[..., :1]).index_add(2, target, weights)[:, :, target]
+    return joined(torch.zeros_like(v).index_add(2, target, weights * v[:, :, source]))
+
+
 def gumbel(m, x, q, k, v):
     return joined(F.gumbel_softmax(q @ k.mT) @ v)
 
@@ -296,6 +318,9 @@ def one_line_for_both(m, x, q, k, v):
         (scripted, r"attends by `softmax` in line \d+, out of"),
         (gumbel, r"attends by `softmax` in line \d+, out of"),
         (by_logarithms, r"attends by `logsumexp` in line \d+, out of"),
+        (by_a_norm, "attends by `exp`"),
+        (over_edges, "attends by `exp`"),
+        (by_ones, "attends by `exp`"),
         (shifted, "largest score or their mean subtracted"),
         (pointer, "may or may not be attention"),
         (one_line_for_both, "both for attention and for something else"),
@@ -386,6 +411,20 @@ def test_weights_that_start_at_zero_hide_no_trap_and_raise_no_alarm():
     assert ghostprefix.verify(zeroed(with_memory_in_chunks), inputs=X).passed
     with pytest.raises(UnsupportedModelError, match="normalised again"):
         ghostprefix.wrap(zeroed(renormalised), inputs=X)
+
+
+def test_weights_that_autocast_has_cast_before_are_still_weights():
+    with torch.autocast("cpu", torch.bfloat16):
+        (model := net(None, top_two).float())(X.float())
+        assert "ghost" not in repr(ghostprefix.wrap(model, inputs=X.float())[1])
+
+
+def test_a_model_on_the_meta_device_is_judged_by_its_shapes():
+    with torch.device("meta"):
+        model = ghostprefix.wrap(
+            nn.Sequential(Layer(causal), Layer(router)), learn_n=True, inputs=torch.empty(2, 5, 16)
+        )
+    assert {name: len(log_n) for name, log_n in learned_in(model).items()} == {"0.ghost_log_n": 4}
 
 
 def test_a_batch_norm_in_training_raises_no_doubt():

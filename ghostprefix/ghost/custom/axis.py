@@ -21,7 +21,7 @@ class Entries(Enum):
     TOKENS = "vectors that the same weights made from the input, or that are the input"
     LEARNED_TOKENS = "vectors that the same weights made from other weights"
     KEYS = "vectors that each have weights of their own, and meet many queries, as in attention across channels"
-    PAIRS = "vectors that each have weights of their own, and meet one other"
+    UNKNOWN = "vectors that are neither, such as those of a graph's edges"
     CHOICES = "classes or experts, which each have weights of their own"
 
 
@@ -49,7 +49,7 @@ def halves(view: View, dim: int, row: tuple[int, ...], order: list[int]) -> Mark
 def source_of(start: Marks, single: int) -> Source:
     """Follow marks back to the weights that made them. `single` is how many a half has, at one number an entry."""
     source, waiting, on_weights, on_inputs = Source(), dict(start), Marks(), torch.zeros(2, dtype=torch.bool)
-    scores = set(start)
+    scores, has_vectors, has_weights = set(start), False, False
     while waiting:
         latest = max(waiting, key=lambda memory: memory.maker.index if memory.maker else -1)
         step = latest.maker
@@ -63,6 +63,8 @@ def source_of(start: Marks, single: int) -> Source:
             if on_weights[matrix].all(0).any():
                 source.entries = Entries.TOKENS if latest.origin == Origin.INPUT else Entries.LEARNED_TOKENS
         apart = {memory: _apart(marks) for memory, marks in reached.items()}
+        has_vectors |= are_vectors
+        has_weights |= any(memory.origin == Origin.WEIGHT and marks.any() for memory, marks in apart.items())
         inputs = [_count(marks) for memory, marks in apart.items() if memory.origin == latest.origin]
         if latest in scores:
             source.scores.append(latest)
@@ -70,13 +72,15 @@ def source_of(start: Marks, single: int) -> Source:
         if on_inputs.all() or source.entries == Entries.TOKENS:
             return Source(Entries.TOKENS, source.scores)
         if step and latest.origin == Origin.INPUT and 0 in inputs and max(inputs) > single:
-            source.entries = Entries.KEYS if _serves_other_rows(step, apart, here) else Entries.PAIRS
+            source.entries = Entries.KEYS if _serves_other_rows(step, apart, here) else Entries.UNKNOWN
         for memory, marks in apart.items():
             has_met_its_weights = step and step.matrices and not marks.any(1).all() and memory.origin == Origin.INPUT
             if marks.any() and not has_met_its_weights:
                 # The mark that came first stays: the states of a recurrence each have their own.
                 earlier = waiting.get(memory, torch.zeros_like(marks))
                 waiting[memory] = earlier | (marks & ~earlier.any(0))
+    if source.entries == Entries.CHOICES and has_vectors and not has_weights:
+        source.entries = Entries.UNKNOWN
     return source
 
 

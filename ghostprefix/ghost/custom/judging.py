@@ -28,6 +28,7 @@ SOFTMAX_CALL, SDPA_CALL, MULTIHEAD_CALL = (
     "SDPA",
     "MultiheadAttention",
 )  # the operations that can take the ghost
+_ADDS_UP = re.compile("sum$|mean|vector_norm|_add|_reduce")  # and so may normalise what `exp` has made
 _OVER_TOKENS = (Entries.TOKENS, Entries.LEARNED_TOKENS)
 
 
@@ -64,6 +65,7 @@ class Watcher(OperationMode):
     def __init__(self, find_caller: Callable[[], Any], *, is_trial: bool = False) -> None:
         super().__init__(spares_parameters=is_trial)
         self.find_caller, self.tape = find_caller, Tape(keeps_values=is_trial)
+        torch.clear_autocast_cache()  # a weight that was cast before the tape began would pass for an input
         self.waiting: list[Softmax] = []
         self._exponentials: set[Memory] = set()  # masked or scaled, at most
 
@@ -76,11 +78,11 @@ class Watcher(OperationMode):
         self._note_exponentials(step)
         if is_fused and (caller := self.find_caller()):
             self.waiting.append(Softmax(caller, step.name, step.outputs[0]))
-        elif (dim := self._axis_normalised_by(step)) is not None and (caller := self.find_caller()):
-            weights = result if step.name == "_softmax" else given["self"]
-            row, order = _least_masked_row(weights, step.views[0].shape, dim)
-            operation = "exp" if step.name == "sum" else step.name
-            self.waiting.append(Softmax(caller, operation, step.outputs[0], step.views[0], dim, row, order))
+        elif (found := self._normalised_by(step)) and (caller := self.find_caller()):
+            operation, name, dim = found
+            scores = step.arguments[name]
+            row, order = _least_masked_row(result if operation == SOFTMAX_CALL else given[name], scores.shape, dim)
+            self.waiting.append(Softmax(caller, operation, step.outputs[0], scores, dim, row, order))
         return result
 
     def _note_exponentials(self, step: Step) -> None:
@@ -88,13 +90,19 @@ class Watcher(OperationMode):
         if step.name in ("exp", "exp2") or (kept and not step.matrices):
             self._exponentials.update(child for child in step.children if not kept or child.size == kept[0].size)
 
-    def _axis_normalised_by(self, step: Step) -> int | None:
-        is_spelled_out = step.name == "sum" and step.views[0].memory in self._exponentials
-        if not (is_spelled_out or step.name in ("_softmax", "_log_softmax", "logsumexp")):
+    def _normalised_by(self, step: Step) -> tuple[str, str, int] | None:
+        """Return how a step normalises scores, if it does, with the name of that argument and its axis."""
+        views = {name: each for name, each in step.arguments.items() if isinstance(each, View)}
+        is_by_ones = step.name in ("mm", "bmm", "mv") and len(step.parents) == 1
+        adds_up = is_by_ones or _ADDS_UP.search(step.name)
+        summed = [name for name in views if views[name].memory in self._exponentials and adds_up]
+        if not (summed or step.name in (SOFTMAX_CALL, "_log_softmax", "logsumexp", "logcumsumexp")):
             return None
-        dim, shape = step.arguments.get("dim"), step.views[0].shape
-        dim = dim[-1] if isinstance(dim, list | tuple) and dim else dim
-        return dim % len(shape) if isinstance(dim, int) and shape and all(shape) else None
+        name, dim = summed[-1] if summed else "self", step.arguments.get("dim")
+        dim = (-1 if name == "self" else -2) if is_by_ones else dim
+        dim, shape = dim[-1] if isinstance(dim, list | tuple) and dim else dim, views[name].shape
+        is_an_axis = isinstance(dim, int) and shape and all(shape)
+        return ("exp" if summed else step.name, name, dim % len(shape)) if is_an_axis else None
 
     def verdicts(self, *, is_training: bool) -> list[tuple[Softmax, Verdict]]:
         """Judge the softmaxes that are waiting."""
@@ -117,7 +125,8 @@ def _undisturbed(function: Callable[..., Any], *args: Any) -> Any:
 def _verdict(softmax: Softmax, tape: Tape, is_training: bool) -> Verdict:
     try:
         if softmax.scores is None:
-            flaw = flaws.flaw_in_result(tape, softmax.result, -1, [], []) if softmax.operation == SDPA_CALL else ""
+            is_tested = softmax.operation == SDPA_CALL and softmax.result.memory.kept is not None
+            flaw = flaws.flaw_in_result(tape, softmax.result, -1, [], []) if is_tested else ""
             return Verdict(True, flaw=softmax.flaw or flaw)
         return _verdict_by_hand(softmax, softmax.scores, tape, is_training)
     except (RuntimeError, NotImplementedError, IndexError) as error:  # an operation without a derivative
@@ -133,14 +142,14 @@ def _verdict_by_hand(softmax: Softmax, scores: View, tape: Tape, is_training: bo
         makers = (memory.maker for memory in source.scores if memory.maker)
         is_a_choice = scores.memory.origin == Origin.WEIGHT or any(step.matrices for step in makers)
         return Verdict(False) if is_a_choice else Verdict(None, "has one entry, so pass inputs of two or more tokens")
-    has_keys = source.entries in (Entries.TOKENS, Entries.KEYS, Entries.PAIRS)
+    has_keys = source.entries in (Entries.TOKENS, Entries.KEYS, Entries.UNKNOWN)
     if softmax.operation != SOFTMAX_CALL:
         return Verdict(has_keys, is_over_choices=not has_keys)
     use = use_of(softmax.marks_on(softmax.result), tape, until_summed=source.entries != Entries.CHOICES)
     weighs_tokens = bool(use.values) and source_of(use.values, single).entries in _OVER_TOKENS
     if not (has_keys or weighs_tokens):
         return Verdict(False, is_over_choices=True)
-    flaw = _flaw(softmax, scores, tape, source, use, is_training) if tape.keeps_values else ""
+    flaw = _flaw(softmax, scores, tape, source, use, is_training) if scores.memory.kept is not None else ""
     if use.is_summed and (source.entries == Entries.KEYS or (weighs_tokens and source.entries != Entries.CHOICES)):
         return Verdict(True, flaw=flaw, heads=_heads(scores, softmax.dim))
     doubt = "weighs tokens, but has no score from each" if weighs_tokens and not has_keys else ""

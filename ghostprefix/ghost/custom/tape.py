@@ -47,7 +47,7 @@ class Memory:
         dtype = _widened(self.dtype)
         if self.kept is not None:
             return self.kept.to(dtype).nan_to_num(posinf=1e30, neginf=-1e30)
-        return (0.1 + 0.8 * self.noise()).to(dtype)
+        return (0.1 + 0.8 * self.noise()).to(dtype)  # a mask is all true, and an index 0
 
     def noise(self) -> Tensor:
         return torch.rand(self.size, device=self.device, generator=torch.Generator(self.device).manual_seed(self.size))
@@ -106,23 +106,29 @@ class Step:
 
     def pull(self, gradients: Sequence[Flats]) -> list[Flats]:
         """Carry each set of gradients back from the step's children to its parents."""
-        parents, children = self._run_again()
-        return [_gradients(children, each, parents) for each in gradients]
+        runs = self._runs()
+        return [_sum(_gradients(children, each, parents) for parents, children in runs) for each in gradients]
 
     def push(self, changes: Sequence[Flats]) -> list[Flats]:
         """Carry each set of small changes on from the step's parents to its children.
 
         Each result also has an entry for a parent that multiplies a change, which says where it does.
         """
-        parents, children = self._run_again()
-        probes = {memory: torch.ones_like(x).requires_grad_() for memory, x in children.items()}
-        pulled = _gradients(children, probes, parents, create_graph=True)  # linear in the probes
-        return [_gradients(pulled, each, probes | parents) for each in changes]
+        linear = []
+        for parents, children in self._runs():
+            probes = {memory: torch.ones_like(x).requires_grad_() for memory, x in children.items()}
+            linear.append((_gradients(children, probes, parents, create_graph=True), probes | parents))
+        return [_sum(_gradients(pulled, each, sources) for pulled, sources in linear) for each in changes]
 
-    def _run_again(self) -> tuple[Flats, Flats]:
+    def _runs(self) -> list[tuple[Flats, Flats]]:
+        """Run the step again, and return its parents and children. A mask that has no values is tried both ways."""
+        flats = {view.memory: view.memory.values() for view in self.views}
+        turned = {memory: ~flat for memory, flat in flats.items() if memory.kept is None and flat.dtype == torch.bool}
+        return [self._run_again(each) for each in (flats, *([flats | turned] if turned else []))]
+
+    def _run_again(self, flats: Flats) -> tuple[Flats, Flats]:
         if "c10d" in self.func.namespace:
             raise RuntimeError("it passes through another process")
-        flats = {view.memory: view.memory.values() for view in self.views}
         parents = {memory: flats[memory].requires_grad_() for memory in self.parents}
         if self.written:
             flats[self.outputs[0].memory] = flats[self.written.memory].clone()
@@ -135,6 +141,13 @@ class Step:
             return parents, {self.outputs[0].memory: flats[self.outputs[0].memory]}
         pairs = zip(self.outputs, results, strict=False)
         return parents, {view.memory: view.flattened(x) for view, x in pairs if x.requires_grad}
+
+
+def _sum(every: Iterable[Flats]) -> Flats:
+    total: Flats = {}
+    for flats in every:
+        total |= {memory: flat + total.get(memory, 0) for memory, flat in flats.items()}
+    return total
 
 
 def _gradients(outputs: Flats, seeds: Flats, inputs: Flats, *, create_graph: bool = False) -> Flats:

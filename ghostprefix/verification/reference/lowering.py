@@ -22,16 +22,19 @@ _MASK = 1e3  # a score below minus this is masked
 class _Lowering(OperationMode):
     """Runs a taped run again with lower scores. Each softmax gives its old weights, so later layers see no change."""
 
-    def __init__(self, calls: list[Call], steps: Iterable[Step], *, at_random: bool) -> None:
+    def __init__(self, calls: list[Call], steps: Iterable[Step], *, at_random: bool, choices: Any = None) -> None:
         super().__init__(spares_parameters=True)
         self.at_random, self.turns = at_random, Counter[Any]()
         self.calls = {(call.step.func, call.step.turn): call for call in calls}
         self.lowered = {(step.func, step.turn) for step in steps}
+        self.choices = choices  # if given, the indices of a top-k stay those of the first run
         self.moved: dict[Call, Tensor] = {}  # how far each row's scores went
 
     def see(self, func: Any, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         self.turns[func] += 1
         result = run()
+        if self.choices is not None and isinstance(result, tuple) and getattr(result[-1], "dtype", None) == torch.long:
+            result[-1].copy_(self.choices.setdefault((func, self.turns[func]), result[-1].clone()))
         if call := self.calls.get((func, self.turns[func])):
             moves = (given["self"].float() - call.scores).abs()
             is_visible = (call.scores > -_MASK) & (moves < _MASK * _usual_size(call.scores))  # also after a top-k
@@ -95,8 +98,11 @@ def stay_loud(calls: list[Call], run: Run) -> list[Call]:
 def reach_the_output_twice(calls: list[Call], run: Run) -> list[Call]:
     """Return the calls whose scores change the model's first output although their softmax gives the same weights."""
 
+    choices: dict[Any, Tensor] = {}
+
     def output_when_lowering(some: list[Call]) -> Tensor:
-        output = run(_Lowering(calls, (step for call in some for step in _own_steps(call)[:1]), at_random=True))
+        steps = (step for call in some for step in _own_steps(call)[:1])
+        output = run(_Lowering(calls, steps, at_random=True, choices=choices))
         tensors = (x.float() for x in tensors_in(output) if x.is_floating_point() and x.numel() > 1)
         return next(tensors, torch.zeros(1)).nan_to_num(0, 0, 0)
 
