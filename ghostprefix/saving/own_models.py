@@ -44,14 +44,9 @@ def wrap_own(
     root = inner_model(model)
     found = None if inputs is None else run_trial(root, inputs, is_attention)
     has_stock_parts = not all(hooks.n for hooks in own_hooks(root).values())
-    if (
-        root in own_hooks(root)
-        and STATE_KEY not in vars(root)
-        and n is None
-        and learn_n is None
-        and not has_stock_parts
-    ):
-        return remember(root, found or {})  # it is a part of a wrapped model, whose n it keeps
+    is_a_part = root in own_hooks(root) and STATE_KEY not in vars(root)
+    if is_a_part and n is None and learn_n is None and not has_stock_parts:
+        return remember(root, found or {})  # it keeps the n of the wrapped model that it is in
     current, record = own_record(root), _requested_record(root, n, learn_n)
     if record.learn_n and not (current and current.learn_n) and isinstance(model, nn.parallel.DistributedDataParallel):
         raise InputError("DDP would not average the gradient of a new parameter. Wrap first, and then apply DDP.")
@@ -70,9 +65,8 @@ def wrapping_own_parts(
 ) -> Iterator[None]:
     """Wrap the user's modules beside a transformers model, after the block has wrapped that. Refusals come first."""
     root = inner_model(model)
-    found = (
-        run_trial(root, inputs, is_attention) if inputs is not None and (has_own_code(root) or is_attention) else None
-    )
+    needs_a_trial = has_own_code(root) or is_attention
+    found = run_trial(root, inputs, is_attention) if inputs is not None and needs_a_trial else None
     within = {module for inner in transformers_models_in(root) for module in inner.modules()}
     apart = {module for path in own_records(root) if path for module in root.get_submodule(path).modules()}
     attending = {module: hooks for module, hooks in (found or {}).items() if hooks.heads and module not in apart}
@@ -81,13 +75,14 @@ def wrapping_own_parts(
             f"{inside} attends within a transformers model, which would not reload with a ghost there. Wrap that "
             "module first, on its own, or leave it stock with `is_attention`."
         )
-    attends = bool(attending) or (found is None and not apart and root not in within and names_attention(root))
+    is_open = not apart and root not in within  # to hooks on the whole, which judge each softmax as it first runs
+    attends = bool(attending) or (found is None and is_open and names_attention(root))
     if attends and (record.learn_n or isinstance(record.n, tuple)):
         raise InputError("to learn n or give a list, wrap the transformers model and your own attention one by one.")
     yield
     if apart:
         remember(root, found or {})
-    if attends or not (apart or root in within or not names_attention(root, or_softmax=True)):
+    if attends or (is_open and names_attention(root, or_softmax=True)):
         attach_own(root, 1 if isinstance(record.n, tuple) else record.n, learn_n=False, found=found)
         if attends or STATE_KEY in vars(root):
             _start_recording(root, Record(record.n))

@@ -427,6 +427,17 @@ def test_a_model_on_the_meta_device_is_judged_by_its_shapes():
     assert {name: len(log_n) for name, log_n in learned_in(model).items()} == {"0.ghost_log_n": 4}
 
 
+def test_attention_that_only_a_loss_follows_is_attention():
+    class Scored(Layer):
+        def forward(self, x):
+            q, k, v = self.qkv(x).chunk(3, -1)
+            return (self.normalise(q @ k.mT) @ v - x).square().mean()
+
+    model, expected = (own.randomised(Scored(None)) for _ in range(2))
+    expected.formula = 1
+    assert error(ghostprefix.wrap(model, inputs=X)(X), expected(X)) < EXACT
+
+
 def test_a_batch_norm_in_training_raises_no_doubt():
     def normed(m, x, q, k, v):
         return causal(

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple, NoReturn
 
 from ...errors import UnsupportedModelError
-from .judging import Softmax, Verdict
+from .judging import Verdict
+from .watcher import Softmax
 
 PASS_INPUTS = "Pass `wrap` example inputs that run it, as `ghostprefix.wrap(model, inputs=(x,))`."
 _ADVICE = "Have it call F.softmax or F.scaled_dot_product_attention, from Python."

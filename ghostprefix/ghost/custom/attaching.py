@@ -18,8 +18,8 @@ from ..transformers.anatomy import find_backbones, transformers_models_in
 from .account import refuse
 from .borrowing import Inputs, borrowed, call, copy_of
 from .hooks import IDLE_CALLS, OwnHooks, Words
-from .judging import FUSED, KERNELS, Watcher, calls_in_history
 from .tape import has_values
+from .watcher import FUSED, KERNELS, Watcher, calls_in_history
 
 Findings = dict[nn.Module, OwnHooks]  # the hooks of a trial run, in the model's order
 _LIBRARIES = ("torch.", "transformers.", "peft.")

@@ -48,40 +48,60 @@ def halves(view: View, dim: int, row: tuple[int, ...], order: list[int]) -> Mark
 
 def source_of(start: Marks, single: int) -> Source:
     """Follow marks back to the weights that made them. `single` is how many a half has, at one number an entry."""
-    source, waiting, on_weights, on_inputs = Source(), dict(start), Marks(), torch.zeros(2, dtype=torch.bool)
-    scores, has_vectors, has_weights = set(start), False, False
-    while waiting:
-        latest = max(waiting, key=lambda memory: memory.maker.index if memory.maker else -1)
+    walk = _WalkBack(start, single)
+    while walk.waiting and walk.source.entries != Entries.TOKENS:
+        walk.take_a_step()
+    if walk.source.entries == Entries.CHOICES and walk.has_met_vectors and not walk.has_met_own_weights:
+        walk.source.entries = Entries.UNKNOWN
+    return walk.source
+
+
+class _WalkBack:
+    def __init__(self, start: Marks, single: int) -> None:
+        self.single, self.source = single, Source()
+        self.waiting, self.scores = dict(start), set(start)
+        self.on_matrices: Marks = {}
+        self.on_inputs = torch.zeros(2, dtype=torch.bool)  # whether each half has vectors there
+        self.has_met_vectors = self.has_met_own_weights = False
+
+    def take_a_step(self) -> None:
+        """Carry the marks of the latest memory back through the step that made it."""
+        latest = max(self.waiting, key=lambda memory: memory.maker.index if memory.maker else -1)
         step = latest.maker
-        here = {memory: waiting.pop(memory) for memory in (step.children if step else [latest]) if memory in waiting}
-        are_vectors = any(_count(marks) > single for marks in here.values())
-        if _is_read_from_the_input(latest) and are_vectors:
-            on_inputs |= here[latest].any(1).cpu()
-        reached = _joined(step.pull(_as_nan(here))) if step and step.parents else {}
-        for matrix in set(step.matrices if step else ()) & reached.keys():
-            on_weights[matrix] = reached[matrix] | on_weights.get(matrix, False)
-            if on_weights[matrix].all(0).any():
-                source.entries = Entries.TOKENS if latest.origin == Origin.INPUT else Entries.LEARNED_TOKENS
-        apart = {memory: _apart(marks) for memory, marks in reached.items()}
-        has_vectors |= are_vectors
-        has_weights |= any(memory.origin == Origin.WEIGHT and marks.any() for memory, marks in apart.items())
-        inputs = [_count(marks) for memory, marks in apart.items() if memory.origin == latest.origin]
-        if latest in scores:
-            source.scores.append(latest)
-            scores.update(x for x, marks in apart.items() if x.origin == latest.origin and 0 < _count(marks) <= single)
-        if on_inputs.all() or source.entries == Entries.TOKENS:
-            return Source(Entries.TOKENS, source.scores)
-        if step and latest.origin == Origin.INPUT and 0 in inputs and max(inputs) > single:
-            source.entries = Entries.KEYS if _serves_other_rows(step, apart, here) else Entries.UNKNOWN
-        for memory, marks in apart.items():
-            has_met_its_weights = step and step.matrices and not marks.any(1).all() and memory.origin == Origin.INPUT
-            if marks.any() and not has_met_its_weights:
+        here = {x: self.waiting.pop(x) for x in (step.children if step else [latest]) if x in self.waiting}
+        are_vectors = any(_count(marks) > self.single for marks in here.values())
+        self.has_met_vectors |= are_vectors
+        if latest in self.scores:
+            self.source.scores.append(latest)
+        if step and step.parents:
+            reached = _joined(step.pull(_as_nan(here)))
+            self._pass_on(step, latest, here, {memory: _apart(marks) for memory, marks in reached.items()})
+            self._note_matrices(step, latest, reached)
+        if are_vectors and _is_read_from_the_input(latest):
+            self.on_inputs |= here[latest].any(1).cpu()
+            self.source.entries = Entries.TOKENS if self.on_inputs.all() else self.source.entries
+
+    def _pass_on(self, step: Step, latest: Memory, here: Marks, apart: Marks) -> None:
+        counts = {memory: _count(marks) for memory, marks in apart.items() if memory.origin == latest.origin}
+        if latest in self.scores:
+            self.scores.update(memory for memory, count in counts.items() if 0 < count <= self.single)
+        meets_a_query = 0 in counts.values() and max(counts.values()) > self.single
+        if meets_a_query and latest.origin == Origin.INPUT:
+            self.source.entries = Entries.KEYS if _serves_other_rows(step, apart, here) else Entries.UNKNOWN
+        for memory, marks in ((memory, marks) for memory, marks in apart.items() if marks.any()):
+            self.has_met_own_weights |= memory.origin == Origin.WEIGHT
+            is_one_experts_input = step.matrices and memory.origin == Origin.INPUT and not marks.any(1).all()
+            if not is_one_experts_input:
                 # The mark that came first stays: the states of a recurrence each have their own.
-                earlier = waiting.get(memory, torch.zeros_like(marks))
-                waiting[memory] = earlier | (marks & ~earlier.any(0))
-    if source.entries == Entries.CHOICES and has_vectors and not has_weights:
-        source.entries = Entries.UNKNOWN
-    return source
+                earlier = self.waiting.get(memory, torch.zeros_like(marks))
+                self.waiting[memory] = earlier | (marks & ~earlier.any(0))
+
+    def _note_matrices(self, step: Step, latest: Memory, reached: Marks) -> None:
+        """Note if both halves have now used the same weights, which shows that they are tokens."""
+        for matrix in reached.keys() & step.matrices:
+            self.on_matrices[matrix] = reached[matrix] | self.on_matrices.get(matrix, False)
+            if self.on_matrices[matrix].all(0).any():
+                self.source.entries = Entries.TOKENS if latest.origin == Origin.INPUT else Entries.LEARNED_TOKENS
 
 
 def use_of(start: Marks, tape: Tape, *, until_summed: bool) -> Use:

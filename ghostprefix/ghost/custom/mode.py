@@ -21,7 +21,8 @@ from ..slot import Args, Kwargs
 from . import flaws
 from .account import PASS_INPUTS, Caller, enter_verdicts, refuse
 from .callers import FOREIGN, find_caller
-from .judging import FUSED, MULTIHEAD_CALL, SDPA_CALL, Softmax, Watcher, declare_state, is_over_choices
+from .judging import is_over_choices, verdicts_of
+from .watcher import FUSED, MULTIHEAD_CALL, SDPA_CALL, Softmax, Watcher, declare_state
 
 _attentions = [0]
 
@@ -171,7 +172,7 @@ class GhostMode(TorchFunctionMode):
     @torch.compiler.disable
     def account_for_softmaxes(self, module: nn.Module) -> None:
         """Judge the softmaxes that have run, and raise for one in doubt, or for attention that lacks the ghost."""
-        verdicts = self.watcher.verdicts(is_training=module.training) if self.watcher else []
+        verdicts = verdicts_of(self.watcher, is_training=module.training) if self.watcher else []
         if verdicts and enter_verdicts(verdicts, is_trial=self.is_trial, is_training=module.training):
             self.has_attended = True
             count_attentions(1)
