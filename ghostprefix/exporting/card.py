@@ -65,7 +65,7 @@ def _how(record: Record) -> str:
 def _limits(model: Any, record: Record, bos: str) -> str:
     if record.sinks:
         lines = [f"- The engine must know `{model.config.model_type}`. Stock training would move the sinks."]
-        lines += [f"- It uses {caveat}, which an engine may ignore." for caveat in caveats(model.config)]
+        lines += [f"- {caveat}" for caveat in caveats(model.config)]
         return "\n".join(lines)
     training = _TRAINING if record.marker_channel is None else _NO_TRAINING
     own_bos = [f"- **Start each raw prompt with `{printable(bos)}`.** Chats have it already."] if bos else []

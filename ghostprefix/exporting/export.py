@@ -99,8 +99,8 @@ def _write_stock(source: Source, loading: Loader, options: Export, folder: Path)
         sections = card_sections(source.name, model, tokenizer, record, options.window)
         with writing(folder):
             write_card(folder, f"A stock model with {record.formula}", sections, library_name="transformers")
-        if record.sinks and (caveats := " and ".join(own_sinks.caveats(model.config))):
-            log.warning("It uses %s, which an engine may ignore. Try the probe in its README.md.", caveats)
+        if record.sinks and (caveats := " ".join(own_sinks.caveats(model.config))):
+            log.warning("%s Try the probe in its README.md on your engine.", caveats)
     return report
 
 

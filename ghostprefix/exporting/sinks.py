@@ -47,25 +47,31 @@ def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expecte
         settings["hidden_act"] = "relu"  # relu(x)² = relu(x) · x
         weights |= {name.replace("up_proj", "gate_proj"): w.clone() for name, w in weights.items() if "up_proj" in name}
     config = _config(settings, weights)
+    if not config.tie_word_embeddings and model.config.tie_word_embeddings:
+        weights["lm_head.weight"] = weights["lm_head.weight"].clone()
     for candidate in layout.candidates(config, layout.completed(config, weights), model):
         for layer, logit in zip(candidate.model.layers, logits, strict=True):
             layer.self_attn.sinks.data = torch.zeros_like(layer.self_attn.sinks, dtype=torch.float32).add_(logit)
         if expected.logits_check(candidate, replace(record, token_id=None, sinks=True)).passed:
+            if config.model_type == _NORMED:  # so that its sinks are saved under the name that other engines read
+                candidate._weight_conversions = None
             return candidate
     raise UnsupportedModelError("its weights fit LLaMA's layout, but its layers compute something else with them")
 
 
 def caveats(config: Any) -> list[str]:
-    """Return the export's features that published Granite models lack, and that an engine may therefore ignore."""
+    """Return what each engine gets wrong of this export, going by its source."""
     if config.model_type == _NORMED:
         return []
-    unusual = {
-        f"the activation {config.hidden_act}": config.hidden_act != "silu",
-        "biases": config.attention_bias or getattr(config, "mlp_bias", False),
-        "a head_dim of its own": config.head_dim * config.num_attention_heads != config.hidden_size,
-        "layers without rotary positions": not all(config.layer_rope_theta),
+    has_biases = config.attention_bias or getattr(config, "mlp_bias", False)
+    has_own_head_dim = config.head_dim * config.num_attention_heads != config.hidden_size
+    faults = {
+        "SGLang drops its biases, and runs another model without a word.": has_biases,
+        f"llama.cpp runs SiLU in place of its {config.hidden_act}, and vLLM refuses it.": config.hidden_act != "silu",
+        "llama.cpp's converter drops its head_dim, so it will not load there.": has_own_head_dim,
+        "It has layers without rotary positions, which an engine may rotate.": not all(config.layer_rope_theta),
     }
-    return [what for what, is_used in unusual.items() if is_used]
+    return [fault for fault, applies in faults.items() if applies]
 
 
 def _settings(model: Any, attentions: list[Any], has_window: bool) -> Json:
@@ -127,4 +133,6 @@ def _as_flint(settings: Json) -> Json:
         raise UnsupportedModelError("it has norms on its queries and keys, and a window in only some layers")
     granites = ("attention_multiplier", "embedding_multiplier", "layer_rope_theta", "mlp_bias")
     dense = {"layer_types": ["sliding_attention"] * len(kinds), "mlp_only_layers": [*range(len(kinds))]}
-    return {name: value for name, value in settings.items() if name not in granites} | dense
+    # transformers needs none of these, but the other engines' loaders do. They also want a head of its own.
+    for_engines = {"no_rope_layer_indices": [], "router_score_function": "sigmoid", "tie_word_embeddings": False}
+    return {name: value for name, value in settings.items() if name not in granites} | dense | for_engines

@@ -150,3 +150,19 @@ def test_sinks_that_moved_are_named(cli, exported, tmp_path):
     assert "a sink has moved" in cli("verify", tmp_path, status=1).stdout
     with pytest.raises(UnsupportedModelError, match="no longer ln 2"):
         ghostprefix.load(tmp_path)
+
+
+def test_a_qwen3_has_what_flints_loaders_need(tmp_path):
+    stock = saved(tmp_path / "a", "qwen3", use_sliding_window=False, tie_word_embeddings=True)
+    refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True)
+    names, config = load_file(tmp_path / "b/model.safetensors"), json.loads((tmp_path / "b/config.json").read_text())
+    assert {"model.layers.0.self_attn.softmax_offset", "lm_head.weight"} <= names.keys()
+    assert (config["no_rope_layer_indices"], config["router_score_function"]) == ([], "sigmoid")
+    assert error(opened(tmp_path / "b")(IDS).logits, explicit(stock, 1)(IDS).logits) <= TOLERANCE
+
+
+def test_an_export_that_an_engine_would_run_wrongly_says_so(tmp_path, caplog):
+    saved(tmp_path / "a", "llama", attention_bias=True, head_dim=8)
+    refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True)
+    for text in (caplog.text, (tmp_path / "b/README.md").read_text()):
+        assert "SGLang drops its biases" in text and "drops its head_dim" in text
