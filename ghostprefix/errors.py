@@ -28,6 +28,10 @@ class TrainingError(RuntimeError):
     """Training could not go on. Commands exit with status 1."""
 
 
+class QualityError(RuntimeError):
+    """The result would be much worse than its source, so none is given. Commands exit with status 1."""
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of an error's message, which is where other libraries put the cause."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -332,9 +332,10 @@ class Export(Windowed, Refitting, Writing, OfAModel):
 
 
 class Quantize(Cutting, Controlled, Seeded, Untested, FromTheHub, Writing, OfAModel):
-    activations: str = option(
-        "all",
-        'What to round: the inputs of the "linear" maps, or "all", which adds their outputs and the residual sums.',
+    activations: str | None = option(
+        None,
+        'What to round: the inputs of the "linear" maps, or "all", which adds their outputs and the residual sums. '
+        "The default is the stricter that keeps perplexity within 5% of the source's.",
         choices=("linear", "all"),
     )
     symmetric: bool = option(False, "Use signed bytes without zero points, as some NPUs need.")

@@ -155,7 +155,8 @@ def export(model: str, as_json: bool, **given: Any) -> None:
 def quantize(model: str, as_json: bool, **given: Any) -> None:
     """Write MODEL in 8 bits for ONNX Runtime.
 
-    A stock model's sink first becomes the ghost. The folder opens in onnxruntime-genai.
+    A stock model's sink first becomes the ghost. The folder opens in onnxruntime-genai. Exits with 1, and writes
+    nothing, if no --activations is given and none keeps perplexity within 5%.
     """
     result = ghostprefix.quantize(model, **given)
     from ..quantizing.report import summary

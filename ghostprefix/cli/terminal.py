@@ -10,7 +10,7 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from ..errors import InputError, TrainingError, UnsupportedModelError, first_line
+from ..errors import InputError, QualityError, TrainingError, UnsupportedModelError, first_line
 from ..options import Json
 from ..output.files import to_json
 from ..output.progress import is_first_process
@@ -31,7 +31,7 @@ class _Commands(click.Group):
             raise click.UsageError(printable(error.format_message()), error.ctx) from error
         except (InputError, UnsupportedModelError) as error:
             raise _Failure(str(error), 2) from error
-        except TrainingError as error:
+        except (TrainingError, QualityError) as error:
             raise _Failure(str(error), 1) from error
         except UnicodeDecodeError as error:  # the data's reader reports its own
             raise _Failure(f"what was typed or read is not text in {error.encoding}: {error.reason}.", 2) from error

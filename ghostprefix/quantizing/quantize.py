@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from ..api import unwrap
 from ..data.encoding import Encoder
-from ..errors import InputError, UnsupportedModelError, imported
+from ..errors import InputError, QualityError, UnsupportedModelError, imported
 from ..ghost import Refit, cache_name_of, layers_of, towers_of
 from ..internals import IS_TRANSFORMERS_5, version_of
 from ..loading.loader import Loader
@@ -37,6 +37,7 @@ from .folder import GENAI_FILE, config_for, write_int8_card
 from .texts import Texts, first_tokens
 
 log = logging.getLogger(__name__)
+STRICTEST_FIRST = ("all", "linear")
 _PROBE_TOKENS = 24
 _TOKENS_TO_CHOOSE_A_SINK = 1024
 
@@ -55,6 +56,8 @@ def quantize(options: Quantize) -> Json:
     Raises:
         UnsupportedModelError: The model has no such graph, or the float graph differs from it. Nothing is written.
         ValueError: A name, a file or an option cannot be used.
+        RuntimeError: No `activations` was given, and none keeps perplexity within 5% of the source's. Nothing is
+            written.
 
     Example:
         >>> result = ghostprefix.quantize("HuggingFaceTB/SmolLM2-135M", "int8")
@@ -80,6 +83,7 @@ class Quantizer:
         self.n = source.saved_n if options.ghost else 0
         model = loading.model(source, n=self.n).eval()
         self.is_fused = not decoder.why_not(source.skeleton())
+        self.activations = STRICTEST_FIRST[0]  # the setting that is being tried
         self.sink_token: int | None = None
         self.refit: Refit | None = None
         self.refit_result: Json | None = None
@@ -99,17 +103,17 @@ class Quantizer:
             self.model, self.is_rotated = condition(self._reloaded, _plain(model), self.rows, self.probe)
 
     def write(self, folder: Path) -> Json:
-        from . import graph
-
-        wide, narrow = self.scratch / engine.MODEL_FILE, folder / engine.MODEL_FILE
-        (self._write_fused if self.is_fused else self._write_exported)(wide, narrow)
-        if self.may_saturate:
-            graph.add_guard(narrow)
-        with progress("scoring the graphs"):
-            int8 = engine.Engine(narrow, may_saturate=self.may_saturate, optimized=self.scratch / "run.onnx")
-            graphs = {"float": engine.Engine(wide), "int8": int8}
-            scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)
-        result = self._settings() | scores | {"integer_share": graph.integer_share(narrow, self.scratch / "run.onnx")}
+        """Write the strictest setting that keeps the model's quality, or the one that the user has named."""
+        rises = {}
+        for activations in [self.options.activations] if self.options.activations else STRICTEST_FIRST:
+            self.activations = activations
+            int8, result = self._write_and_score(folder)
+            rises[activations] = report.rise_of(result)
+            if self.options.activations or rises[activations] <= report.QUALITY_LIMIT:
+                break
+            log.info("With --activations %s, perplexity rises by %.1f%%.", activations, 100 * rises[activations])
+        else:
+            raise QualityError(report.refusal(rises, self._remedies()))
         result["warnings"] = report.warnings_for(result, self._remedies())
         model = self.model
         remove_ghost(model)
@@ -124,6 +128,22 @@ class Quantizer:
             write_json(folder / INT8_RECORD_FILE, result)
             write_int8_card(folder, result, self.texts.tokenizer, runner)
         return result
+
+    def _write_and_score(self, folder: Path) -> tuple[engine.Engine, Json]:
+        from . import graph
+
+        wide, narrow = self.scratch / engine.MODEL_FILE, folder / engine.MODEL_FILE
+        for earlier in folder.glob(f"{narrow.name}*"):  # ONNX would append to a file of weights
+            earlier.unlink()
+        (self._write_fused if self.is_fused else self._write_exported)(wide, narrow)
+        if self.may_saturate:
+            graph.add_guard(narrow)
+        with progress("scoring the graphs"):
+            int8 = engine.Engine(narrow, may_saturate=self.may_saturate, optimized=self.scratch / "run.onnx")
+            graphs = {"float": engine.Engine(wide), "int8": int8}
+            scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)
+        integer_share = graph.integer_share(narrow, self.scratch / "run.onnx")
+        return int8, self._settings() | scores | {"integer_share": integer_share}
 
     @property
     def signed_weights(self) -> bool:
@@ -160,7 +180,7 @@ class Quantizer:
         remedies = {
             "it without --no-ghost": not self.options.ghost,
             "`ghostprefix handover` first": has_own_sink,
-            "--activations linear": self.options.activations == "all",
+            "--activations linear": self.activations == "all",
             "it without --symmetric": self.options.symmetric,
             "--data like your own text": self.options.data is None,
         }
@@ -176,22 +196,24 @@ class Quantizer:
         from . import fused
 
         weights = decoder.read(self.model, self.n)
-        ranges = Ranges(self.options.activations == "all", self.options.symmetric)
+        ranges = Ranges(self.activations == "all", self.options.symmetric)
         if self.sink_token is not None:
             sink.shift_to_ghost(weights, self.sink_token)
-        fused.write(weights, wide)
-        self._check_float_graph(wide)
+        if not wide.exists():
+            fused.write(weights, wide)
+            self._check_float_graph(wide)
         calibrate(weights, self.rows, ranges, clips_sinks=bool(self.n) or self.sink_token is not None)
         fused.write(weights, narrow, ranges)
 
     def _write_exported(self, wide: Path, narrow: Path) -> None:
         from . import graph
 
-        with progress("exporting to ONNX"):
-            graph.export_float(self.model, wide)
+        if not wide.exists():
+            with progress("exporting to ONNX"):
+                graph.export_float(self.model, wide)
         shapes = self._check_float_graph(wide)
         feeds = (engine.feed_for(row[None], shapes) for row in self.rows)
-        options = {"everything": self.options.activations == "all", "symmetric": self.options.symmetric}
+        options = {"everything": self.activations == "all", "symmetric": self.options.symmetric}
         with progress("quantizing"):
             graph.quantize_graph(self.model, wide, narrow, feeds, signed_weights=self.signed_weights, **options)
 
@@ -217,7 +239,7 @@ class Quantizer:
             "learn_n": bool(self.n) and self.loading.learns(self.source),
             "sink_token": None if token is None else {"id": token, "text": self.texts.tokenizer.decode([token])},
             "refit": self.refit_result,
-            "activations": self.options.activations,
+            "activations": self.activations,
             "symmetric": self.options.symmetric,
             "signed_weights": self.signed_weights,
             "may_saturate": self.may_saturate,

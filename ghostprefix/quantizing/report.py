@@ -58,15 +58,21 @@ def measured(graphs: dict[str, Engine], paths: dict[str, Path], held_out: Corpus
     return found
 
 
-def _rise(result: Json) -> float:
+def rise_of(result: Json) -> float:
     return result["int8"]["perplexity"] / result["source_perplexity"] - 1
+
+
+def refusal(rises: dict[str, float], remedies: list[str]) -> str:
+    tried = ", and by ".join(f"{rise:,.1%} with --activations {name}" for name, rise in rises.items())
+    advice = f" Try {', or '.join(remedies)}." if remedies else ""
+    return f"nothing was written, because perplexity rises by {tried}.{advice} To have it anyway, name a setting."
 
 
 def warnings_for(result: Json, remedies: list[str]) -> list[str]:
     warnings = []
-    if not _rise(result) <= QUALITY_LIMIT:
+    if not rise_of(result) <= QUALITY_LIMIT:
         advice = f" Try {', or '.join(remedies)}." if remedies else ""
-        warnings.append(f"Quality fell: perplexity rose by {_rise(result):,.1%}.{advice}")
+        warnings.append(f"Quality fell: perplexity rose by {rise_of(result):,.1%}.{advice}")
     if result["integer_share"] < 1:
         warnings.append(
             f"On this CPU, ONNX Runtime computes {1 - result['integer_share']:.0%} of the products in float."
@@ -91,7 +97,7 @@ def summary(result: Json) -> str:
         wide, narrow = result["float"][key], result["int8"][key]
         rows.append([label, number(wide), number(narrow), f"{narrow / wide:.3f}"])
     against = (
-        f"Against its source's perplexity of {number(result['source_perplexity'])}, int8 is at {_rise(result):+,.1%}"
+        f"Against its source's perplexity of {number(result['source_perplexity'])}, int8 is at {rise_of(result):+,.1%}"
     )
     tokens = f"{result['held_out_tokens']:,} tokens that it was not calibrated on"
-    return f"{_softmax(result)}\n{table(rows)}\n{against}, on {tokens}."
+    return f"{_softmax(result)}\nIt has --activations {result['activations']}.\n{table(rows)}\n{against}, on {tokens}."

@@ -415,13 +415,27 @@ def test_a_sink_in_the_calibration_text_widens_no_range_of_a_model_with_the_ghos
 
 
 @needs_export
+@pytest.mark.parametrize("model_type", zoo.first(["llama"], ["llama", "gpt2"], pytest.mark.slow))
+def test_by_default_it_takes_the_strictest_setting_that_keeps_quality(cli, tmp_path, monkeypatch, model_type):
+    rises, source = {"all": 0.2, "linear": 0.01}, saved(tmp_path / "source", model_type)
+    monkeypatch.setattr("ghostprefix.quantizing.report.rise_of", lambda result: rises[result["activations"]])
+    found = ghostprefix.quantize(source, tmp_path / "a", **SMALL)
+    named = ghostprefix.quantize(source, tmp_path / "b", activations="linear", **SMALL)
+    assert found["activations"] == "linear" and found["int8"]["perplexity"] == named["int8"]["perplexity"]
+    rises["linear"] = 0.06
+    small = "--tokens", 1024, "--eval-tokens", 128, "--seq-len", 32
+    said = cli("quantize", source, "-o", tmp_path / "c", *small, status=1).stderr
+    assert "20.0% with --activations all, and by 6.0% with" in said and not [*tmp_path.glob("c*")]
+
+
+@needs_export
 @pytest.mark.parametrize("model_type", zoo.first(["mistral"], ["mistral", "gpt2"], pytest.mark.slow))
 def test_a_stock_model_that_cannot_be_shifted_is_refitted(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr("ghostprefix.refitting.refit._helps", lambda *_: True)  # random weights have no sink
     monkeypatch.setattr("ghostprefix.quantizing.report.QUALITY_LIMIT", -1)
     monkeypatch.setattr(rotation, "rotate", lambda model, *_: model.get_input_embeddings().weight.neg_())  # so reload
     source = saved(tmp_path / "source", model_type, n=0)
-    result = ghostprefix.quantize(source, tmp_path / "out", **SMALL)
+    result = ghostprefix.quantize(source, tmp_path / "out", activations="all", **SMALL)
     assert result["n"] == 1 and result["refit"]["kept"] and result["sink_token"] is None
     assert "--no-ghost" not in result["warnings"][0] and "handover" not in result["warnings"][0]
     stock = ghostprefix.outliers(source, tokens=128, seq_len=32)["perplexity"]
