@@ -76,11 +76,15 @@ def _steps_to(call: Call) -> list[Step]:
 
 def _own_steps(call: Call) -> list[Step]:
     """Return the steps that made nothing but scores. A wider projection may hold the values too."""
-    return [
-        step
-        for step in _steps_to(call)
-        if step.outputs[0].tensor.numel() == call.scores.numel() or not applies_a_matrix(step)
-    ]
+
+    def has_their_rows(step: Step) -> bool:
+        made = step.outputs[0].tensor
+        is_alike = (
+            made.ndim == call.scores.ndim and made.select(call.dim, 0).shape == call.scores.select(call.dim, 0).shape
+        )
+        return is_alike or made.numel() == call.scores.numel()
+
+    return [step for step in _steps_to(call) if has_their_rows(step) or not applies_a_matrix(step)]
 
 
 def stay_loud(calls: list[Call], run: Run) -> list[Call]:
