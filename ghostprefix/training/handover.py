@@ -16,6 +16,7 @@ from transformers import AutoModel
 from ..api import disabled
 from ..data.corpus import Batch, Corpus
 from ..data.encoding import Encoder
+from ..data.masking import MASKED_SHARE
 from ..errors import InputError, UnsupportedModelError
 from ..ghost import context_of, is_decoder, is_encoder
 from ..loading.loader import sequence_length
@@ -279,8 +280,9 @@ def warnings_for(before: Json, after: Json, *, is_an_encoder: bool = False) -> l
         first <= limit or is_an_encoder
     ):  # whose sinks are elsewhere, and whose refit is kept only if its outliers go
         warnings.append(f"{SINK_STAYED}: the first token gets {first:.2f} of attention, the ghost {ghost:.2f}.")
+    most_rise = QUALITY_LIMIT / MASKED_SHARE**0.5 if is_an_encoder else QUALITY_LIMIT  # fewer tokens are scored
     for key, name in (("perplexity", "held-out perplexity"), (ON_REAL_TEXT, "perplexity on real text")):
         rise = after[key] / before[key] - 1 if before.get(key) else 0
-        if not rise <= QUALITY_LIMIT:
+        if not rise <= most_rise:
             warnings.append(f"Quality fell: {name} rose by {rise:.1%}.")
     return warnings
