@@ -169,7 +169,7 @@ def test_warnings():
     before = {"n": 0, "perplexity": 20, "first_token_attention": 0.35}
     after = {"perplexity": 20.2, "first_token_attention": 0.02, "ghost_attention": 0.3}
     assert warnings_for(before, after) == []
-    assert [bool(warnings_for(before, before | {"perplexity": x}, is_an_encoder=True)) for x in (21, 22)] == [0, 1]
+    assert [bool(warnings_for(before, after | {"perplexity": x}, is_an_encoder=True)) for x in (21, 22)] == [0, 1]
     assert warnings_for(before, after | {"perplexity": 22}) == ["Quality fell: held-out perplexity rose by 10.0%."]
 
 
