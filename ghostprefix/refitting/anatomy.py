@@ -68,6 +68,7 @@ class Attention:
     turning: tuple[Tensor, Tensor]  # radians a position, in each channel of the queries and of the keys
     value_maker: Part
     is_value: Tensor
+    head_dim: int  # of its values
     reader: Part  # of the mixed values: the output projection, or a norm before it
 
     @property
@@ -78,7 +79,9 @@ class Attention:
 
     def written_by(self, made: Tensor) -> Tensor:
         """Return the output bias that stands for a value, given one token's output of the module that makes those."""
-        values = made.view_as(self.is_value)[self.is_value.to(made.device)]
+        by_head = made.view_as(self.is_value)[self.is_value.to(made.device)].view(-1, self.head_dim)
+        sharing = _unadapted(self.reader.module).in_features // by_head.numel()  # heads that have one value
+        values = by_head.repeat_interleave(sharing, 0).flatten()
         dtype = next((x.dtype for x in self.reader.module.parameters() if x.is_floating_point()), made.dtype)
         return self.reader.product(values[None].to(dtype))[0]
 
@@ -97,7 +100,7 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(_unadapted(module), nn.Linear | Conv1D)
 
 
-def _unadapted(module: nn.Module) -> nn.Module:
+def _unadapted(module: nn.Module) -> Any:
     """Return the module that an adapter, or PEFT's holder of a trained copy, was put on."""
     children = dict(module.named_children())
     inner = children.get("base_layer", children.get("original_module"))
@@ -244,8 +247,12 @@ def _parts_of(attention: nn.Module, path: str, *, is_nested: bool) -> dict[str, 
     return {
         name: Part(f"{path}.{name}", child)
         for name, child in (_named_parts(attention) if is_nested else attention.named_children())
-        if is_linear(child) or "Norm" in type(_unadapted(child)).__name__
+        if is_linear(child) or _is_a_norm(_unadapted(child))
     }
+
+
+def _is_a_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__ and not any(map(is_linear, module.children()))
 
 
 def _described(
@@ -283,5 +290,6 @@ def _described(
         (torch.zeros_like(is_query, dtype=repeated.dtype).masked_scatter(is_query, repeated), frequencies),
         parts[value_maker],
         is_value,
+        probe.cached[0][1].shape[-1],
         reader,
     )

@@ -76,13 +76,13 @@ def choose_for_an_encoder(model: Any, inputs: Tensors) -> Choice:
     if len(find_backbones(model)) > 1:
         raise UnsupportedModelError("it has more than one encoder")
     counts = by_attention(layers_of(model), ghost_count(model))
+    with implementation(model, attn="eager"):
+        attentions = [each for each in find_attentions(model, images=inputs.get("pixel_values")) if counts[each.core]]
     with progress("looking for outliers"), disabled(model):
         found = sink_neurons(model, inputs, silences=True)
         if not found:
             raise UnsupportedModelError("it has no outliers that a few neurons make")
         silenced = with_earlier_culprits(model, inputs, {name: each.neurons for name, each in found.items()})
-    with implementation(model, attn="eager"):
-        attentions = [each for each in find_attentions(model, images=inputs.get("pixel_values")) if counts[each.core]]
     is_sink = torch.stack([each.is_massive for each in found.values()]).any(0)
     with progress("refitting", len(attentions), "layers") as advance:
         return Choice(encoders.fit(model, attentions, silenced, inputs, is_sink, advance))

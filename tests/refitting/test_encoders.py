@@ -201,7 +201,7 @@ def test_a_sink_that_many_neurons_echo_is_traced_to_the_one_that_began_it():
         assert 5 in with_earlier_culprits(model, inputs, {})["0.output.dense.silenced"]
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert", "vit", "dinov2"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert", "vit", "roberta-prelayernorm"])
 def test_the_parts_of_each_attention_are_found(kind):
     model = ghostprefix.wrap(zoo.tiny(kind))
     size = getattr(model.config, "image_size", 0)
@@ -211,6 +211,17 @@ def test_the_parts_of_each_attention_are_found(kind):
     assert [int(x.sum()) for x in (first.is_query, first.is_key, first.is_value)] == [width] * 3
     assert first.reader.is_linear and first.reader.module not in first.projections
     assert bool(first.turning[1].any()) == (kind == "modernbert")
+
+
+def test_heads_that_share_a_value_each_get_it_back():
+    model = ghostprefix.wrap(zoo.tiny("eurobert"))
+    with implementation(model, attn="eager"):
+        first, *_ = find_attentions(model)
+    with capturing([first.value_maker.module, first.module]) as seen, ghostprefix.disabled(model):
+        model(IDS[:1, :1])  # a lone token gets its own value
+    bias = first.reader.module.bias
+    written = first.written_by(seen[first.value_maker.module][0][0]) + (0 if bias is None else bias)
+    assert first.is_value.sum() < model.config.hidden_size and error(written, seen[first.module][0][0, 0]) < 1e-5
 
 
 @pytest.mark.slow
