@@ -10,13 +10,13 @@ import psutil
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, Cache
+from transformers.cache_utils import DynamicSlidingWindowLayer
 from transformers.models.llama.modeling_llama import repeat_kv, rotate_half
 
 import ghostprefix
-from ghostprefix.generating.window import sliding, sliding_cache
+from ghostprefix.ghost import set_window
 from ghostprefix.output.text import markdown_table
-from ghostprefix.refitting.refit import refit_for_a_command
 
 KEPT, PIECE, NEW_TOKENS, ROUNDS, POINTS = 4, 256, 24, 5, 40
 FAR_POSITIONS, FAR_TOKENS = (0, 2**20, 2**22, 2**24), 2048
@@ -40,23 +40,24 @@ class StreamingLLM:
         angles = ((places.clamp(max=self.window - 1) - places)[:, None] * self.frequencies).repeat(1, 2)
         to_kept = (query * angles.cos() + rotate_half(query) * angles.sin()) @ kept_keys.mT * scaling
         to_kept = to_kept.masked_fill(torch.arange(KEPT) > places[:, None], -torch.inf)
-        to_recent = query @ key.mT * scaling + attention_mask
-        to_recent = to_recent.masked_fill(torch.arange(1 - key.shape[2], 1) + places[-1] < KEPT, -torch.inf)
+        keys = torch.arange(1 - key.shape[2], 1) + places[-1]
+        distances = places[:, None] - keys
+        is_recent = (keys >= KEPT) & (distances >= 0) & (distances < self.window - KEPT)
+        to_recent = (query @ key.mT * scaling).masked_fill(~is_recent, -torch.inf)
         weights = torch.cat([to_kept, to_recent], -1).softmax(-1)
         return (weights @ torch.cat([kept_values, value], 2)).transpose(1, 2), None
 
 
 def read(model, ids, window, first_position=0):
     """Return each token's loss, and the cache after the last."""
-    cache, losses = sliding_cache(model.config, window), []
-    with sliding(model, window):
-        for places in torch.arange(len(ids) - 1).split(PIECE):
-            logits = model(ids[places][None], position_ids=(places + first_position)[None], cache=cache).logits
-            losses.append(F.cross_entropy(logits[0], ids[places + 1], reduction="none"))
+    cache, losses = Cache(layers=[DynamicSlidingWindowLayer(window) for _ in model.model.layers]), []
+    for places in torch.arange(len(ids) - 1).split(PIECE):
+        logits = model(ids[places][None], position_ids=(places + first_position)[None], cache=cache).logits
+        losses.append(F.cross_entropy(logits[0], ids[places + 1], reduction="none"))
     return torch.cat(losses), cache
 
 
-def decode(model, ids, cache, window):
+def decode(model, ids, cache):
     """Return the seconds of each of `generate`'s steps, and the process's megabytes at the last."""
     times, megabytes = [], []
 
@@ -66,9 +67,8 @@ def decode(model, ids, cache, window):
         return scores
 
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    with sliding(model, window):
-        inputs = {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None], "cache": copy.deepcopy(cache)}
-        model.generate(**inputs, do_sample=False, logits_processor=[note], **lengths)
+    inputs = {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None], "cache": copy.deepcopy(cache)}
+    model.generate(**inputs, do_sample=False, logits_processor=[note], **lengths)
     return torch.tensor(times, dtype=torch.float64).diff().tolist(), megabytes[-1]
 
 
@@ -94,16 +94,17 @@ def main(name, text, window, tokens, figure):
     """Print the perplexity of NAME, a LLaMA, on TEXT under a window, and its speed and memory along the way."""
     tokenizer, stock = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     ids = torch.tensor(tokenizer(text.read_text(encoding="utf-8")[: 20 * tokens], verbose=False)["input_ids"][:tokens])
-    refit_for_a_command(ghost := ghostprefix.wrap(copy.deepcopy(stock)), tokenizer, window)
+    ghostprefix.refit(ghost := copy.deepcopy(stock), tokenizer, window=window)
     StreamingLLM(streaming := copy.deepcopy(stock), window)
+    set_window(stock, window)
     ways = {"stock": (stock, window), "StreamingLLM": (streaming, window - KEPT), "the ghost": (ghost, window)}
     runs, sizes = {}, {}
     for way, (model, size) in ways.items():
         runs[way, "start"] = ids[: 2 * window], read(model, ids[: 2 * window], size)[1]
-        sizes[way, "start"] = decode(model, *runs[way, "start"], size)[1] if model is ghost else None
+        sizes[way, "start"] = decode(model, *runs[way, "start"])[1] if model is ghost else None
         losses, cache = read(model, ids, size)
         ways[way], runs[way, "end"] = losses, (ids, cache)
-        sizes[way, "end"] = decode(model, ids, cache, size)[1] if model is ghost else None
+        sizes[way, "end"] = decode(model, ids, cache)[1] if model is ghost else None
     draw(ways, stock.config.max_position_embeddings, figure)
     click.echo(
         markdown_table([["", "perplexity"], *([way, f"{x[window:].mean().exp():.2f}"] for way, x in ways.items())])
@@ -117,7 +118,7 @@ def main(name, text, window, tokens, figure):
     )
     steps = {(way, place): [] for way in ("stock", "the ghost") for place in ("start", "end")}
     for way, place in [*steps] * ROUNDS:
-        steps[way, place] += decode(stock if way == "stock" else ghost, *runs[way, place], window)[0]
+        steps[way, place] += decode(stock if way == "stock" else ghost, *runs[way, place])[0]
     rows = [[f"{way}, at the {place}", f"{1e3 * median(x):.1f}"] for (way, place), x in steps.items()]
     click.echo(markdown_table([["", "ms a token"], *rows]))
 

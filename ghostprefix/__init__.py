@@ -10,7 +10,6 @@ from .saving import patches
 if TYPE_CHECKING:
     from .api import disabled as disabled
     from .api import is_wrapped as is_wrapped
-    from .api import load as load
     from .api import unwrap as unwrap
     from .api import wrap as wrap
     from .exporting.export import export as export
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from .measuring.monitor import Monitor as Monitor
     from .measuring.monitor import MonitorCallback as MonitorCallback
     from .measuring.outliers import outliers as outliers
+    from .pretrained import load as load
     from .quantizing.quantize import quantize as quantize
     from .refitting.refit import refit as refit
     from .training.experiment.arms import experiment as experiment
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `ghostprefix --help` does not wait for torch.
 _HOMES = {
-    "load": "api",
+    "load": "pretrained",
     "wrap": "api",
     "unwrap": "api",
     "disabled": "api",

@@ -1,18 +1,16 @@
-"""Give a model the ghost, switch it off for a while, take it off again, or load a model with it."""
+"""Give a model the ghost, switch it off for a while, or take it off again."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from .errors import InputError, UnsupportedModelError
-from .ghost import Inputs, ghost_count, hooks_in, is_own
+from .ghost import Inputs, ghost_count, hooks_in, is_own, set_window
 from .ghost.attaching import has_zero_tokens, is_damaged
 from .ghost.custom.attaching import keeping_parts_stock
-from .loading.source import Source
-from .options import Asked, Name
-from .randomness import keeping_random_state
+from .options import Asked
 from .saving.folding import has_folded_refit, stock_softmax_refusal
 from .saving.installing import remove_ghost, requested_record, stock_softmax, wrap_transformers_model
 from .saving.own_models import wrap_own, wrapping_own_parts
@@ -74,8 +72,8 @@ def wrap(
 def unwrap(model: Model) -> Model:
     """Take the ghost off a model, in place, so that it runs stock softmax again.
 
-    A refit and a learned n go with it, so a model that has not been trained is the published one again. A part of a
-    wrapped model of your own stays stock when its parent calls it.
+    A refit, a learned n and a window go with it, so a model that has not been trained is the published one again. A
+    part of a wrapped model of your own stays stock when its parent calls it.
 
     Args:
         model: Any model, wrapped or not.
@@ -94,6 +92,7 @@ def unwrap(model: Model) -> Model:
         raise stock_softmax_refusal()
     with keeping_parts_stock(model):
         remove_ghost(model)
+    set_window(model, None)
     return model
 
 
@@ -138,35 +137,3 @@ def disabled(model: Model) -> Iterator[Model]:
         raise UnsupportedModelError("an export's ghost is a token or a weight of its own, so it cannot be disabled.")
     with stock_softmax(model):
         yield model
-
-
-@keeping_random_state()
-def load(
-    name_or_path: Name,
-    *,
-    n: Asked = None,
-    learn_n: bool | None = None,
-    allow_untested: bool = False,
-    **kwargs: Any,
-) -> Any:
-    """Load a model with the ghost, whether or not it was saved with one.
-
-    Args:
-        name_or_path: A hub name, a checkpoint folder or an adapter folder.
-        n: The n of softmax_n, as in `wrap`. The default is what was saved, or 1.
-        learn_n: Give each head an n to train, as in `wrap`.
-        allow_untested: Accept a model type or custom code that has not been tested. Run `verify` on it first.
-        **kwargs: Passed on to `from_pretrained`.
-
-    Returns:
-        The wrapped model, as a `PeftModel` if it has an adapter.
-
-    Raises:
-        UnsupportedModelError: The model cannot be made exactly softmax_n.
-        ValueError: A name, a file or an option cannot be used.
-
-    Example:
-        >>> model = ghostprefix.load("tuned", dtype="bfloat16")
-    """
-    source = Source.open(name_or_path, **kwargs)
-    return source.wrap(source.model(), n=n, learn_n=learn_n, allow_untested=allow_untested)

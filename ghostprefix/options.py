@@ -280,7 +280,7 @@ class Verify(InMemory, LearningN, Loading):
 
 
 class Generate(Windowed, Seeded, Refitting, OfAModel):
-    prompt: str = argument("The text to continue.", kw_only=False)
+    prompt: str | Sequence[Json] = argument("The text to continue, or a chat as a list of messages.", kw_only=False)
     chat: bool = option(False, "Send the prompt as a user's message, through the chat template.")
     system: str | None = option(None, "A system message to start the chat with.")
     max_new_tokens: int = option(128, "The most tokens to generate.", least=1)

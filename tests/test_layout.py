@@ -17,9 +17,8 @@ TREES = {
 }
 FREE = ("__init__", "__main__", "migrations")  # to import from any level
 FEATURES = ("verification", "refitting", "measuring", "training", "exporting", "quantizing", "generating")
-LEVELS = {"ghost": 0, "saving": 1, "data": 2, "running": 2, "loading": 2, "api": 3, "cli": 5} | dict.fromkeys(
-    FEATURES, 4
-)
+LEVELS = {"ghost": 0, "saving": 1, "data": 2, "running": 2, "loading": 2, "api": 3, "pretrained": 5, "cli": 5}
+LEVELS |= dict.fromkeys(FEATURES, 4)
 
 
 def imports():

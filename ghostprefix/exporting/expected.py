@@ -1,6 +1,7 @@
 """Record the source model's token ids, logits and end tokens, and compare its export with them."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,12 +9,11 @@ from torch import Tensor
 
 from ..data.chat import render_chat
 from ..errors import UnsupportedModelError
-from ..generating.window import sliding
-from ..ghost import N, windows_in
+from ..ghost import N, set_window, window_of, windows_in
 from ..internals import overriding
 from ..loading.loader import Loader
 from ..loading.source import Source
-from ..refitting.refit import bound_by_a_window, refit_for_a_command
+from ..refitting.refit import refit_for_a_command
 from ..running import evaluating
 from ..saving.exports import sinks_at, without_ghosts
 from ..saving.installing import ghost_attached
@@ -52,14 +52,18 @@ def logits_in_float64(model: Any, ids: list[int]) -> Tensor:
         return runs.run(model, runs.plain(torch.tensor(ids))).output
 
 
-def _narrowed(window: int) -> int:
-    return min(window - 1, _NARROW_WINDOW) or 1
-
-
-def _narrow_window(model: Any) -> AbstractContextManager[None]:
+@contextmanager
+def _narrow_window(model: Any) -> Iterator[None]:
     """Narrow the model's sliding window for a block, so that a short text shows which layers have it."""
-    window = getattr(model.config, "sliding_window", None)
-    return overriding(model.config, sliding_window=_narrowed(window)) if window else nullcontext()
+    ours, own = window_of(model), getattr(model.config, "sliding_window", None)
+    shortest = min(windows_in(model.config, ours)) if ours else own
+    narrow = max(min(shortest - 1, _NARROW_WINDOW), 1) if shortest else None
+    with overriding(model.config, sliding_window=narrow) if own and not ours else nullcontext():
+        try:
+            set_window(model, narrow if ours else None)
+            yield
+        finally:
+            set_window(model, ours)
 
 
 def load_to_export(source: Source, loading: Loader, n: N, *, in_float32: bool, window: int | None = None) -> Any:
@@ -77,29 +81,26 @@ def load_to_export(source: Source, loading: Loader, n: N, *, in_float32: bool, w
         raise UnsupportedModelError(f"{source.name} is quantized. Export the original, and quantize the export.")
     if n and loading.refits(source):
         refit_for_a_command(model, source.tokenizer(), window)
-    bound_by_a_window(model, window)
+    set_window(model, window)
     return model
 
 
 class Expected:
-    """What the source gives. The export is to get this `window`, and `is_rounded` says that it has new weights."""
+    """What the source gives. `is_rounded` says that its export has new weights."""
 
-    def __init__(
-        self, model: Any, tokenizer: Any, record: Record, *, is_rounded: bool, window: int | None = None
-    ) -> None:
-        self.n, self.window, self.tolerance = record.n, window, TOLERANCE
+    def __init__(self, model: Any, tokenizer: Any, record: Record, *, is_rounded: bool) -> None:
+        self.n, self.window, self.tolerance = record.n, window_of(model), TOLERANCE
         self.ids = without_ghosts(tokenizer, input_ids(model, tokenizer, None).tolist())
         self.varied_ids = [without_ghosts(tokenizer, row) for row in varied_ids(tokenizer)]
         self.end_tokens = end_tokens(model.generation_config)
         require_room(model, len(self.ids), model.device)
         with sinks_at(model, record.fixed_n):
-            with sliding(model, window):
-                self.logits = logits_in_float64(model, self.ids)
-            with sliding(model, _narrowed(min(windows_in(model.config, window)))) if window else _narrow_window(model):
-                may_slide = window or getattr(model.config, "sliding_window", None)
+            self.logits = logits_in_float64(model, self.ids)
+            with _narrow_window(model):
+                may_slide = self.window or getattr(model.config, "sliding_window", None)
                 self.logits_in_a_narrow_window = logits_in_float64(model, self.ids) if may_slide else self.logits
         if is_rounded:
-            with evaluating(model), sliding(model, window):
+            with evaluating(model):
                 as_run = runs.run(model, runs.plain(torch.tensor(self.ids))).output
             self.tolerance = max(TOLERANCE, ROUNDING_MARGIN * relative_error(as_run, self.logits))
 

@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 
 from ..data.encoding import Encoder
 from ..errors import InputError, UnsupportedModelError
-from ..generating import window as windows
 from ..loading.llama_layout import offset_of
 from ..loading.loader import Loader
 from ..loading.merging import merged
@@ -62,7 +61,7 @@ def export(options: Export) -> Report:
     with drafted(Path(options.output_dir), source.location) as draft, progress("exporting"):
         source.require_decoder("export")
         if options.window:
-            windows.require_support(source.skeleton(), options.window)
+            source.require_window_support(options.window)
         if options.merge and not source.is_export:
             report = write_merged(source, loading, draft)
         else:
@@ -145,7 +144,7 @@ def _write(
     has_refit = bool(source.record.refit_digest) if source.record else loading.refit
     computes = has_refit or source.adapter is not None or (has_offset_norms if record.sinks else has_biases)
     model = load_to_export(source, loading, record.n, in_float32=computes, window=window)
-    expected = Expected(model, tokenizer, record, is_rounded=computes, window=window)
+    expected = Expected(model, tokenizer, record, is_rounded=computes)
     logits = own_sinks.sink_logits(model, record)
     model = fold(merged(model, may_add_biases=True))
     remove_ghost(model)

@@ -37,3 +37,4 @@ from .transformers.anatomy import (
 from .transformers.backends import attention_backend
 from .transformers.guard import place_refit
 from .transformers.support import check_n, check_support
+from .transformers.window import LONGEST_TEXT, require_window_support, set_window, window_of

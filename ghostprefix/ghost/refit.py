@@ -19,6 +19,7 @@ from .transformers.anatomy import find_backbones, follow, layers_of
 
 _CHANGES = "_ghostprefix_changes"  # on each layer, so that a layer which is moved or copied takes its own along
 POSITIONS, BOS, MAX_LENGTH = "skips_first_position", "bos_reads_as", "max_length"
+WINDOW = "_ghostprefix_window"  # the attribute in which a module has the size of its sliding window
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,14 +102,17 @@ class ChangeOfInput(Change):
 
 
 class LengthCheck(Change):
-    """Refuses a text that is too long, as its positions go into the rotary embedding."""
+    """Refuses a text that is too long, as its positions go into the rotary embedding. A window keeps any text short."""
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
         limit = self.values(positions.device, torch.long)
         if limit is not None:
-            message = "this text is longer than the `max_length` of the model's refit. Refit it with a longer one."
-            require_on_device(positions.max() < limit, message)
+            message = (
+                "this text is longer than the `max_length` of the model's refit. Refit it with a longer one, or load "
+                "it with a `window` that is no longer."
+            )
+            require_on_device((positions.max() + 1).clamp(0, getattr(module, WINDOW, None)) <= limit, message)
 
 
 def _replaced(ids: Tensor, old_and_new: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 
 from ..errors import InputError, UnsupportedModelError, causes_of, first_line, imported, require_name
-from ..ghost import BASE, N, attach, context_of, is_encoder, towers_of
+from ..ghost import BASE, N, attach, context_of, is_encoder, require_window_support, towers_of
 from ..options import Json, Name
 from ..output.files import read_json
 from ..saving import portable, weights
@@ -192,6 +192,11 @@ class Source:
                 state.ghosts[BASE] = base if self.base and state.layer else state.ghosts[BASE]
                 install(model, state)
         return model
+
+    def require_window_support(self, window: int) -> None:
+        if any((self.adapter or {}).get(name) for name in ("num_virtual_tokens", "alora_invocation_tokens")):
+            raise InputError(f"the adapter in {self.name} depends on tokens that would leave the window.")
+        require_window_support(self.skeleton(), window)
 
     def tokenizer(self) -> Any:
         tokenizer = self.find_tokenizer()

@@ -1,6 +1,7 @@
 """`refit`: give a model in memory the ghost at its stock quality, and say what that cost."""
 
 import logging
+import math
 from typing import Any
 
 import torch
@@ -9,14 +10,24 @@ from torch import nn
 from ..api import wrap
 from ..data.corpus import ENOUGH_SCORED_TOKENS, Corpus
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import MAX_LENGTH, Inputs, Refit, context_of, ghost_count, is_decoder, is_encoder, transformers_models_in
+from ..ghost import (
+    MAX_LENGTH,
+    Inputs,
+    context_of,
+    ghost_count,
+    is_decoder,
+    is_encoder,
+    require_window_support,
+    transformers_models_in,
+    window_of,
+)
 from ..loading.loader import sequence_length
 from ..options import Asked, Cutting, Data, Json, Reading, require_number
 from ..output.text import number
 from ..randomness import keeping_random_state
 from ..running import evaluating
 from ..saving.folding import has_folded_refit
-from ..saving.installing import give_refit, restoring, stock_softmax
+from ..saving.installing import give_refit, give_window, restoring, stock_softmax
 from ..saving.state import active_refit, state_of
 from . import choosing
 from .scoring import Images, Predictions
@@ -42,6 +53,7 @@ def refit(
     inputs: Inputs | None = None,
     n: Asked = None,
     max_length: int | None = None,
+    window: int | None = None,
     seq_len: int | None = None,
     text_column: str | None = None,
     encoding: str | None = None,
@@ -65,6 +77,8 @@ def refit(
         n: The n of softmax_n, as in `wrap`.
         max_length: The most tokens in any text that the model will read. A longer one is then an error. It helps a
             model whose rotary positions were not scaled for the context that it states. The default is that context.
+        window: Let each token see only this many of the last ones, so that the model's `generate` goes on past its
+            context in fixed memory. It is also the default `max_length`, so a saved model needs its window again.
         seq_len: The most tokens in a sequence of `data`. The default is 256.
         text_column: The column of `data` to read as plain text.
         encoding: The encoding of text files, if it is not UTF-8.
@@ -91,6 +105,11 @@ def refit(
     """
     ghost_count(model)  # which refuses a name
     require_number("max_length", max_length, 2)
+    require_number("window", window, 2, (max_length or math.inf) + 1)
+    if window:
+        require_window_support(model, window)
+    window = window or window_of(model)
+    max_length = max_length or window
     if max_length and not is_decoder(model):
         raise InputError("`max_length` is for a decoder.")
     sample: Corpus | Images
@@ -113,6 +132,8 @@ def refit(
         require_quality(result, way_out="`wrap`")
         if max_length and result["kept"] and (made := active_refit(model)):
             give_refit(model, made.changed({MAX_LENGTH: torch.tensor(max_length)}))
+        if window:
+            give_window(model, window)
         undo.pop_all()
     return result
 
@@ -129,15 +150,6 @@ def refit_for_a_command(model: Any, tokenizer: Any, window: int | None = None) -
         log.warning("The model has no ghost of its own, so it is refitted first. --no-refit only wraps it.")
         corpus = text_to_score(model, tokenizer, None, Reading(), None, window)
         require_quality(try_refit(model, tokenizer, corpus, window), way_out="--no-refit")
-
-
-def bound_by_a_window(model: Any, window: int | None) -> None:
-    """Let a refit with a `max_length` go on past it, under a window that keeps every distance within it."""
-    made = active_refit(model)
-    if window and made and MAX_LENGTH in made.changes:
-        if window > made.changes[MAX_LENGTH]:
-            raise InputError(f"--window {window} is over the `max_length` of this model's refit.")
-        give_refit(model, Refit({name: values for name, values in made.changes.items() if name != MAX_LENGTH}))
 
 
 def text_to_score(

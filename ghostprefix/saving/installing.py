@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import LEARNED, learned_in, run_while_tracing
+from ..ghost import LEARNED, learned_in, run_while_tracing, set_window
 from ..ghost.attaching import attach, detach, ghost_count, guard_heads, has_zero_tokens, is_damaged, learns_n
 from ..ghost.counts import N, add_learned, checked_n
 from ..ghost.custom.attaching import is_own
@@ -22,6 +22,7 @@ from ..ghost.transformers.anatomy import find_backbones, layers_of, towers_of, t
 from ..ghost.transformers.guard import Guard
 from ..ghost.transformers.support import check_n, check_support
 from ..options import Asked
+from . import patches
 from .exports import attach_sink_check, attach_token_check, require_no_ghost_token, sinks_at
 from .folding import has_folded_refit, stock_softmax_refusal
 from .own_models import forget_own_record
@@ -62,6 +63,16 @@ def give_refit(model: nn.Module, refit: Refit | None) -> None:
     assert state is not None
     state.ghosts = {name: ghost and replace(ghost, refit=refit) for name, ghost in state.ghosts.items()}
     state.keep_on(model)
+
+
+def give_window(model: nn.Module, window: int) -> None:
+    """Give a model in a user's hands a window, unless its ghost would slide out of that."""
+    patches.require(patches.SLIDING)
+    if (record_of(model) or Record()).tokens:
+        raise UnsupportedModelError(
+            "this export's ghost is a token, which would slide out of a window. Use its source."
+        )
+    set_window(model, window)
 
 
 @contextmanager

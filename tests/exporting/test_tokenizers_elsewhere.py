@@ -52,7 +52,7 @@ def test_the_card_runs_as_printed_on_the_ids_that_the_source_reads(like, tmp_pat
         Speaker(Generate(source, "", chat=True)),
     )
     assert prompt["ids"] == tokenizer("Once upon a time")["input_ids"] and prompt["ids"][0] == tokenizer.bos_token_id
-    assert len(chat["messages"]) == 4 and chat["ids"] == speaker._encode(chat["messages"][:3])
+    assert len(chat["messages"]) == 4 and chat["ids"] == speaker.chat.ids_of(chat["messages"][:3])
     assert json.loads((tmp_path / "out/genai_config.json").read_text())["search"]["max_length"] <= 2048
 
 
