@@ -29,6 +29,12 @@ def verify(as_json: bool, **given: Any) -> None:
     sys.exit(0 if report.passed else 1)
 
 
+def _next_steps(given: dict[str, Any]) -> str:
+    from ..training.next_steps import next_steps
+
+    return next_steps(given["output_dir"], trust_remote_code=given["trust_remote_code"])
+
+
 @command(options.Finetune)
 @_MODEL
 @click.argument("data")
@@ -47,7 +53,7 @@ def finetune(model: str, as_json: bool, **given: Any) -> None:
     if given["dry_run"]:
         show(result, report.preview(result), as_json)
     else:
-        show(result, f"{report.scores_table(result)}\n{report.next_steps(given['output_dir'])}", as_json)
+        show(result, f"{report.scores_table(result)}\n{_next_steps(given)}", as_json)
 
 
 @command(options.Handover)
@@ -62,9 +68,9 @@ def handover(model: str, as_json: bool, **given: Any) -> None:
     """
     result = ghostprefix.handover(model, **given)
     from ..measuring.report import tables
-    from ..training.report import SINK_STAYED, next_steps
+    from ..training.report import SINK_STAYED
 
-    show(result, f"{tables([result['before'], result['after']])}\n{next_steps(given['output_dir'])}", as_json)
+    show(result, f"{tables([result['before'], result['after']])}\n{_next_steps(given)}", as_json)
     if result["after"]["n"] and SINK_STAYED in str(result["warnings"]):  # a control has no ghost to move it to
         sys.exit(1)
 

@@ -20,15 +20,15 @@ from ..output.progress import progress
 from ..randomness import keeping_random_state
 from ..running import float64_device
 from ..saving import portable
-from ..saving.folding import extra_biases, fold, is_folded
+from ..saving.folding import fold, is_folded
 from ..saving.installing import remove_ghost
 from ..saving.portable import keep_saveable
 from ..saving.record import KEY, REFITTED, Record
 from ..saving.state import active_ghost
 from ..verification.exported import verify_export
 from ..verification.report import Report, within
+from . import outlook, token
 from . import sinks as own_sinks
-from . import token
 from .card import card_sections
 from .expected import Expected, load_to_export, varied_ids
 from .tokenizer import plain_ids, save_for_llama_cpp, save_sentencepiece_model, save_tokenizer
@@ -148,6 +148,11 @@ def _write(
     logits = own_sinks.sink_logits(model, record)
     model = fold(merged(model, may_add_biases=True))
     remove_ghost(model)
+    try:
+        outlook.require_no_bias_at_a_norm(model.config)
+    except UnsupportedModelError as error:
+        advice = outlook.what_is_left(skeleton, record)
+        raise UnsupportedModelError(f"cannot export this {model.config.model_type}: {error}. {advice}") from None
     needs_its_ghost = is_folded(model.config)
     model, record = _converted(model, record, logits, expected)
     if needs_its_ghost:
@@ -178,12 +183,6 @@ def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expect
         return own_sinks.with_sinks(model, record, logits, expected), record
 
     kind = model.config.model_type
-    if on_norms := [name for name in extra_biases(model.config) if not name.endswith(".bias")]:
-        raise UnsupportedModelError(
-            f"cannot export this {kind}: its refit has a bias at a norm ({on_norms[0]}), and no stock architecture has "
-            "a place for that. `export --merge` and `quantize` take it. An export needs --no-refit, here or in "
-            "`finetune`."
-        )
     asked, other = (by_sinks, by_token) if record.sinks else (by_token, by_sinks)
     try:
         return asked()
@@ -192,8 +191,7 @@ def _converted(model: PreTrainedModel, record: Record, logits: list[Any], expect
     if expected.window:
         raise UnsupportedModelError(f"{refusal} `generate --window` may take it.")
     try:
-        if record.sinks and not isinstance(record.fixed_n, int):
-            raise UnsupportedModelError(f"tokens cannot make {record.formula}")
+        token.require_whole_n(record)
         other()
     except UnsupportedModelError as error:
         raise UnsupportedModelError(

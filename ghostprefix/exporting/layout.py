@@ -56,7 +56,10 @@ def candidates(config: Any, weights: Weights, source: Any) -> Iterator[Any]:
     """Yield a stock model with the weights, for each order in which the source may pair its rotary channels."""
     cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     for arrange in (dict, lambda weights: _with_rotary_pairs_apart(weights, config.head_dim)):
-        model = cls.from_pretrained(None, config=config, state_dict=arrange(weights), dtype=source.dtype)
+        arranged = arrange(weights)
+        model = cls.from_pretrained(None, config=config, state_dict=arranged, dtype=source.dtype)
+        model.load_state_dict(arranged, assign=True)  # it had copies on the CPU, and the device would get them again
+        model.tie_weights()
         model.generation_config = source.generation_config
         yield model.to(source.device)
 

@@ -34,22 +34,29 @@ def sink_logits(model: Any, record: Record) -> list[Tensor | float]:
     return [next((getattr(a, x).detach() for x in names if hasattr(a, x)), sink_logit(n)) for a, n in counts.items()]
 
 
-def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expected: Expected) -> Any:
-    """Return a stock model with sinks that shares `model`'s weights. Raises unless it gives the `expected` logits."""
+def laid_out(model: Any, window: int | None, *, has_own_window: bool) -> tuple[Any, Weights]:
+    """Return the config and the weights of a model with sinks, or raise. It also takes a model without weights."""
     if _DENSE not in transformers.CONFIG_MAPPING:
         raise UnsupportedModelError(f"transformers {transformers.__version__} has no {_DENSE}")
     if towers := towers_of(model.config):
         raise UnsupportedModelError(f"LLaMA's layout has no place for its {towers[0]} tower")
-    attentions = attentions_of(model)
-    settings, weights = _settings(model, attentions, expected.has_window and not expected.window), weights_of(model)
-    settings |= _sliding(model.config, expected.window) if expected.window else {}
+    settings, weights = _settings(model, has_own_window and not window), weights_of(model)
+    settings |= _sliding(model.config, window) if window else {}
     if settings.get("hidden_act") == "relu2" and not any("gate_" in name for name in weights):
         settings["hidden_act"] = "relu"  # relu(x)² = relu(x) · x
         weights |= {name.replace("up_proj", "gate_proj"): w.clone() for name, w in weights.items() if "up_proj" in name}
     config = _config(settings, weights)
     if not config.tie_word_embeddings and model.config.tie_word_embeddings:
         weights["lm_head.weight"] = weights["lm_head.weight"].clone()
-    for candidate in layout.candidates(config, layout.completed(config, weights), model):
+    return config, layout.completed(config, weights)
+
+
+def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expected: Expected) -> Any:
+    """Return a stock model with sinks that shares `model`'s weights. Raises unless it gives the `expected` logits."""
+    config, weights = laid_out(model, expected.window, has_own_window=expected.has_window)
+    if config.model_type != _NORMED:
+        config.embedding_multiplier = layout.embedding_multiplier(model)
+    for candidate in layout.candidates(config, weights, model):
         for layer, logit in zip(candidate.model.layers, logits, strict=True):
             layer.self_attn.sinks.data = torch.zeros_like(layer.self_attn.sinks, dtype=torch.float32).add_(logit)
         if expected.logits_check(candidate, replace(record, token_id=None, sinks=True)).passed:
@@ -62,20 +69,22 @@ def with_sinks(model: Any, record: Record, logits: list[Tensor | float], expecte
 def caveats(config: Any) -> list[str]:
     """Return what each engine gets wrong of this export, going by its source."""
     if config.model_type == _NORMED:
-        return []
+        return ["vLLM runs it only in bfloat16 with FlashInfer."]
     has_biases = config.attention_bias or getattr(config, "mlp_bias", False)
+    has_experts, activation = config.model_type == _EXPERTS, config.hidden_act
     has_own_head_dim = config.head_dim * config.num_attention_heads != config.hidden_size
     faults = {
         "SGLang drops its biases, and runs another model without a word.": has_biases,
-        f"llama.cpp runs SiLU in place of its {config.hidden_act}, and vLLM refuses it.": config.hidden_act != "silu",
+        "vLLM has no place for biases beside experts.": has_biases and has_experts,
+        f"llama.cpp runs SiLU in place of its {activation}, and vLLM and SGLang refuse it.": activation != "silu",
         "llama.cpp's converter drops its head_dim, so it will not load there.": has_own_head_dim,
-        "It has layers without rotary positions, which an engine may rotate.": not all(config.layer_rope_theta),
     }
     return [fault for fault, applies in faults.items() if applies]
 
 
-def _settings(model: Any, attentions: list[Any], has_window: bool) -> Json:
-    config, count = model.config, len(attentions)
+def _settings(model: Any, has_window: bool) -> Json:
+    config, attentions = model.config, attentions_of(model)
+    count = len(attentions)
     # A short text does not show what depends on far positions, so that is read from the config.
     rope = dict(getattr(config, "rope_parameters", None) or {})
     if "rope_theta" not in rope or rope.get("partial_rotary_factor", 1) != 1:
@@ -90,12 +99,12 @@ def _settings(model: Any, attentions: list[Any], has_window: bool) -> Json:
     return {name: getattr(config, name) for name in _COPIED if hasattr(config, name)} | {
         "head_dim": attentions[0].head_dim,
         "attention_multiplier": float(attentions[0].scaling),
-        "embedding_multiplier": layout.embedding_multiplier(model),
         "rope_parameters": rope,
         "layer_rope_theta": getattr(config, "layer_rope_theta", None)
         or [rope["rope_theta"] * bool(r) for r in rotates],
-        # llama.cpp insists on one sliding layer. A window as long as the context hides nothing.
-        "layer_types": list(kinds) if window else ["sliding_attention"] + ["full_attention"] * (count - 1),
+        # llama.cpp insists on a sliding layer, and vLLM's cache has fewest groups if they alternate. A window as long
+        # as the context hides nothing.
+        "layer_types": list(kinds) if window else (["sliding_attention", "full_attention"] * count)[:count],
         "sliding_window": window or math.ceil(config.max_position_embeddings * (rope.get("factor") or 1)),
     }
 
@@ -113,6 +122,8 @@ def _sliding(config: Any, window: int) -> Json:
 
 
 def _config(settings: Json, weights: Weights) -> Any:
+    if not all(settings["layer_rope_theta"]):  # which llama.cpp's converter reads under this name
+        settings = settings | {"no_rope_layers": [int(bool(theta)) for theta in settings["layer_rope_theta"]]}
     biased = {name.split(".")[-3] for name in weights if name.endswith("_proj.bias")}
     has_experts = any(".experts." in name for name in weights)
     settings = settings | {"attention_bias": "self_attn" in biased}
@@ -131,7 +142,7 @@ def _as_flint(settings: Json) -> Json:
     is_short = settings["sliding_window"] < settings["max_position_embeddings"] * (rope.get("factor") or 1)
     if is_short and "full_attention" in kinds:
         raise UnsupportedModelError("it has norms on its queries and keys, and a window in only some layers")
-    granites = ("attention_multiplier", "embedding_multiplier", "layer_rope_theta", "mlp_bias")
+    granites = ("attention_multiplier", "layer_rope_theta", "mlp_bias")
     dense = {"layer_types": ["sliding_attention"] * len(kinds), "mlp_only_layers": [*range(len(kinds))]}
     # transformers needs none of these, but the other engines' loaders do. They also want a head of its own.
     for_engines = {"no_rope_layer_indices": [], "router_score_function": "sigmoid", "tie_word_embeddings": False}

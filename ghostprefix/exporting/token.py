@@ -31,8 +31,11 @@ from .tokenizer import SIZE_WITHOUT_BOS
 # These change where a row looks or which expert it gets, and leave a zero row zero.
 _HARMLESS_BIAS = re.compile(r"(q_proj|router|gate)\.")
 
-
+# What no setting shows. Their exports fail the check, and the tests hold these lists to that.
+_NEVER_ZERO = "apertus apertus1p5_text falcon_h1 hrm_text hunyuan_v1_dense hunyuan_v1_moe minimax".split()
+_NEVER_WIDER = ("glm", "hyperclovax")
 _MARKER = 2.0**13  # dwarfs what the biases add to the ghost's own stream, and fits in float16
+_COMPUTES_ANOTHER = "its biases need a wider model, in which its layers compute something else"
 _NOT_COPIED = ("model_type", "architectures", "transformers_version", "_name_or_path", KEY, REFITTED)
 
 
@@ -52,6 +55,8 @@ def _why_not(model: Any) -> str | None:
     config = model.config.get_text_config()
     if towers := towers_of(model.config):
         return f"it has a {towers[0]} tower, and a ghost token has been checked on text alone"
+    if config.model_type in _NEVER_ZERO:
+        return "in its layers a zero token does not stay zero, or changes what the others compute"
     if any(re.search(r"wpe|embed_positions|position_embed", name) for name, _ in model.named_modules()):
         return "it adds learned or fixed positions to the embeddings, the ghost's too"
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
@@ -66,7 +71,8 @@ def _why_not(model: Any) -> str | None:
 
 def _has_filling_bias(model: Any) -> bool:
     weights = (item for layer in layers_of(model) for item in layer.module.named_parameters())
-    return any(name.endswith("bias") and not _HARMLESS_BIAS.search(name) and bias.any() for name, bias in weights)
+    biases = (bias for name, bias in weights if name.endswith("bias") and not _HARMLESS_BIAS.search(name))
+    return any(bias.is_meta or bias.any() for bias in biases)
 
 
 @torch.no_grad()
@@ -100,11 +106,25 @@ def _with_row(table: Tensor, index: int, row: Tensor | float) -> nn.Parameter:
     return nn.Parameter(table)
 
 
-@torch.no_grad()
-def widened(model: Any, expected: Expected) -> Any:
-    """Return a stock model with one more group of heads that gives the same logits. It keeps its type if it can."""
+def require_whole_n(record: Record) -> None:
+    if not isinstance(record.fixed_n, int):
+        raise UnsupportedModelError(f"tokens cannot make {record.formula}")
+
+
+def require_layout(model: Any) -> None:
+    """Raise if a model, which needs no weights, can have no ghost token."""
+    if reason := _why_not(model):
+        raise UnsupportedModelError(reason)
+    if _has_filling_bias(model):
+        _wider_layout(model)
+
+
+def _wider_layout(model: Any) -> tuple[Any, Weights]:
+    """Return the config and the weights of a model with one more group of heads. It keeps its type if it can."""
     if not hasattr(model.config, "rms_norm_eps"):
         raise UnsupportedModelError("it has biases, and norms that take off a mean, which rules out cancelling them")
+    if model.config.model_type in _NEVER_WIDER:
+        raise UnsupportedModelError(_COMPUTES_ANOTHER)
     attention, weights = attentions_of(model)[0], weights_of(model)
     own_type, has_experts = model.config.model_type, any(".experts." in name for name in weights)
     config = _wider_config(model, own_type, attention, weights)
@@ -112,14 +132,20 @@ def widened(model: Any, expected: Expected) -> Any:
         if model.config.hidden_act != "silu":  # which is all that llama.cpp would run it with
             raise UnsupportedModelError(f"a stock {own_type} has no place for its biases")
         config = _wider_config(model, "granitemoe" if has_experts else "llama", attention, weights)
-    weights = _padded(model, config, weights)
+    return config, _padded(model, config, weights)
+
+
+@torch.no_grad()
+def widened(model: Any, expected: Expected) -> Any:
+    """Return a stock model with one more group of heads that gives the same logits."""
+    config, weights = _wider_layout(model)
     for wider in layout.candidates(config, weights, model):
         ratio = layout.embedding_multiplier(model) / layout.embedding_multiplier(wider)
         if ratio != 1:
             wider.get_input_embeddings().weight.mul_(ratio)
         if expected.gives_its_logits_with_hooks(wider):
             return wider
-    raise UnsupportedModelError("its biases need a wider model, in which its layers compute something else")
+    raise UnsupportedModelError(_COMPUTES_ANOTHER)
 
 
 @torch.no_grad()

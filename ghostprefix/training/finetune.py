@@ -8,6 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from ..data.corpus import Corpus
+from ..errors import UnsupportedModelError
+from ..exporting import outlook
 from ..loading.loader import Loader, sequence_length
 from ..loading.source import Source
 from ..measuring.monitor import MonitorCallback
@@ -17,6 +19,7 @@ from ..refitting.refit import require_quality
 from ..running import Scores, scores_of
 from ..saving.folding import has_folded_refit
 from ..saving.installing import stock_softmax
+from ..saving.state import active_ghost
 from . import sharding
 from .job import Job
 from .report import scores_table, write_run_card
@@ -66,6 +69,7 @@ def _train(job: Job, *, monitors: bool) -> Json:
     other_domain = Corpus(None, job.tokenizer, job.seq_len, max_tokens=tokens)
     model, start = sharding.load_once(partial(_starting_point, job, other_domain), job.loading, job.arguments)
     job.folder.state["start"] = start
+    _warn_if_no_export(job, model)
     run = job.train(model, None, *[MonitorCallback()] if monitors else [])
     after, elsewhere = run.scores_on(job.held_out), run.scores_on(other_domain)
     run.require_finite(after.perplexity, "held-out perplexity")
@@ -83,6 +87,16 @@ def _train(job: Job, *, monitors: bool) -> Json:
         "refitted": start["refitted"],
     }
     return job.publish(result, partial(write_run_card, job, scores_table(result)))
+
+
+def _warn_if_no_export(job: Job, model: Any) -> None:
+    ghost, skeleton = active_ghost(model), job.source.skeleton()
+    if ghost and not job.source.is_export:
+        try:
+            outlook.stock_export_of(skeleton, ghost.record, ghost.refit)
+        except UnsupportedModelError as error:
+            advice = outlook.what_is_left(skeleton, ghost.record)
+            log.warning("The result will have no stock export: %s. %s", error, advice)
 
 
 def _starting_point(job: Job, other_domain: Corpus, loading: Loader) -> tuple[Any, Json]:

@@ -1,8 +1,7 @@
-"""What a run reports: its table, its next steps, its model card and its loss by step."""
+"""What a run reports: its table, its model card and its loss by step."""
 
 import json
 import math
-import shlex
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -89,24 +88,3 @@ def preview(result: Json) -> str:
     for span in result["first_example"]:
         lines += [f"--- first example, {'learned' if span['learned'] else 'read but not learned'} ---", span["text"]]
     return "\n".join(lines)
-
-
-def next_steps(folder: str) -> str:
-    """Return the commands that try, score, export and quantize a run's result."""
-    path = Path(folder) if Path(folder).name else Path(folder).resolve()
-    out, is_adapter = shlex.quote(str(path)), (path / "adapter_config.json").exists()
-    has_ghost = "needs ghostprefix" in (path / "README.md").read_text("utf-8")
-    if "pipeline_tag: text-generation" not in (path / "README.md").read_text("utf-8"):  # an encoder
-        return f"Saved in {folder}\nTo use it, `import ghostprefix` before `from_pretrained`."
-    if (path / "chat_template.jinja").exists():
-        steps = [["To chat:", f"ghostprefix generate {out}"]]
-    else:
-        steps = [["To try it:", f"ghostprefix generate {out} 'Once upon a'"]]
-    if is_adapter:
-        steps.append(["To merge it:", f"ghostprefix export {out} -o {out}-merged --merge"])
-    scored = f"pretrained={out}{'-merged' if is_adapter else ''}{' --trust_remote_code' if has_ghost else ''}"
-    steps.append(["To score it:", f"lm_eval --model hf --model_args {scored} --tasks hellaswag"])
-    if has_ghost:
-        steps.append(["To export it:", f"ghostprefix export {out} -o {out}-stock --sinks"])
-    steps.append(["To run it in int8:", f"ghostprefix quantize {out} -o {out}-int8"])
-    return f"Saved in {folder}\n{table(steps, 'll')}"
