@@ -18,7 +18,7 @@ from .simulation import Simulation
 from .sink import is_massive
 
 STEPS, LEARNING_RATE = 32, 0.06
-_TOKENS_A_STEP = 256
+TOKENS_A_STEP = 256
 _BATCHES_FOR_DIRECTIONS = 12
 _HEADROOM = 1.5  # over a channel's own peak, which other text will pass
 _LEAST_PEAK = 0.1  # of the median channel's; one that calibration never woke may yet wake
@@ -79,7 +79,7 @@ def calibrate(
 
 def _batches(rows: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Return the rows as padded batches: their ids, and which of those are no padding."""
-    count = max(1, round(_TOKENS_A_STEP * len(rows) / sum(map(len, rows))))
+    count = max(1, round(TOKENS_A_STEP * len(rows) / sum(map(len, rows))))
     groups = (rows[start : start + count] for start in range(0, len(rows), count))
     padded = (nn.utils.rnn.pad_sequence(group, batch_first=True, padding_value=-1) for group in groups)
     return [(ids.clamp(min=0), ids >= 0) for ids in padded]

@@ -1,8 +1,8 @@
 """Even out a model's activations by rotation and smoothing, and check that it still computes the same.
 
 Rotation is QuaRot's. An RMS norm without a weight commutes with an orthogonal R, so the embeddings and the maps that
-read the residual stream become W R, and those that write it Rᵀ W. Smoothing is SmoothQuant's: it moves the range of a
-map's largest inputs into its weights.
+read the residual stream become W R, and those that write it Rᵀ W. So does a LayerNorm, if R keeps a vector of ones.
+Smoothing is SmoothQuant's: it moves the range of a map's largest inputs into its weights.
 """
 
 import logging
@@ -64,14 +64,15 @@ class Probe:
 def condition(load: Callable[[], Any], model: Any, rows: list[Tensor], probe: Probe) -> tuple[Any, bool]:
     """Rotate and smooth a model as far as its logits stay the same. Returns it, and whether it was rotated."""
     batches = [_batch(model, row, probe.sink_token) for row in first_tokens(rows, TOKENS_FOR_PEAKS)]
-    structure = Structure.of(model)
+    structure, for_a_mean = Structure.of(model), len(first_tokens(rows, _TOKENS_FOR_A_MEAN))
     reason = why_not_rotated(model, structure)
     if not reason:
-        rotate(model, structure, batches[: len(first_tokens(rows, _TOKENS_FOR_A_MEAN))])
+        rotate(model, structure, batches[:for_a_mean])
         if not probe.error(probe.logits_of(model)) <= TOLERANCE:
             model, reason = load(), "a rotation changes what it computes"
     if reason:
         log.warning("This model cannot be rotated, so it is only smoothed: %s.", reason)
+    centre(model, Structure.of(model), batches[:for_a_mean])
     smooth(model, Structure.of(model), batches)
     if probe.error(probe.logits_of(model)) <= TOLERANCE:
         return model, not reason
@@ -90,8 +91,6 @@ def _batch(model: Any, row: Tensor, sink_token: int | None) -> Batch:
 
 
 def why_not_rotated(model: Any, structure: Structure) -> str | None:
-    if any("RMSNorm" not in type(stage.norm).__name__ for stage in structure.stages):
-        return "its norms are not RMS norms"
     if len(structure.writers) != 2 * len(layers_of(model)):
         return "its layers are not one attention and one MLP"
     width = model.get_input_embeddings().weight.shape[1]
@@ -102,11 +101,17 @@ def why_not_rotated(model: Any, structure: Structure) -> str | None:
 
 
 def rotate(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:
-    rotation = _with_mean_on_the_diagonal(_mean_direction(model, structure, batches))
     table = model.get_input_embeddings().weight
-    table.copy_(table @ rotation)
+    takes_off_a_mean = any("RMSNorm" not in type(stage.norm).__name__ for stage in structure.stages)
+    mean = table.new_ones(table.shape[1]) if takes_off_a_mean else _mean_direction(model, structure, batches)
+    rotation = _with_mean_on_the_diagonal(mean)
+    for embedding in (part for part in structure.parts if isinstance(part, nn.Embedding)):  # of positions too
+        if embedding.embedding_dim == len(rotation):
+            embedding.weight.copy_(embedding.weight @ rotation)
     for stage in structure.stages:
         stage.divide(stage.gain.where(stage.gain != 0, 1e-30))
+        if getattr(stage.norm, "bias", None) is not None:
+            stage.norm.bias.copy_(stage.norm.bias @ rotation)
         for reader in stage.readers:
             weight_of(reader).copy_(weight_of(reader) @ rotation)
     for writer in structure.writers:
@@ -143,6 +148,20 @@ def _mean_direction(model: Any, structure: Structure, batches: Iterable[Batch]) 
         for batch in batches:
             model.base_model(input_ids=batch["input_ids"].to(model.device), use_cache=False)
     return torch.stack([direction for calls in seen.values() for direction in calls]).mean(0)
+
+
+def centre(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:
+    """Take each channel's mean off the output of the norms that have a bias, and put it into their readers' biases."""
+    stages = [stage for stage in structure.stages if getattr(stage.norm, "bias", None) is not None]
+    with capturing([stage.norm for stage in stages], lambda states: counted(states, batch).mean(0)) as seen:
+        for batch in batches if stages else ():
+            model.base_model(input_ids=batch["input_ids"], use_cache=False)
+    for stage in stages:
+        mean = torch.stack(seen[stage.norm]).mean(0)
+        stage.norm.bias -= mean
+        for reader in stage.readers:
+            bias = weight_of(reader) @ mean + (0 if reader.bias is None else reader.bias)
+            reader.bias = nn.Parameter(bias, requires_grad=False)
 
 
 def smooth(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:

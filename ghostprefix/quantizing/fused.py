@@ -33,7 +33,8 @@ def write(decoder: Decoder, path: Path, ranges: Ranges | None = None) -> None:
         name="decoder",
     )
     is_large = sum(value.const_value.nbytes for value in whole.initializers.values() if value.const_value) > _ONE_FILE
-    ir.save(ir.Model(whole, ir_version=9), path, external_data=f"{path.name}.data" if is_large else None)
+    is_apart = is_large or ranges is None  # one file is made in memory, from two more copies of the weights
+    ir.save(ir.Model(whole, ir_version=9), path, external_data=f"{path.name}.data" if is_apart else None)
 
 
 def _named(value: ir.Value, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:

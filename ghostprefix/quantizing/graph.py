@@ -24,9 +24,7 @@ from .engine import EXACT_SUMS, PAST, PRESENT, Feed
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _FEEDS_FOR_A_MEAN = 16
-_PROTOBUF_LIMIT = 2**31 - 2**26  # of the float model, which calibration saves again
-
-
+_PROTOBUF_LIMIT = 2**31 - 2**26  # in bytes
 _IN_INTEGERS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
 # It reads the size of `input_ids`, or it would all be computed once, in float, as the graph loads.
 _GUARD = f"""guard () => () <
@@ -144,11 +142,11 @@ def quantize_graph(
     graph = onnx.load(source, load_external_data=False).graph
     (nodes, head), feeds = _nodes_to_quantize(model, graph, everything), list(feeds)
     sums = [node.output[0] for node in graph.node if node.op_type == "Add" and node.name in nodes]
-    is_large = sum(weight.nbytes for weight in model.parameters()) > _PROTOBUF_LIMIT
+    draft = source.with_name("quantized.onnx")  # with its weights apart, which spares two copies of them
     kinds = {True: quantization.QuantType.QInt8, False: quantization.QuantType.QUInt8}
     quantization.quantize_static(
         source,
-        path,
+        draft,
         _Calibration(feeds),
         quant_format=quantization.QuantFormat.QDQ,
         op_types_to_quantize=["MatMul", "Gemm", "Gather", "Add"],
@@ -156,24 +154,29 @@ def quantize_graph(
         per_channel=True,
         activation_type=kinds[symmetric],
         weight_type=kinds[signed_weights],
-        use_external_data_format=is_large,
+        use_external_data_format=True,
         extra_options={
             "ActivationSymmetric": symmetric,
             "WeightSymmetric": signed_weights,
-            "TensorQuantOverrides": _usual_ranges(source, sums, feeds[:_FEEDS_FOR_A_MEAN], is_large) if sums else {},
+            "TensorQuantOverrides": _usual_ranges(source, sums, feeds[:_FEEDS_FOR_A_MEAN]) if sums else {},
             "OpTypesToExcludeOutputQuantization": [] if everything else ["MatMul", "Gemm"],
         },
     )
-    _leave_in_float(path, head)
+    quantized = onnx.load(draft)
+    _leave_in_float(quantized, head)
+    is_large = sum(len(weight.raw_data) for weight in quantized.graph.initializer) > _PROTOBUF_LIMIT
+    onnx.save(quantized, path, save_as_external_data=is_large, location=f"{path.name}.data")
+    for file in source.parent.glob(f"{draft.name}*"):  # ONNX would append to a file of weights
+        file.unlink()
 
 
-def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed], is_large: bool) -> Json:
+def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed]) -> Json:
     """Return ranges for the residual sums: the mean of each sequence's extremes.
 
     The residual stream is rounded twice a layer, so a finer step pays for clipping its rarest values. Elsewhere it does
     not.
     """
-    options = {"use_external_data_format": is_large, "extra_options": {"moving_average": True}}
+    options = {"use_external_data_format": True, "extra_options": {"moving_average": True}}
     calibrator = quantization.create_calibrator(source, ["Add"], str(source.with_name("watched.onnx")), **options)
     calibrator.collect_data(_Calibration(feeds))
     ranges = calibrator.compute_data()
@@ -203,9 +206,8 @@ def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> tuple[list[s
     return chosen, linears[model.get_output_embeddings()]
 
 
-def _leave_in_float(path: Path, name: str) -> None:
+def _leave_in_float(model: Any, name: str) -> None:
     """Undo the rounding of the head's output, because 256 levels are too few for logits."""
-    model = onnx.load(path, load_external_data=False)
     nodes = model.graph.node
 
     def reader(maker: Any, kind: str) -> Any:
@@ -219,7 +221,6 @@ def _leave_in_float(path: Path, name: str) -> None:
             nodes.remove(node)
         for unused in [weight for weight in model.graph.initializer if weight.name in back.input]:
             model.graph.initializer.remove(unused)
-        onnx.save(model, path)
 
 
 def add_guard(path: Path, *, least: float = 0.99) -> None:

@@ -1,5 +1,6 @@
 """`quantize`: move the sink to the ghost, condition the weights, write the graphs, and check each step."""
 
+import gc
 import logging
 import math
 import re
@@ -16,7 +17,7 @@ from ..data.encoding import Encoder
 from ..errors import InputError, QualityError, UnsupportedModelError, imported
 from ..ghost import Refit, cache_name_of, layers_of, towers_of
 from ..internals import IS_TRANSFORMERS_5, version_of
-from ..loading.loader import Loader
+from ..loading.loader import Loader, require_memory
 from ..loading.merging import merged
 from ..loading.source import INT8_RECORD_FILE, Source
 from ..options import Json, Quantize, takes
@@ -31,13 +32,14 @@ from ..saving.installing import give_refit, remove_ghost
 from ..saving.portable import keep_saveable
 from ..saving.state import active_refit
 from . import decoder, engine, report, sink
-from .calibration import Ranges, calibrate
+from .calibration import TOKENS_A_STEP, Ranges, calibrate
 from .conditioning import Probe, condition
 from .folder import GENAI_FILE, config_for, write_int8_card
 from .texts import Texts, first_tokens
 
 log = logging.getLogger(__name__)
 STRICTEST_FIRST = ("all", "linear")
+_KEPT_BY_THE_ALLOCATOR = 2**29  # bytes
 _PROBE_TOKENS = 24
 _TOKENS_TO_CHOOSE_A_SINK = 1024
 
@@ -69,7 +71,7 @@ def quantize(options: Quantize) -> Json:
     require_support(source)
     with (
         drafted(Path(options.output_dir), source.location) as draft,
-        tempfile.TemporaryDirectory(dir=draft.parent) as scratch,
+        tempfile.TemporaryDirectory(dir=draft.parent, ignore_cleanup_errors=True) as scratch,
         torch.no_grad(),
     ):
         draft.mkdir()
@@ -81,8 +83,10 @@ class Quantizer:
         self.source, self.loading, self.options, self.scratch = source, loading, options, scratch
         self.texts = texts = Texts(source, options)
         self.n = source.saved_n if options.ghost else 0
-        model = loading.model(source, n=self.n).eval()
         self.is_fused = not decoder.why_not(source.skeleton())
+        needed = memory_needed(source.skeleton(), texts.seq_len, options.tokens, is_fused=self.is_fused)
+        require_memory(needed, loading.target, advice="quantize holds several copies of the model in float32.")
+        model = loading.model(source, n=self.n).eval().requires_grad_(False)
         self.activations = STRICTEST_FIRST[0]  # the setting that is being tried
         self.sink_token: int | None = None
         self.refit: Refit | None = None
@@ -101,13 +105,14 @@ class Quantizer:
         self.rows = [*filter(len, (sink.without_leading(self.sink_token, row) for row in rows))]
         with progress("rotating and smoothing"):
             self.model, self.is_rotated = condition(self._reloaded, _plain(model), self.rows, self.probe)
+        _move_to_disk(self.model, scratch / "weights.pt")
 
     def write(self, folder: Path) -> Json:
         """Write the strictest setting that keeps the model's quality, or the one that the user has named."""
         rises = {}
         for activations in [self.options.activations] if self.options.activations else STRICTEST_FIRST:
             self.activations = activations
-            int8, result = self._write_and_score(folder)
+            shapes, result = self._write_and_score(folder)
             rises[activations] = report.rise_of(result)
             if self.options.activations or rises[activations] <= report.QUALITY_LIMIT:
                 break
@@ -118,7 +123,7 @@ class Quantizer:
         model = self.model
         remove_ghost(model)
         keep_saveable(model)
-        runner = config_for(model.config, model.generation_config, int8.shapes, result)
+        runner = config_for(model.config, model.generation_config, shapes, result)
         with writing(folder):
             portable.save_tokenizer(self.texts.tokenizer, folder)
             model.config.save_pretrained(folder)
@@ -129,13 +134,15 @@ class Quantizer:
             write_int8_card(folder, result, self.texts.tokenizer, runner)
         return result
 
-    def _write_and_score(self, folder: Path) -> tuple[engine.Engine, Json]:
+    def _write_and_score(self, folder: Path) -> tuple[Json, Json]:
+        """Write the graph, and return the shapes of its inputs and the run's record."""
         from . import graph
 
         wide, narrow = self.scratch / engine.MODEL_FILE, folder / engine.MODEL_FILE
         for earlier in folder.glob(f"{narrow.name}*"):  # ONNX would append to a file of weights
             earlier.unlink()
         (self._write_fused if self.is_fused else self._write_exported)(wide, narrow)
+        gc.collect()
         if self.may_saturate:
             graph.add_guard(narrow)
         with progress("scoring the graphs"):
@@ -143,7 +150,7 @@ class Quantizer:
             graphs = {"float": engine.Engine(wide), "int8": int8}
             scores = report.measured(graphs, {"float": wide, "int8": narrow}, self.texts.held_out)
         integer_share = graph.integer_share(narrow, self.scratch / "run.onnx")
-        return int8, self._settings() | scores | {"integer_share": integer_share}
+        return int8.shapes, self._settings() | scores | {"integer_share": integer_share}
 
     @property
     def signed_weights(self) -> bool:
@@ -195,15 +202,18 @@ class Quantizer:
     def _write_fused(self, wide: Path, narrow: Path) -> None:
         from . import fused
 
-        weights = decoder.read(self.model, self.n)
-        ranges = Ranges(self.activations == "all", self.options.symmetric)
-        if self.sink_token is not None:
-            sink.shift_to_ghost(weights, self.sink_token)
         if not wide.exists():
-            fused.write(weights, wide)
-            self._check_float_graph(wide)
+            fused.write(self._decoder(), wide)
+            self._check_float_graph(wide)  # which holds a copy, so the decoder is read again after it
+        weights, ranges = self._decoder(), Ranges(self.activations == "all", self.options.symmetric)
         calibrate(weights, self.rows, ranges, clips_sinks=bool(self.n) or self.sink_token is not None)
         fused.write(weights, narrow, ranges)
+
+    def _decoder(self) -> decoder.Decoder:
+        weights = decoder.read(self.model, self.n)
+        if self.sink_token is not None:
+            sink.shift_to_ghost(weights, self.sink_token)
+        return weights
 
     def _write_exported(self, wide: Path, narrow: Path) -> None:
         from . import graph
@@ -222,6 +232,7 @@ class Quantizer:
 
         Returns the shapes of the graph's inputs.
         """
+        gc.collect()  # a graph's nodes refer to each other, and hold its weights
         wide, ids = engine.Engine(path), torch.cat([self.probe.ids[:, :2], self.probe.ids], 1)
         mask = (torch.arange(ids.shape[1]) >= ids.shape[1] - self.probe.ids.shape[1]).long()[None]
         prompt, past = wide.step(ids[:, :-1], mask[:, :-1])
@@ -263,6 +274,25 @@ def _plain(model: Any) -> Any:
         raise UnsupportedModelError("quantize needs a language model head, and an adapter that can be merged.")
     untie(model)
     return fold(model)
+
+
+def memory_needed(skeleton: Any, seq_len: int, tokens: int, *, is_fused: bool) -> int:
+    """Return about how many bytes a run holds at its peak. docs/results.md has the measurements."""
+    config, step = skeleton.config.get_text_config(), max(seq_len, TOKENS_A_STEP)
+    copy = 4 * sum(weight.numel() for _, weight in skeleton.named_parameters(remove_duplicate=False))  # once untied
+    logits = 6 * 4 * step * config.vocab_size
+    if not is_fused:
+        return 5 * copy + logits  # inside ONNX Runtime's quantizer
+    for_backward = step * config.num_hidden_layers * (12 * config.hidden_size + 8 * config.intermediate_size)
+    learning = int(1.3 * copy) + 4 * (for_backward + tokens * config.hidden_size)
+    return max(learning, 2 * copy) + logits + _KEPT_BY_THE_ALLOCATOR
+
+
+def _move_to_disk(model: Any, file: Path) -> None:
+    """Have a model read its weights from a mapped file, so that they need no memory while its copies do."""
+    torch.save([weight.data for weight in model.parameters()], file)
+    for weight, mapped in zip(model.parameters(), torch.load(file, mmap=True), strict=True):
+        weight.data = mapped
 
 
 def require_libraries() -> None:

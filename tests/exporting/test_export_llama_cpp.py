@@ -1,5 +1,6 @@
 """Exports in the real llama.cpp. LLAMA_CPP_SERVER and LLAMA_CPP_CONVERTER name its programs, if PATH has neither."""
 
+import copy
 import json
 import os
 import shutil
@@ -109,6 +110,28 @@ def test_the_layout_for_it_gives_the_sources_ids_and_log_probabilities(convert, 
             )
             # The ghost's own row takes a little of the probability, so compare up to a constant.
             assert (actual - expected).std() <= LIMIT < 0.01 < (actual - control).std()
+
+
+@pytest.mark.sweep  # it needs a llama.cpp that knows granite_swa and flint, which conda-forge's does not
+@pytest.mark.parametrize("model_type", ["llama", "smollm3", "mixtral", "qwen3"])
+def test_sinks_give_the_sources_log_probabilities(convert, hub, tmp_path, model_type):
+    tokenizer = AutoTokenizer.from_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    settings = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "use_sliding_window": False}
+    settings |= {"no_rope_layers": [1, 0], "num_hidden_layers": 2} if model_type == "smollm3" else {}
+    model = ghostprefix.wrap(zoo.tiny(model_type, **settings).float())
+    (model if model_type == "qwen3" else refits.refitted(model)).save_pretrained(tmp_path / "source")
+    tokenizer.save_pretrained(tmp_path / "source")
+    ghostprefix.export(tmp_path / "source", tmp_path / "export", sinks=True)
+    assert (converted := convert(tmp_path / "export")).returncode == 0, converted.stderr
+    ids = tokenizer(SENTENCES[0], return_tensors="pt")["input_ids"]
+    with serving(tmp_path / "model.gguf") as post:
+        word = {"logit_bias": [[tokenizer("the")["input_ids"][-1], 100]], "n_predict": 1, "n_probs": 10}
+        top = post("completion", prompt=ids[0].tolist(), **word)["completion_probabilities"][0]["top_logprobs"]
+    actual, likeliest = torch.tensor([entry["logprob"] for entry in top]), [entry["id"] for entry in top]
+    expected, control = (
+        each(ids).logits[0, -1].log_softmax(-1)[likeliest] for each in (model, ghostprefix.unwrap(copy.deepcopy(model)))
+    )
+    assert (actual - expected).abs().max() <= LIMIT < 0.01 < (actual - control).abs().max()
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece, with a BOS", "byte-level"])

@@ -1,13 +1,16 @@
+import copy
 import json
 import math
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 
 import ghostprefix
 from ghostprefix import UnsupportedModelError
+from ghostprefix.exporting import layout, sinks
 from ghostprefix.verification.reference.swap import explicit_softmax
 from tests import refits, zoo
 from tests.oracle import TOLERANCE, error, explicit, tokens
@@ -166,3 +169,29 @@ def test_an_export_that_an_engine_would_run_wrongly_says_so(tmp_path, caplog):
     refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True)
     for text in (caplog.text, (tmp_path / "b/README.md").read_text()):
         assert "SGLang drops its biases" in text and "drops its head_dim" in text
+
+
+def test_the_config_suits_other_engines(tmp_path):
+    saved(
+        tmp_path / "a",
+        "smollm3",
+        num_hidden_layers=4,
+        no_rope_layers=[1, 1, 1, 0],
+        use_sliding_window=False,
+        layer_types=["full_attention"] * 4,
+    )
+    refits.export_as_it_is(tmp_path / "a", tmp_path / "b", sinks=True)
+    config = json.loads((tmp_path / "b/config.json").read_text())
+    assert config["no_rope_layers"] == [1, 1, 1, 0]  # or llama.cpp would rotate the last layer
+    assert config["layer_types"] == ["sliding_attention", "full_attention"] * 2
+
+
+def test_the_stock_model_shares_its_sources_weights_even_if_loading_copies_them(monkeypatch):
+    source = zoo.tiny("llama", tie_word_embeddings=True)
+    config, weights = sinks.laid_out(source, None, has_own_window=False)
+    cls = transformers.GraniteSWAForCausalLM
+    load = cls.from_pretrained
+    monkeypatch.setattr(cls, "from_pretrained", lambda *args, **kwargs: copy.deepcopy(load(*args, **kwargs)))
+    model = next(layout.candidates(config, weights, source))
+    assert {x.data_ptr() for x in source.parameters()} <= {x.data_ptr() for x in model.parameters()}
+    assert model.lm_head.weight is model.model.embed_tokens.weight

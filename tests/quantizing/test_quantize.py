@@ -108,10 +108,9 @@ def test_rotating_and_smoothing_change_the_weights_and_not_the_function(model_ty
     expected, model = explicit(stock)(tokens(2, 9, seed=1)).logits, ghostprefix.wrap(copy.deepcopy(stock))
     untie(model)
     structure = Structure.of(model)
-    has_layer_norm = model_type.startswith(("gpt", "cohere"))
-    assert bool(rotation.why_not_rotated(model, structure)) == has_layer_norm
-    if not has_layer_norm:
-        rotation.rotate(model, structure, BATCHES)
+    assert rotation.why_not_rotated(model, structure) is None
+    rotation.rotate(model, structure, BATCHES)
+    rotation.centre(model, structure, BATCHES)
     smoothing.smooth(model, structure, BATCHES)
     assert error(model(tokens(2, 9, seed=1)).logits, expected) <= TOLERANCE
     assert error(list(model.parameters())[:6], list(stock.parameters())[:6]) > 0.1
@@ -123,6 +122,22 @@ def test_rotation_spreads_a_large_channel_and_puts_a_constant_one_in_the_zero_po
     rotation.rotate(llama, Structure.of(llama), BATCHES)
     table = llama.model.embed_tokens.weight
     assert table.min() > 0 and table.max() < 20  # around 100 / √64, where a plain spread would have both signs
+
+
+@torch.no_grad()
+def test_centring_leaves_a_layer_norms_output_no_mean():
+    model = zoo.tiny("gpt2")
+    untie(model)
+    rotation.centre(model, Structure.of(model), BATCHES)
+    assert model.transformer(**BATCHES[0])[0].mean((0, 1)).abs().max() <= TOLERANCE < model.lm_head.bias.abs().max()
+
+
+@needs_export
+def test_the_memory_check_counts_the_copies_before_the_weights_are_read(cli, tmp_path, no_weights, monkeypatch):
+    source = saved(tmp_path / "a", "gpt2", n=0)
+    one_copy = (source / "model.safetensors").stat().st_size
+    monkeypatch.setattr("ghostprefix.loading.loader.available_memory", lambda _: 4 * one_copy)
+    assert "several copies" in cli("quantize", source, "-o", tmp_path / "b", "--seq-len", 32, status=2).stderr
 
 
 @needs_export
@@ -168,7 +183,7 @@ def test_generate_runs_it_and_other_commands_say_what_it_is(cli, quantized, tmp_
 
 @needs_export
 @pytest.mark.slow
-def test_a_stock_model_that_cannot_be_rotated_with_symmetric_linear_inputs(cli, text_file, tmp_path, monkeypatch):
+def test_an_exported_stock_model_with_symmetric_linear_inputs(cli, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr("ghostprefix.quantizing.report.QUALITY_LIMIT", -1)
     source, out = saved(tmp_path / "source", "gpt2", n=0), tmp_path / "out"
     sizes = ["--tokens", 512, "--eval-tokens", 128, "--seq-len", 32]
@@ -185,7 +200,7 @@ def test_a_stock_model_that_cannot_be_rotated_with_symmetric_linear_inputs(cli, 
         "--no-ghost",
         *sizes,
     ).stderr
-    assert "only smoothed" in said and "Try it without --no-ghost, or it without --symmetric." in said
+    assert "Try it without --no-ghost, or it without --symmetric." in said
     assert_near_its_source(source, out, 0)
     assert rounded(out) == ({"Gemm": 4, "MatMul": 1}, {})
     zero_points = [w for w in onnx.load(out / "model.onnx").graph.initializer if w.name.endswith("zero_point")]
