@@ -19,7 +19,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
-from ..ghost import layers_of, towers_of
+from ..ghost import has_position_table, layers_of, towers_of
 from ..loading.llama_layout import Weights, attentions_of, offset_of, weights_of
 from ..running import capturing, watching
 from ..saving.exports import key_and_value_maps
@@ -57,7 +57,7 @@ def _why_not(model: Any) -> str | None:
         return f"it has a {towers[0]} tower, and a ghost token has been checked on text alone"
     if config.model_type in _NEVER_ZERO:
         return "in its layers a zero token does not stay zero, or changes what the others compute"
-    if any(re.search(r"wpe|embed_positions|position_embed", name) for name, _ in model.named_modules()):
+    if has_position_table(model):
         return "it adds learned or fixed positions to the embeddings, the ghost's too"
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     if rope.get("rope_type") == "longrope" or rope.get("llama_4_scaling_beta"):

@@ -26,6 +26,7 @@ from .transformers.anatomy import (
     cache_name_of,
     context_of,
     find_backbones,
+    has_position_table,
     is_decoder,
     is_encoder,
     layers_of,

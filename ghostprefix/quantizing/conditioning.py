@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..data.corpus import Batch
 from ..errors import InputError, UnsupportedModelError
-from ..ghost import ghost_count, layers_of
+from ..ghost import by_attention, ghost_count, layers_of
 from ..running import capturing
 from . import sink
 from .structure import Structure, weight_of
@@ -26,8 +26,7 @@ log = logging.getLogger(__name__)
 TOLERANCE = 1e-3  # of the logits' spread, in float32. Stock softmax in place of softmax_1 is off by 0.1 and more.
 TOKENS_FOR_PEAKS, _TOKENS_FOR_A_MEAN = 3072, 512
 
-
-_LEAST = 1e-3  # of the median; a channel that calibration never woke may yet wake
+_LEAST, _LEAST_OUTPUT = 1e-3, 0.1  # of the median; a channel that calibration never woke may yet wake
 
 
 @dataclass
@@ -178,6 +177,26 @@ def smooth(model: Any, structure: Structure, batches: Iterable[Batch]) -> None:
         _move(values, output, scales.flatten(), scales[:, None].expand_as(inputs[output].view(by_value)).flatten())
     for stage in structure.stages:
         stage.divide(_balanced(inputs[stage.readers[0]], _column_peaks(*stage.readers)))
+
+
+def give_each_output_a_range(model: Any, rows: list[Tensor]) -> None:
+    """Scale all channels of the queries, keys and values alike, for a graph that rounds each tensor with one step.
+
+    A hook undoes that after the rounding, and adds the bias only then, since a key's may be in the hundreds.
+    """
+    in_attention = {part for attention in by_attention(layers_of(model), 1) for part in attention.modules()}
+    readers = [reader for stage in Structure.of(model).stages for reader in stage.readers if reader in in_attention]
+    biases = {reader: 0 if reader.bias is None else reader.bias.clone() for reader in readers}
+    batches = [_batch(model, row, None) for row in first_tokens(rows, TOKENS_FOR_PEAKS)]
+    with capturing(readers, lambda states: torch.stack(counted(states, batch).aminmax(dim=0))) as seen:
+        for batch in batches:
+            model.base_model(input_ids=batch["input_ids"], use_cache=False)
+    for reader, bias in biases.items():
+        scales = _relative((torch.cat(seen[reader]) - bias).abs().amax(0)).clamp(min=_LEAST_OUTPUT)
+        weight_of(reader).div_(scales[:, None])
+        if reader.bias is not None:
+            reader.bias.zero_()
+        reader.register_forward_hook(lambda _, __, output, scales=scales, bias=bias: output * scales + bias)
 
 
 def counted(states: Tensor, batch: Batch) -> Tensor:

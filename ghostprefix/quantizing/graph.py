@@ -4,7 +4,7 @@ import ast
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,13 @@ from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import UnsupportedModelError, causes_of, first_line
-from ..ghost import by_attention, cache_name_of, layers_of
-from ..internals import overriding
+from ..ghost import cache_name_of, layers_of
 from ..options import Json
 from ..verification.reference.swap import implementation
-from .engine import EXACT_SUMS, PAST, PRESENT, Feed
+from .engine import EXACT_SUMS, PAST, PRESENT, Feed, feed_for
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
-_FEEDS_FOR_A_MEAN = 16
+_PIECE = 128  # tokens
 _PROTOBUF_LIMIT = 2**31 - 2**26  # in bytes
 _IN_INTEGERS = ("QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
 # It reads the size of `input_ids`, or it would all be computed once, in float, as the graph loads.
@@ -75,27 +74,12 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-@contextmanager
-def _biases_apart(model: Any) -> Iterator[None]:
-    """Add attention's biases after their products, and so after the rounding, since a key's may be in the hundreds.
-
-    A `Linear` is exported like that anyway.
-    """
-    with ExitStack() as undo:
-        for attention in by_attention(layers_of(model), 1):
-            for linear in (part for part in attention.children() if isinstance(part, Conv1D) and part.nf > part.nx):
-                bias = linear.bias.data
-                undo.enter_context(linear.register_forward_hook(lambda _, __, output, bias=bias: output + bias))
-                undo.enter_context(overriding(linear, bias=nn.Parameter(torch.zeros_like(bias))))
-        yield
-
-
 @_quietly()
 def export_float(model: Any, path: Path) -> None:
     ids = torch.arange(6).view(2, 3)
     batch, new, old, total = "batch_size", "sequence_length", "past_length", "total_length"
     try:
-        with implementation(model, attn="eager", experts="eager"), _biases_apart(model):
+        with implementation(model, attn="eager", experts="eager"):
             past = list(_Step(model)(ids.repeat(1, 2)[:, :5], None, None, [])[1:])
             inputs = ids, torch.ones(2, 8, dtype=torch.long), ids % 3 + 5, [states.clone() for states in past]
             shapes = {0: batch, 1: new}, {0: batch, 1: total}, {0: batch, 1: new}, [{0: batch, 2: old}] * len(past)
@@ -119,6 +103,17 @@ def export_float(model: Any, path: Path) -> None:
     program.save(path, external_data=True)
 
 
+def feeds_for(model: Any, rows: list[Tensor], shapes: Json) -> Iterator[Feed]:
+    """Yield the graph's inputs for each row, a piece at a time, since longer pieces would have wider extremes."""
+    names = [name for name in shapes if name.startswith(PAST)]
+    for row in rows:
+        cache, start = dict(zip(names, _Step(model)(row[None], None, None, [])[1:], strict=True)), 0
+        for piece in row.tensor_split(max(1, round(len(row) / _PIECE))):
+            past = {name: states[:, :, :start].contiguous().numpy() for name, states in cache.items()}
+            yield feed_for(piece[None], shapes, past=past)
+            start += len(piece)
+
+
 class _Calibration(quantization.CalibrationDataReader):
     def __init__(self, feeds: Iterable[Feed]) -> None:
         self.feeds = iter(feeds)
@@ -140,8 +135,7 @@ def quantize_graph(
 ) -> None:
     """Write the float graph at `source` in 8 bits to `path`. `model` is what it was exported from."""
     graph = onnx.load(source, load_external_data=False).graph
-    (nodes, head), feeds = _nodes_to_quantize(model, graph, everything), list(feeds)
-    sums = [node.output[0] for node in graph.node if node.op_type == "Add" and node.name in nodes]
+    nodes, head = _nodes_to_quantize(model, graph, everything)
     draft = source.with_name("quantized.onnx")  # with its weights apart, which spares two copies of them
     kinds = {True: quantization.QuantType.QInt8, False: quantization.QuantType.QUInt8}
     quantization.quantize_static(
@@ -158,7 +152,7 @@ def quantize_graph(
         extra_options={
             "ActivationSymmetric": symmetric,
             "WeightSymmetric": signed_weights,
-            "TensorQuantOverrides": _usual_ranges(source, sums, feeds[:_FEEDS_FOR_A_MEAN]) if sums else {},
+            "CalibMovingAverage": True,  # the mean of each feed's extremes: a finer step pays for clipping rare values
             "OpTypesToExcludeOutputQuantization": [] if everything else ["MatMul", "Gemm"],
         },
     )
@@ -168,19 +162,6 @@ def quantize_graph(
     onnx.save(quantized, path, save_as_external_data=is_large, location=f"{path.name}.data")
     for file in source.parent.glob(f"{draft.name}*"):  # ONNX would append to a file of weights
         file.unlink()
-
-
-def _usual_ranges(source: Path, tensors: list[str], feeds: list[Feed]) -> Json:
-    """Return ranges for the residual sums: the mean of each sequence's extremes.
-
-    The residual stream is rounded twice a layer, so a finer step pays for clipping its rarest values. Elsewhere it does
-    not.
-    """
-    options = {"use_external_data_format": True, "extra_options": {"moving_average": True}}
-    calibrator = quantization.create_calibrator(source, ["Add"], str(source.with_name("watched.onnx")), **options)
-    calibrator.collect_data(_Calibration(feeds))
-    ranges = calibrator.compute_data()
-    return {name: [dict(zip(("rmin", "rmax"), ranges[name].range_value, strict=True))] for name in tensors}
 
 
 def _nodes_to_quantize(model: Any, graph: Any, everything: bool) -> tuple[list[str], str]:

@@ -33,7 +33,7 @@ from ..saving.portable import keep_saveable
 from ..saving.state import active_refit
 from . import decoder, engine, report, sink
 from .calibration import TOKENS_A_STEP, Ranges, calibrate
-from .conditioning import Probe, condition
+from .conditioning import Probe, condition, give_each_output_a_range
 from .folder import GENAI_FILE, config_for, write_int8_card
 from .texts import Texts, first_tokens
 
@@ -105,6 +105,8 @@ class Quantizer:
         self.rows = [*filter(len, (sink.without_leading(self.sink_token, row) for row in rows))]
         with progress("rotating and smoothing"):
             self.model, self.is_rotated = condition(self._reloaded, _plain(model), self.rows, self.probe)
+            if not self.is_fused:
+                give_each_output_a_range(self.model, self.rows)
         _move_to_disk(self.model, scratch / "weights.pt")
 
     def write(self, folder: Path) -> Json:
@@ -222,7 +224,7 @@ class Quantizer:
             with progress("exporting to ONNX"):
                 graph.export_float(self.model, wide)
         shapes = self._check_float_graph(wide)
-        feeds = (engine.feed_for(row[None], shapes) for row in self.rows)
+        feeds = graph.feeds_for(self.model, self.rows, shapes)
         options = {"everything": self.activations == "all", "symmetric": self.options.symmetric}
         with progress("quantizing"):
             graph.quantize_graph(self.model, wide, narrow, feeds, signed_weights=self.signed_weights, **options)

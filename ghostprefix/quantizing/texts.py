@@ -14,15 +14,17 @@ from ..data.chat import render_chat
 from ..data.corpus import Corpus
 from ..data.encoding import Encoder
 from ..errors import InputError
+from ..ghost import has_position_table
 from ..loading.loader import sequence_length
 from ..loading.source import Source
-from ..options import Name, Quantize
+from ..options import SEQ_LEN, Name, Quantize
 from ..running import evaluating
 from ..saving import portable
 from ..training.samples import SAMPLES_FILE, write_samples
 
 log = logging.getLogger(__name__)
 _SAMPLE_TOKENS = 128
+_LONGEST_SCORED = 2048  # by default
 _SAMPLES_A_CHAT = 3
 _MOST_TOKENS_READ = 2**23  # in search of the end, which a hub data set may not reach in days
 _LEAST_DISTINCT_TOKENS = 16
@@ -36,7 +38,10 @@ class Texts:
 
     def __init__(self, source: Source, options: Quantize) -> None:
         self.source, self.options, self.tokenizer = source, options, source.tokenizer()
-        self.seq_len = sequence_length(options.seq_len, source.context)
+        # Each absolute position has activations of its own, so ranges that never met it would clip them.
+        self.positions = source.context if has_position_table(source.skeleton()) else None
+        usual = min(self.positions, _LONGEST_SCORED) if self.positions else SEQ_LEN
+        self.seq_len = sequence_length(options.seq_len, source.context, default=usual)
         portable.require_saveable(self.tokenizer)
         self.given: list[Tensor] = []
         self.corpus: Corpus  # which the rows to calibrate on are drawn from
@@ -54,14 +59,17 @@ class Texts:
 
     def calibration(self, model: Any, scratch: Path) -> list[Tensor]:
         """Return rows of ids in a random order: what was given, or else the model's own samples."""
-        if self.given:
-            return self.given
-        self.corpus = Corpus(
-            self._samples(model, scratch), self.tokenizer, self.seq_len, max_tokens=self.options.tokens
-        )
-        rows = self._drawn()
-        rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
-        return rows
+        rows = self.given
+        if not rows:
+            samples = self._samples(model, scratch)
+            self.corpus = Corpus(samples, self.tokenizer, self.seq_len, max_tokens=self.options.tokens)
+            rows = self._drawn()
+            rows[1::_SAMPLES_A_CHAT] = [self.as_a_chat(row) for row in rows[1::_SAMPLES_A_CHAT]]
+        if not self.positions:
+            return rows
+        ids = torch.cat(rows)
+        count = max(1, len(ids) // self.positions)
+        return [*ids[torch.arange(count * self.positions) % len(ids)].view(count, -1)]  # each fills the context
 
     def as_a_chat(self, row: Tensor) -> Tensor:
         """Return a row recast as a question and its answer, or unchanged if no chat template takes those."""

@@ -415,6 +415,17 @@ def test_a_large_bias_of_the_keys_costs_nothing(tmp_path, model_type):
 
 
 @needs_export
+@pytest.mark.slow
+def test_ranges_cover_every_learned_position_whatever_the_seq_len(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(source := saved(tmp_path / "a", "gpt2", n=0, n_positions=256))
+    model.transformer.wpe.weight.data[32:] *= 30
+    model.save_pretrained(source)
+    ghostprefix.quantize(source, tmp_path / "b", ghost=False, activations="all", **SMALL)
+    actual, expected = Engine(tmp_path / "b/model.onnx").step(tokens(1, 256))[0], model(tokens(1, 256)).logits
+    assert rms(actual[:, 32:], expected[:, 32:]) < 0.1
+
+
+@needs_export
 def test_a_sink_in_the_calibration_text_widens_no_range_of_a_model_with_the_ghost(tmp_path, text_file):
     errors, ids = [], tokens(2, 24)
     for size in (0, 1000):

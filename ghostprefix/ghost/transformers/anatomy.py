@@ -144,6 +144,11 @@ def has_values(weight: Tensor) -> bool:
     return not weight.is_meta and weight.numel() > 0
 
 
+def has_position_table(model: nn.Module) -> bool:
+    """Return whether a model adds learned or fixed positions to its embeddings."""
+    return any(re.search(r"wpe|embed_positions|position_embed", name) for name, _ in model.named_modules())
+
+
 def windows_in(config: Any, window: int) -> list[int]:
     """Return each layer's window, which is its own where that is shorter."""
     return [min(window, getattr(layer, "sliding_window", window)) for layer in DynamicCache(config=config).layers]
