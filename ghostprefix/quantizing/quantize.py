@@ -282,12 +282,12 @@ def memory_needed(skeleton: Any, seq_len: int, tokens: int, *, is_fused: bool) -
     """Return about how many bytes a run holds at its peak. docs/results.md has the measurements."""
     config, step = skeleton.config.get_text_config(), max(seq_len, TOKENS_A_STEP)
     copy = 4 * sum(weight.numel() for _, weight in skeleton.named_parameters(remove_duplicate=False))  # once untied
-    logits = 6 * 4 * step * config.vocab_size
+    logits = 4 * step * config.vocab_size
     if not is_fused:
-        return 5 * copy + logits  # inside ONNX Runtime's quantizer
+        return 5 * copy + 8 * logits  # inside ONNX Runtime's quantizer
     for_backward = step * config.num_hidden_layers * (12 * config.hidden_size + 8 * config.intermediate_size)
     learning = int(1.3 * copy) + 4 * (for_backward + tokens * config.hidden_size)
-    return max(learning, 2 * copy) + logits + _KEPT_BY_THE_ALLOCATOR
+    return max(learning, 2 * copy) + 6 * logits + _KEPT_BY_THE_ALLOCATOR
 
 
 def _move_to_disk(model: Any, file: Path) -> None:
