@@ -22,7 +22,6 @@ from ..ghost.transformers.anatomy import find_backbones, layers_of, towers_of, t
 from ..ghost.transformers.guard import Guard
 from ..ghost.transformers.support import check_n, check_support
 from ..options import Asked
-from . import patches
 from .exports import attach_sink_check, attach_token_check, require_no_ghost_token, sinks_at
 from .folding import has_folded_refit, stock_softmax_refusal
 from .own_models import forget_own_record
@@ -67,7 +66,6 @@ def give_refit(model: nn.Module, refit: Refit | None) -> None:
 
 def give_window(model: nn.Module, window: int) -> None:
     """Give a model in a user's hands a window, unless its ghost would slide out of that."""
-    patches.require(patches.SLIDING)
     if (record_of(model) or Record()).tokens:
         raise UnsupportedModelError(
             "this export's ghost is a token, which would slide out of a window. Use its source."

@@ -200,6 +200,7 @@ def test_any_call_has_the_window_until_unwrap_and_copies_have_it_too(short):
     model, ids = ghostprefix.load(short, window=WINDOW), tokens(2, 14)
     for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert error(each(ids).logits, by_the_formula(short, ids, 1)) <= TOLERANCE
+        assert each._get_logits_processor.model() is each
     assert ghostprefix.verify(model).passed
     with ghostprefix.disabled(model):
         assert error(model(ids).logits, by_the_formula(short, ids, 0)) <= TOLERANCE

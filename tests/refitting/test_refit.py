@@ -134,7 +134,7 @@ def test_a_text_past_max_length_is_refused_unless_a_window_keeps_it_within(sunk,
     with ghostprefix.disabled(model):
         model(tokens(1, 17))
     assert ghostprefix.generate(tmp_path, zoo.TEXT[:60], window=16, max_new_tokens=4)
-    with pytest.raises(ValueError, match="--window 17 is over the `max_length`"):
+    with pytest.raises(ValueError, match="window of 17 is over the `max_length`"):
         ghostprefix.generate(tmp_path, "The", window=17)
 
 

@@ -1,8 +1,8 @@
 """Let each token of a model see only the last few.
 
 Nothing is kept from the start of the text, and no key is rotated again: the ghost is in no cache and has no position.
-The hooks here narrow the masks, so that any call is right. saving/patches/generation.py gives `generate` a cache that
-forgets, so that its memory is fixed.
+The hooks here narrow the masks, so that any call is right. generation.py gives `generate` a cache that forgets,
+so that its memory is fixed.
 """
 
 import re
@@ -18,6 +18,7 @@ from ..refit import MAX_LENGTH, WINDOW, refits_in
 from ..slot import Args, Kwargs
 from .anatomy import cache_name_of, context_of, is_decoder, layers_of, towers_of, transformers_models_in
 from .backends import backend_of, kind_of
+from .generation import OVERRIDES, Override
 
 _PIECE = 512  # tokens of a prompt that are read at a time
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids")  # the inputs that are [batch, tokens, ...]
@@ -49,6 +50,8 @@ def require_window_support(model: nn.Module, window: int) -> None:
 def _why_not(model: Any) -> str | None:
     config, layers = model.config, layers_of(model)
     rotations = [str(module.rope_type) for module in model.modules() if hasattr(module, "rope_type")]
+    if hasattr(model, "generate") and (gone := [name for name in OVERRIDES if not hasattr(model, name)]):
+        return f"this version of transformers has no {gone[0]}. Install an earlier one, or upgrade ghostprefix"
     if towers := towers_of(config):
         return f"it has a {towers[0]} tower"
     if not rotations or getattr(config, "alibi", False):
@@ -75,7 +78,8 @@ def set_window(model: nn.Module, window: int | None) -> None:
     if window:
         require_window_support(model, window)
     for module in model.modules():
-        vars(module).pop(WINDOW, None)
+        for name in (WINDOW, *OVERRIDES) if WINDOW in vars(module) else ():
+            vars(module).pop(name, None)
         for key, hook in [*module._forward_pre_hooks.items()]:
             if hook in (_narrow_mask, _read_in_pieces):
                 del module._forward_pre_hooks[key]
@@ -85,6 +89,7 @@ def set_window(model: nn.Module, window: int | None) -> None:
         rotations = [module for module in model.modules() if hasattr(module, "rope_type")]  # for a refit's `max_length`
         for module in (head, *attentions, *rotations):
             vars(module)[WINDOW] = window
+        vars(head).update({name: Override(head, name) for name in OVERRIDES})
         head.register_forward_pre_hook(_read_in_pieces, with_kwargs=True)
         for attention in attentions:  # ahead of the ghost's hook, which adds its column to the mask
             attention.register_forward_pre_hook(_narrow_mask, prepend=True, with_kwargs=True)

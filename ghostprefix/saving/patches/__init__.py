@@ -18,7 +18,7 @@ from ...errors import UnsupportedModelError
 Method = Callable[..., Any]
 LOADING, SAVING = "loading a checkpoint", "saving a checkpoint"
 LOADING_ADAPTERS, SAVING_ADAPTERS = "loading an adapter", "saving an adapter"
-GENERATING, SLIDING = "generating", "generating under a window"
+GENERATING = "generating"
 LOADING_OWN = "loading a model of one's own"
 TRAINING, REFERENCES = "training", "training beside a reference model"
 
@@ -58,10 +58,12 @@ PATCHES = [
     Patch(LOADING_ADAPTERS, _TUNERS, "BaseTuner.merge_and_unload", ".adapters.unload"),
     Patch(SAVING_ADAPTERS, "peft.config", "PeftConfigMixin.save_pretrained", ".adapters.write_config"),
     Patch(SAVING_ADAPTERS, "peft.peft_model", "PeftModel.save_pretrained", ".checkpoints.save_model"),
-    Patch(GENERATING, _GENERATION, "GenerationMixin.init_continuous_batching", ".generation.start_batching"),
-    Patch(SLIDING, _GENERATION, "GenerationMixin._prepare_cache_for_generation", ".generation.prepare_cache"),
-    Patch(SLIDING, _GENERATION, "GenerationMixin._get_logits_processor", ".generation.get_processors"),
-    Patch(SLIDING, _GENERATION, "GenerationMixin._get_stopping_criteria", ".generation.get_criteria"),
+    Patch(
+        GENERATING,
+        _GENERATION,
+        "GenerationMixin.init_continuous_batching",
+        ".checkpoints.start_batching",
+    ),
     Patch(TRAINING, _TUNERS, "BaseTuner.inject_adapter", ".adapters.add_adapter"),
     Patch(TRAINING, "transformers.trainer", "Trainer.__init__", ".trainers.build"),
     Patch(TRAINING, "transformers.trainer", "Trainer.train", ".trainers.train"),

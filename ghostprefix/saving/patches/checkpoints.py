@@ -96,6 +96,13 @@ def convert(original: Method, converter: Any, /, *args: Any, **kwargs: Any) -> A
     return model
 
 
+def start_batching(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Refuse continuous batching now. Its own thread would only log the refusal, and return empty texts."""
+    if needs_hooks(model):
+        raise UnsupportedModelError("continuous batching has a paged cache, with no place for the ghost. Turn it off.")
+    return original(model, *args, **kwargs)
+
+
 def write_config(original: Method, config: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
     original(config, json_file_path, *args, **kwargs)
     path, model = Path(json_file_path), saving.get()
