@@ -1,4 +1,4 @@
-"""Make the `generate` of a model with a window work in fixed memory, by overriding three methods on that model alone."""
+"""Make the `generate` of a model with a window work in fixed memory, by overriding methods on that model alone."""
 
 import copy
 import weakref
