@@ -441,7 +441,7 @@ def test_a_sink_in_the_calibration_text_widens_no_range_of_a_model_with_the_ghos
 
 
 @needs_export
-@pytest.mark.parametrize("model_type", zoo.first(["llama"], ["llama", "gpt2"], pytest.mark.slow))
+@pytest.mark.parametrize("model_type", zoo.first(["llama"], ["llama", "gpt2"]))
 def test_by_default_it_takes_the_strictest_setting_that_keeps_quality(cli, tmp_path, monkeypatch, model_type):
     rises, source = {"all": 0.2, "linear": 0.01}, saved(tmp_path / "source", model_type)
     monkeypatch.setattr("ghostprefix.quantizing.report.rise_of", lambda result: rises[result["activations"]])
@@ -591,7 +591,7 @@ def test_every_type_works_or_is_refused_at_once_as_the_manual_says(tmp_path, mod
 
 
 @needs_export
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.download
 def test_real_weights_keep_their_perplexity(hub, tmp_path):
     """Without the shift of its sink, this model ends at many times its perplexity."""

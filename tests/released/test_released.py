@@ -98,4 +98,5 @@ def test_all_that_was_offered_still_is(pinned):
         name for name in surface.PRINTING_JSON if not any(f"`{name}` prints" in fact for fact in pinned["surface"])
     ]
     documented = {fact for fact in pinned["surface"] if not re.fullmatch(r"ghostprefix\.\w+\.\w+", fact)}
+    documented -= {"quantize has the default activations='all'"}  # CHANGELOG.md has the step
     assert sorted(documented - set(surface.surface("scratch", left_out=newer))) == []

@@ -26,7 +26,7 @@ class Origin(IntEnum):
     INPUT = 2
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Memory:
     """A tensor's storage, between two writes."""
 
@@ -50,7 +50,7 @@ class Memory:
         return (0.1 + 0.8 * self.noise()).to(dtype)  # a mask is all true, and an index 0
 
     def noise(self) -> Tensor:
-        return torch.rand(self.size, device=self.device, generator=torch.Generator(self.device).manual_seed(self.size))
+        return torch.rand(self.size, device="cpu", generator=torch.Generator().manual_seed(self.size)).to(self.device)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class View:
 Flats = dict[Memory, Tensor]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Step:
     index: int
     func: Any
@@ -136,11 +136,19 @@ class Step:
         def tensor_of(view: View) -> Tensor:
             return view.of(flats[self.outputs[0].memory if view is self.written else view.memory])
 
-        results = tensors_in(self.func(**tree_map_only(View, tensor_of, self.arguments)))
+        func = _plain_attention if "scaled_dot_product" in self.name else self.func
+        results = tensors_in(func(**tree_map_only(View, tensor_of, self.arguments)))
         if self.written:
             return parents, {self.outputs[0].memory: flats[self.outputs[0].memory]}
         pairs = zip(self.outputs, results, strict=False)
         return parents, {view.memory: view.flattened(x) for view, x in pairs if x.requires_grad}
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> Tensor:
+    """Compute what a fused attention kernel does. Those have no second derivative, which `push` needs."""
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    options = {"is_causal": given.get("is_causal", False), "scale": given.get("scale"), "enable_gqa": True}
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, **options)[0]
 
 
 def _sum(every: Iterable[Flats]) -> Flats:

@@ -19,7 +19,7 @@ SOFTMAX_CALL, SDPA_CALL, MULTIHEAD_CALL = "_softmax", "SDPA", "MultiheadAttentio
 _ADDS_UP = re.compile("sum$|mean|vector_norm|_add|_reduce")  # and so may normalise what `exp` has made
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Softmax:
     """One normalisation of scores along an axis, however it is spelled. A fused kernel has no scores."""
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...internals import OperationMode, has_storage, name_of_operation, tensors_in
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Value:
     tensor: Tensor
     is_activation: bool
@@ -23,7 +23,7 @@ class Value:
         return self.tensor.nan_to_num().clamp(-1e4, 1e4) if self.tensor.is_floating_point() else self.tensor.clone()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Step:
     index: int
     turn: int  # among the steps of this function, which names the step in another run
@@ -54,7 +54,7 @@ class Step:
         return tensors_in(given["self"].reshape(given["size"]) if is_view else self.func(**given))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Call:
     """One call of softmax, with copies of its tensors, which the model may go on to overwrite."""
 
