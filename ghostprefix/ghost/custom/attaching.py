@@ -171,7 +171,7 @@ def has_own_code(model: nn.Module) -> bool:
 
 def names_attention(model: nn.Module, *, or_softmax: bool = False) -> bool:
     """Return whether the code of a user's own modules names torch's attention, or a softmax."""
-    modules = own_modules(model).values()
+    modules = [each for each in own_modules(model).values() if not type(each).__module__.startswith("peft.")]
     has_softmax = (isinstance(each, nn.Softmax) or "softmax" in _names_in_code(each) for each in modules)
     return any(map(_calls_attention, modules)) or (or_softmax and any(has_softmax))
 
