@@ -131,7 +131,7 @@ def test_the_functions_that_take_a_name(kind, sunk, text_file, tmp_path):
     unseen(ghostprefix.export, tmp_path / "tuned", tmp_path / "export", **there)
     unseen(ghostprefix.handover, sunk, tmp_path / "handed", text_file, **SHORT, **there)
     unseen(ghostprefix.experiment, tmp_path / "arms", text_file, seeds=1, layers=1, width=32, **SHORT, **there)
-    unseen(ghostprefix.quantize, sunk, tmp_path / "int8", tokens=64, eval_tokens=32, seq_len=16)
+    unseen(ghostprefix.quantize, sunk, tmp_path / "int8", activations="all", tokens=64, eval_tokens=32, seq_len=16)
 
 
 @one_device
