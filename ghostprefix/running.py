@@ -1,5 +1,6 @@
 """Run and score a model without changing it, and look at or replace the hidden states inside it."""
 
+import gc
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -188,10 +189,15 @@ def float64_device(device: torch.device) -> torch.device:
 def where_float64_is(model: nn.Module) -> Iterator[None]:
     """Move a model to the CPU for the block if its device has no float64, as Apple's MPS has none."""
     own = next(model.parameters()).device
+
+    def move_to(device: torch.device) -> None:
+        gc.collect()  # a trial's tape may still hold views of the weights, and then torch may refuse to swap them
+        model.to(device)
+
     with ExitStack() as undo:
         if float64_device(own) != own:
-            undo.callback(model.to, own)
-            model.to(float64_device(own))
+            undo.callback(move_to, own)
+            move_to(float64_device(own))
         yield
 
 
