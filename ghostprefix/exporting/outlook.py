@@ -7,7 +7,7 @@ from transformers import DynamicCache
 
 from ..errors import UnsupportedModelError
 from ..ghost import Refit
-from ..saving.folding import add_biases, extra_biases
+from ..saving.folding import add_biases, bias_shapes, extra_biases
 from ..saving.record import Record
 from . import sinks, token
 
@@ -20,7 +20,7 @@ def stock_export_of(skeleton: Any, record: Record, refit: Refit | None) -> str:
         raise UnsupportedModelError("it is quantized")
     if refit:
         skeleton = copy.deepcopy(skeleton)
-        add_biases(skeleton, {name: [*bias.shape] for name, bias in refit.changes.items() if name.endswith("bias")})
+        add_biases(skeleton, bias_shapes(refit))
     require_no_bias_at_a_norm(skeleton.config)
     try:
         slides = any(DynamicCache(config=skeleton.config).is_sliding)

@@ -31,7 +31,7 @@ from .tokenizer import SIZE_WITHOUT_BOS
 # These change where a row looks or which expert it gets, and leave a zero row zero.
 _HARMLESS_BIAS = re.compile(r"(q_proj|router|gate)\.")
 
-# What no setting shows. Their exports fail the check, and the tests hold these lists to that.
+# What no setting shows. An export of these types would be written, and then fail its check.
 _NEVER_ZERO = "apertus apertus1p5_text falcon_h1 hrm_text hunyuan_v1_dense hunyuan_v1_moe minimax".split()
 _NEVER_WIDER = ("glm", "hyperclovax")
 _MARKER = 2.0**13  # dwarfs what the biases add to the ghost's own stream, and fits in float16

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import UnsupportedModelError
 from ..ghost import find_backbones, layers_of, transformers_models_in
 from ..ghost.hooks import BASE
-from ..ghost.refit import BOS, MAX_LENGTH, POSITIONS, position_path
+from ..ghost.refit import BOS, MAX_LENGTH, POSITIONS, Refit, position_path
 from .record import REFITTED
 from .state import snapshot
 
@@ -45,7 +45,7 @@ def fold(model: Any) -> Any:
     if not (state and ghost and ghost.refit):
         return model
     refit, layers = ghost.refit, layer_list(model)
-    add_biases(model, {name: [*bias.shape] for name, bias in refit.changes.items() if name.endswith("bias")})
+    add_biases(model, bias_shapes(refit))
     for name, values in refit.changes.items():
         if name.endswith("bias"):
             layers.get_parameter(name).add_(values.to(model.device))
@@ -74,6 +74,10 @@ def untie(model: Any) -> None:
     """Give a model's head a weight of its own, so that a change of the embeddings does not reach it."""
     head = model.get_output_embeddings()
     head.weight, model.config.tie_word_embeddings = nn.Parameter(head.weight.detach().clone(), False), False
+
+
+def bias_shapes(refit: Refit) -> dict[str, list[int]]:
+    return {name: [*bias.shape] for name, bias in refit.changes.items() if name.endswith("bias")}
 
 
 def add_biases(model: Any, shapes: dict[str, list[int]]) -> None:
